@@ -1,0 +1,1 @@
+"""Meta-Dataset's records, read and written without TensorFlow."""

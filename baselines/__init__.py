@@ -1,0 +1,1 @@
+"""The published heads that GEMD is compared with."""

@@ -1,0 +1,65 @@
+"""The `gemd` command.
+
+Each sub-command is a module with `add_arguments(parser)` and `run(arguments) -> int | None`. Those modules
+import torch inside `run` only, so that `--help` answers at once.
+"""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from gemd_plugin.errors import GemdError
+from gemd_plugin.version import __version__
+
+# command: (module, summary)
+_COMMANDS = {
+    "heads": ("heads", "list the installed heads, or one head's options"),
+    "eval": ("evaluate", "compare heads on the same few-shot episodes"),
+    "report": ("report", "turn results files into a table or a plot"),
+    "fit": ("fit", "fit a classifier on a folder of a few photos per class"),
+    "predict": ("predict", "name the class of each photo"),
+    "explain": ("explain", "draw patch matches and heat maps"),
+    "convert": ("convert", "write class folders as Meta-Dataset records"),
+    "pretrain": ("train", "train a backbone under a softmax classifier"),
+    "distill": ("train", "improve a trained model by self-distillation"),
+    "metatrain": ("train", "train a backbone and a metric head on episodes"),
+    "cache": ("cache", "show or clear the cache of feature maps"),
+}
+
+
+def build_parser(words: Sequence[str]) -> argparse.ArgumentParser:
+    """The parser, with the arguments of the one command that `words` names."""
+    parser = argparse.ArgumentParser(prog="gemd", description="Few-shot image classification.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"gemd-plugin {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (module_name, summary) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in words[:1]:
+            module = import_module(f"gemd_plugin.cli.{module_name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. GEMD_TRACEBACK=1 shows where an error came from."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    arguments = build_parser(words).parse_args(words)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"gemd: warning: {message}", file=sys.stderr)
+        try:
+            return arguments.run(arguments) or 0
+        except KeyboardInterrupt:
+            print("gemd: interrupted", file=sys.stderr)
+            return 130
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the final flush complains
+            return 141
+        except (GemdError, ValueError, OSError) as error:
+            if os.environ.get("GEMD_TRACEBACK"):
+                raise
+            print(f"gemd: error: {error}", file=sys.stderr)
+            return 1

@@ -1,0 +1,1 @@
+"""Images, their preprocessing, and the episodes drawn from them."""

@@ -1,0 +1,1 @@
+"""Heads compared on the same episodes, over cached feature maps."""

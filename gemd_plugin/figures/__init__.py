@@ -1,0 +1,1 @@
+"""Patch matches and class activation maps."""

@@ -1,0 +1,83 @@
+"""Writing files safely, and the version that each of our formats carries."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gemd_plugin.errors import DataError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def atomic_path(path: PathLike, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` if the block succeeds, and vanishes if it does not.
+
+    `durable` waits for the disk first, so that a power cut cannot leave an empty file.
+    """
+    target = Path(os.path.realpath(path))
+    check_writable(target)
+    scratch = target.with_name(f".{uuid.uuid4().hex}.tmp{target.suffix}")
+    try:
+        yield scratch
+        if durable:
+            with scratch.open("r+b") as written:
+                os.fsync(written.fileno())
+        scratch.replace(target)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(scratch)):
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+        raise
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def check_writable(path: PathLike) -> None:
+    """Make the folder of an output file, and refuse an impossible one before any work is spent on it."""
+    target = Path(path)
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{target} is not a regular file. Give the name of a file to write.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(target.parent, os.W_OK):
+        raise ValueError(f"Cannot write {target}: its folder is read-only. Choose another place.")
+
+
+def write_text(path: PathLike, text: str) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(text.encode("utf-8", "backslashreplace"))
+
+
+def cache_root() -> Path:
+    """The folder for everything that can be rebuilt: $GEMD_CACHE, or gemd-plugin in the user's cache."""
+    if chosen := os.environ.get("GEMD_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gemd-plugin"
+
+
+def digest(*parts: object) -> str:
+    """A stable hash of byte strings and JSON values."""
+    hasher = hashlib.sha256()
+    for part in parts:
+        data = part if isinstance(part, bytes) else json.dumps(part, sort_keys=True, default=str).encode()
+        hasher.update(len(data).to_bytes(8, "little"))
+        hasher.update(data)
+    return hasher.hexdigest()[:32]
+
+
+def check_format_version(path: PathLike, found: object, newest: int) -> None:
+    if isinstance(found, bool) or not isinstance(found, int) or found < 1:
+        raise DataError(f"{path} has no valid format_version, so it is damaged or was not written by gemd.")
+    if found > newest:
+        raise DataError(
+            f"{path} has format version {found}, newer than this release reads ({newest}). Upgrade gemd-plugin."
+        )
+
+
+def spreadsheet_text(text: str) -> str:
+    """A CSV cell that a spreadsheet shows as text: an apostrophe goes before what would start a formula."""
+    risky = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if risky else text

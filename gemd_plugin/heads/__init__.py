@@ -1,0 +1,1 @@
+"""The parts that heads are composed of, and the GEMD heads."""

@@ -1,0 +1,1 @@
+"""Backbones, whole models and their checkpoints."""

@@ -1,0 +1,1 @@
+"""Pre-training, distillation and meta-training."""

@@ -1,0 +1,67 @@
+import os
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("GEMD_CACHE", os.fspath(tmp_path_factory.mktemp("cache")))
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of reference values and real images, which is not part of the repository."""
+    if not SHARED.is_dir():
+        pytest.skip("../shared (reference values and real images) is absent")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def reference(shared):
+    with np.load(shared / "reference" / "reference_values.npz") as arrays:
+        return {name: torch.from_numpy(arrays[name]) for name in arrays}
+
+
+@pytest.fixture(scope="session")
+def real_images(shared, tmp_path_factory):
+    """Unpacks one of the real image sets, once, and returns its folder."""
+    root = tmp_path_factory.mktemp("real")
+
+    def unpack(name):
+        if not (root / name).exists():
+            with tarfile.open(shared / "data" / f"{name}.tar.gz") as archive:
+                archive.extractall(root, filter="data")
+        return root / name
+
+    return unpack
+
+
+@pytest.fixture
+def gemd(capsys):
+    """Runs the command line in this process and returns (status, stdout, stderr)."""
+    from gemd_plugin.cli import main
+
+    def run(*words):
+        try:
+            status = main([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+        return (status, *capsys.readouterr())
+
+    return run
