@@ -36,6 +36,10 @@ class ImageSet(ABC):
     hierarchy: Hierarchy | None = None
     official: bool = False
     """Whether Meta-Dataset's sampler and decoding are this set's default."""
+    unsplit: bool = False
+    """Whether the source has no split of its classes, so that "train" and "test" both hold all of them."""
+    split_file: str | None = None
+    """The file that assigned the classes to splits, whether it was given or found."""
 
     @abstractmethod
     def read(self, image: ImageId) -> bytes | Image.Image:

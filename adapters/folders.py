@@ -1,0 +1,101 @@
+"""Images in files, one folder per class."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from PIL import Image
+
+from gemd_plugin.adapters.splits import a_few, by_split, classes_for, select_classes, split_of
+from gemd_plugin.data.images import find_folders, find_images, load_image, read_image_file
+from gemd_plugin.data.source import ImageId, ImageSet
+from gemd_plugin.errors import DataError
+
+
+class FileSet(ImageSet):
+    """Image files, listed by class. `files` maps each class name to paths that are absolute or below `root`."""
+
+    def __init__(self, root: Path, split: str, files: Mapping[str, Sequence[str]]) -> None:
+        self.root, self.split = Path(os.path.abspath(root)), split
+        self.name = dataset_name(root)
+        self.class_names = list(files)
+        self.class_sizes = [len(paths) for paths in files.values()]
+        self._files = list(files.values())
+
+    def read(self, image: ImageId) -> bytes | Image.Image:
+        return read_image_file(self.root / self.image_name(image))
+
+    def image_name(self, image: ImageId) -> str:
+        return self._files[image.label][image.position]
+
+    def load(self, image: ImageId) -> Image.Image:
+        return load_image(self.read(image), name=os.fspath(self.root / self.image_name(image)))
+
+
+def dataset_name(root: Path) -> str:
+    """The folder's name, with its parent's where that alone ("test") would say nothing."""
+    absolute = Path(os.path.abspath(root))
+    return f"{absolute.parent.name}-{absolute.name}" if split_of(absolute.name) else absolute.name
+
+
+def holds_images(folder: Path, recursive: bool = True) -> bool:
+    return next(find_images(folder, recursive), None) is not None
+
+
+def class_folders(parent: Path) -> dict[str, Path]:
+    """The sub-folders that hold images, by name."""
+    folders = {folder.name: folder for folder in find_folders(parent)}
+    filled = {name: folder for name, folder in folders.items() if holds_images(folder)}
+    if filled and (empty := [name for name in folders if name not in filled]):
+        warnings.warn(
+            f"These folders of {parent} hold no images and are not classes: {a_few(empty)}.", stacklevel=2
+        )
+    return filled
+
+
+def list_files(root: Path, folders: Mapping[str, Path], names: Iterable[str]) -> dict[str, list[str]]:
+    """The images of the named classes, as paths from `root`."""
+    skip = len(root.parts)
+    return {
+        name: ["/".join(path.parts[skip:]) for path in find_images(folders[name], True)] for name in names
+    }
+
+
+def split_folders(root: Path) -> dict[str, Path]:
+    """The train, val and test folders of `root`, if it has that layout. A class may be called "train" too."""
+    folders = find_folders(root)
+    named = [
+        folder for folder in folders if split_of(folder.name) and any(map(holds_images, find_folders(folder)))
+    ]
+    others = [folder for folder in folders if not split_of(folder.name)]
+    return by_split(named) if len(named) > 1 or not any(map(holds_images, others)) else {}
+
+
+def open_split_folders(root: Path, parts: Mapping[str, Path], split: str) -> FileSet:
+    classes = {part: class_folders(folder) for part, folder in parts.items()}
+    remedy = f"To use one of its folders alone, give that folder, such as {list(parts.values())[0]}."
+    names = select_classes(classes, split, root, remedy)
+    folders = {name: folder for part in classes.values() for name, folder in part.items()}
+    return FileSet(root, split, list_files(root, folders, names))
+
+
+def open_class_folders(
+    root: Path, split: str, split_file: Path | None, parent: Path | None = None
+) -> FileSet:
+    """The class folders in `parent`, which is `root` itself unless given."""
+    if not (folders := class_folders(parent or root)):
+        found = "images, but no class folders" if holds_images(root) else "no images"
+        raise DataError(f"{root} holds {found}. Give a folder with one sub-folder of images per class.")
+    images = FileSet(
+        root, split, list_files(root, folders, classes_for(list(folders), split, split_file, root))
+    )
+    return mark_split(images, split_file)
+
+
+def mark_split(images: FileSet, split_file: Path | None) -> FileSet:
+    images.unsplit, images.split_file = (
+        split_file is None,
+        None if split_file is None else os.fspath(split_file),
+    )
+    return images

@@ -1,0 +1,18 @@
+"""The built-in data sources, offered through the same hooks as anyone else's."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gemd_plugin.plugins import hookimpl
+
+if TYPE_CHECKING:
+    from gemd_plugin.data.source import ImageSet
+
+
+@hookimpl(trylast=True)  # class folders would claim nearly any folder, so other plugins look first
+def gemd_open_dataset(location: str, split: str, split_file: Path | None) -> ImageSet | None:
+    from gemd_plugin.adapters.layouts import open_location
+
+    return open_location(location, split, split_file)

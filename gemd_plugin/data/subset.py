@@ -1,0 +1,53 @@
+"""A smaller view of an image set."""
+
+import random
+
+from PIL import Image
+
+from gemd_plugin.data.source import ImageId, ImageSet
+from gemd_plugin.errors import check_integer
+from gemd_plugin.files import digest
+
+
+class _Limited(ImageSet):
+    def __init__(self, whole: ImageSet, positions: list[list[int]]) -> None:
+        self._whole, self._positions = whole, positions
+        self.name, self.split, self.class_names = whole.name, whole.split, whole.class_names
+        self.hierarchy, self.official = whole.hierarchy, whole.official
+        self.unsplit, self.split_file = whole.unsplit, whole.split_file
+        self.class_sizes = [len(kept) for kept in positions]
+
+    def _original(self, image: ImageId) -> ImageId:
+        return ImageId(image.label, self._positions[image.label][image.position])
+
+    def read(self, image: ImageId) -> bytes | Image.Image:
+        return self._whole.read(self._original(image))
+
+    def load(self, image: ImageId) -> Image.Image:
+        return self._whole.load(self._original(image))
+
+    def image_name(self, image: ImageId) -> str:
+        return self._whole.image_name(self._original(image))
+
+    def content_key(self, image: ImageId) -> str:
+        return self._whole.content_key(self._original(image))
+
+    def fingerprint(self) -> str:
+        return digest(self._whole.fingerprint(), self._positions)
+
+
+def limit_images(images: ImageSet, per_class: int, seed: int = 0) -> ImageSet:
+    """At most `per_class` images of every class, drawn uniformly. A larger limit keeps those of a smaller one."""
+    check_integer("images per class", per_class)
+    if max(images.class_sizes) <= per_class:
+        return images
+    positions = []
+    for name, size in zip(images.class_names, images.class_sizes, strict=True):
+        rng = random.Random(int(digest(seed, images.name, name), 16))
+        kept: set[int] = set()
+        while len(kept) < min(
+            per_class, size
+        ):  # one stream of draws, cut short, is what makes the limits nest
+            kept.add(rng.randrange(size))
+        positions.append(sorted(kept))
+    return _Limited(images, positions)
