@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gemd_plugin.plugins import hookimpl
 
@@ -16,3 +16,10 @@ def gemd_open_dataset(location: str, split: str, split_file: Path | None) -> Ima
     from gemd_plugin.adapters.layouts import open_location
 
     return open_location(location, split, split_file)
+
+
+@hookimpl(trylast=True)
+def gemd_write_records(source: str, destination: Path, options: dict[str, Any]) -> str:
+    from gemd_plugin.adapters.meta_dataset.convert import convert
+
+    return convert(source, destination, **options)

@@ -38,10 +38,11 @@ _UPRIGHT = {
 }
 
 
-def load_image(source: PathLike | bytes | Image.Image, name: str | None = None) -> Image.Image:
+def load_image(source: PathLike | bytes | Image.Image, name: str | None = None, *, as_stored: bool = False) -> Image.Image:
     """A file, its bytes or a picture, as upright 8-bit RGB with transparency laid on white.
 
     Errors call the image `name`, or by its path. Of an animation, the first frame is taken.
+    `as_stored` ignores rotation and transparency, as Meta-Dataset's decoder does.
     """
     if isinstance(source, str | os.PathLike):
         name, source = name or os.fspath(source), read_image_file(source)
@@ -53,18 +54,20 @@ def load_image(source: PathLike | bytes | Image.Image, name: str | None = None) 
             # Pillow warns of odd metadata, which is harmless, and of sizes that are checked below.
             warnings.simplefilter("ignore")
             picture = _open(source) if isinstance(source, bytes) else source
-            if not 0 < picture.width * picture.height <= MAX_PIXELS:
+            if picture.width * picture.height > MAX_PIXELS:
                 raise Image.DecompressionBombError(f"it is {picture.width} x {picture.height}")
+            if 0 in picture.size:
+                raise ValueError("it has no pixels")
             picture.load()
-            return _upright_rgb(picture)
+            return _as_stored(picture) if as_stored else _upright_rgb(picture)
     except Image.DecompressionBombError as error:
         raise DataError(
-            f"{name} is too large or has no pixels: the limit is {MAX_PIXELS:,} pixels ({error}). Shrink or remove it."
+            f"{name} is too large: the limit is {MAX_PIXELS:,} pixels ({error}). Shrink or remove it."
         ) from error
     except UnidentifiedImageError as error:
         raise DataError(
-            f"{name} is damaged, or not an image in a format that gemd reads (JPEG, PNG, BMP, GIF, TIFF, WebP, PNM). "
-            "Convert, replace or remove it."
+            f"{name} is damaged, or not an image in a format that gemd reads (JPEG, PNG, BMP, GIF, TIFF, "
+            "WebP, PNM). Convert, replace or remove it."
         ) from error
     except Exception as error:  # decoders raise nearly every kind of exception on damaged input
         raise DataError(
@@ -74,17 +77,25 @@ def load_image(source: PathLike | bytes | Image.Image, name: str | None = None) 
 
 def read_image_file(path: PathLike) -> bytes:
     """The bytes of an image file, once it is known to be a regular file of a sane size."""
+    file = Path(path)
     try:
-        if not os.path.isfile(path):
-            raise DataError(f"{path} {'is not a file' if os.path.exists(path) else 'does not exist'}.")
-        if os.path.getsize(path) > MAX_FILE_BYTES:
+        if not file.is_file():
+            raise DataError(f"{path} {'is not a file' if file.exists() else 'does not exist'}.")
+        if file.stat().st_size > MAX_FILE_BYTES:
             raise DataError(
                 f"{path} is too large: the limit is {MAX_FILE_BYTES >> 20} MiB. Shrink or remove it."
             )
-        with open(path, "rb") as file:
-            return file.read()
+        return file.read_bytes()
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def is_plain_jpeg(content: bytes) -> bool:
+    """Whether a file that loads is an upright RGB JPEG, which every decoder shows alike."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        picture = _open(content)
+        return picture.format == "JPEG" and picture.mode == "RGB" and _turn(picture) is None
 
 
 def find_images(folder: PathLike, recursive: bool = False) -> Iterator[Path]:
@@ -93,7 +104,7 @@ def find_images(folder: PathLike, recursive: bool = False) -> Iterator[Path]:
 
 
 def find_folders(folder: PathLike) -> list[Path]:
-    """The sub-folders of a folder, sorted by name, without hidden ones and those that systems leave behind."""
+    """The sub-folders, sorted by name, without hidden ones and those that systems leave behind."""
     return [Path(entry.path) for entry in _visible_entries(folder) if entry.is_dir()]
 
 
@@ -112,8 +123,8 @@ def _walk(folder: Path, recursive: bool, ancestors: frozenset[str]) -> Iterator[
         if entry.is_dir():
             if recursive:
                 yield from _walk(folder / entry.name, recursive, ancestors | {real})
-        elif os.path.splitext(entry.name)[1].lower() in _SUFFIXES:
-            yield folder / entry.name
+        elif (path := folder / entry.name).suffix.lower() in _SUFFIXES:
+            yield path
 
 
 def _open(content: bytes) -> Image.Image:
@@ -121,11 +132,19 @@ def _open(content: bytes) -> Image.Image:
     return Image.open(io.BytesIO(content), formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
-def _upright_rgb(picture: Image.Image) -> Image.Image:
-    turn = None
+def _turn(picture: Image.Image) -> Image.Transpose | None:
     with suppress(Exception):  # broken EXIF does not spoil the pixels
-        turn = _UPRIGHT.get(picture.getexif().get(_ORIENTATION_TAG, 1))
-    rgb = _rgb(picture)
+        return _UPRIGHT.get(picture.getexif().get(_ORIENTATION_TAG, 1))
+    return None
+
+
+def _as_stored(picture: Image.Image) -> Image.Image:
+    picture.info = {}
+    return _rgb(picture.convert("RGB") if picture.has_transparency_data else picture)
+
+
+def _upright_rgb(picture: Image.Image) -> Image.Image:
+    turn, rgb = _turn(picture), _rgb(picture)
     rgb.info = {}  # or a second pass through the loader would turn it again
     return rgb if turn is None else rgb.transpose(turn)
 
