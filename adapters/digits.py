@@ -1,4 +1,4 @@
-"""The built-in dataset: scikit-learn's 1,797 handwritten digits of 8 x 8 pixels (Alpaydin and Kaynak 1998)."""
+"""The built-in dataset: scikit-learn's 1,797 digits of 8 x 8 pixels (Alpaydin and Kaynak 1998)."""
 
 from pathlib import Path
 

@@ -7,17 +7,20 @@ from pathlib import Path
 
 from PIL import Image
 
-from gemd_plugin.adapters.splits import a_few, by_split, classes_for, select_classes, split_of
+from gemd_plugin.adapters.splits import a_few, by_split, classes_for, named_path, select_classes, split_of
 from gemd_plugin.data.images import find_folders, find_images, load_image, read_image_file
 from gemd_plugin.data.source import ImageId, ImageSet
 from gemd_plugin.errors import DataError
 
 
 class FileSet(ImageSet):
-    """Image files, listed by class. `files` maps each class name to paths that are absolute or below `root`."""
+    """Image files. `files` maps each class name to paths that are absolute or below `root`."""
 
-    def __init__(self, root: Path, split: str, files: Mapping[str, Sequence[str]]) -> None:
-        self.root, self.split = Path(os.path.abspath(root)), split
+    def __init__(
+        self, root: Path, split: str, files: Mapping[str, Sequence[str]], split_file: Path | None = None
+    ) -> None:
+        self.root, self.split = root.absolute(), split
+        self.split_file = None if split_file is None else os.fspath(split_file)
         self.name = dataset_name(root)
         self.class_names = list(files)
         self.class_sizes = [len(paths) for paths in files.values()]
@@ -35,7 +38,7 @@ class FileSet(ImageSet):
 
 def dataset_name(root: Path) -> str:
     """The folder's name, with its parent's where that alone ("test") would say nothing."""
-    absolute = Path(os.path.abspath(root))
+    absolute = named_path(root)
     return f"{absolute.parent.name}-{absolute.name}" if split_of(absolute.name) else absolute.name
 
 
@@ -74,28 +77,17 @@ def split_folders(root: Path) -> dict[str, Path]:
 
 def open_split_folders(root: Path, parts: Mapping[str, Path], split: str) -> FileSet:
     classes = {part: class_folders(folder) for part, folder in parts.items()}
-    remedy = f"To use one of its folders alone, give that folder, such as {list(parts.values())[0]}."
+    remedy = f"To use one of its folders alone, give that folder, such as {next(iter(parts.values()))}."
     names = select_classes(classes, split, root, remedy)
     folders = {name: folder for part in classes.values() for name, folder in part.items()}
     return FileSet(root, split, list_files(root, folders, names))
 
 
-def open_class_folders(
-    root: Path, split: str, split_file: Path | None, parent: Path | None = None
-) -> FileSet:
-    """The class folders in `parent`, which is `root` itself unless given."""
-    if not (folders := class_folders(parent or root)):
+def open_class_folders(root: Path, split: str, split_file: Path | None) -> FileSet:
+    if not (folders := class_folders(root)):
         found = "images, but no class folders" if holds_images(root) else "no images"
         raise DataError(f"{root} holds {found}. Give a folder with one sub-folder of images per class.")
-    images = FileSet(
-        root, split, list_files(root, folders, classes_for(list(folders), split, split_file, root))
-    )
-    return mark_split(images, split_file)
-
-
-def mark_split(images: FileSet, split_file: Path | None) -> FileSet:
-    images.unsplit, images.split_file = (
-        split_file is None,
-        None if split_file is None else os.fspath(split_file),
-    )
+    names = classes_for(list(folders), split, split_file, root)
+    images = FileSet(root, split, list_files(root, folders, names), split_file)
+    images.unsplit = split_file is None
     return images

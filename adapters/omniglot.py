@@ -58,10 +58,9 @@ def open_omniglot(root: Path, split: str, split_file: Path | None) -> OmniglotSe
     groups: dict[str, list[int]] = {}
     for label, name in enumerate(names):
         groups.setdefault(folders[name].parent.name, []).append(label)
-    images = OmniglotSet(root, split, list_files(root, folders, names))
+    images = OmniglotSet(root, split, list_files(root, folders, names), split_file)
     images.alphabets, images.hierarchy = (
         list(groups),
         Hierarchy("bilevel", tuple(map(tuple, groups.values()))),
     )
-    images.split_file = None if split_file is None else str(split_file)
     return images

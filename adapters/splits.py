@@ -34,7 +34,7 @@ def by_split(paths: Iterable[Path]) -> dict[str, Path]:
             if split in found:
                 raise DataError(f"{found[split]} and {path} both hold the {split} split. Remove one.")
             found[split] = path
-    return found
+    return {split: found[split] for split in SPLITS if split in found}
 
 
 def a_few(names: Sequence[str]) -> str:
@@ -67,9 +67,14 @@ def empty_split(origin: Path, split: str, others: Iterable[str]) -> EmptySplitEr
     )
 
 
+def named_path(folder: Path) -> Path:
+    """The absolute path without dots. A link keeps the name that the user gave it."""
+    return Path(os.path.normpath(folder.absolute()))
+
+
 def find_split_file(folder: Path) -> Path | None:
     """`<folder>_splits.json` beside the folder, or `splits.json` inside it."""
-    absolute = Path(os.path.abspath(folder))
+    absolute = named_path(folder)
     found = [
         path for path in (Path(f"{absolute}_splits.json"), absolute / "splits.json") if os.path.lexists(path)
     ]

@@ -33,7 +33,9 @@ class RecordSet(ImageSet):
             labels = {number: label for label, number in enumerate(self.class_ids)}
             groups = [tuple(labels[number] for number in own) for part in parts for own in spec.groups[part]]
             self.hierarchy = Hierarchy(spec.hierarchy, tuple(groups))
-        if missing := [path.name for path in map(self._path, range(len(self.class_ids))) if not path.is_file()]:
+        if missing := [
+            path.name for path in map(self._path, range(len(self.class_ids))) if not path.is_file()
+        ]:
             raise DataError(
                 f"{folder} lacks {a_few(missing)}, which its {SPEC_NAME} lists. Copy or convert it again."
             )

@@ -16,7 +16,7 @@ _MAX_LEAVES = 392  # an ontology node that spans more classes than this is never
 
 @dataclass(frozen=True)
 class Protocol:
-    """How episodes are drawn. A count left as `None` is drawn by the official rule; the defaults are official.
+    """How episodes are drawn. A count left as `None` follows the official rule; the defaults are official.
 
     `shots` may be an inclusive range, from which each episode draws one number. `queries` counts per class.
     `max_support_per_class` limits what a class adds to the support budget, not the shots it receives.
@@ -86,8 +86,9 @@ def default_protocol(
 ) -> Protocol:
     """The protocol that a user means.
 
-    "official" draws every count that is not given, as Meta-Dataset does. "fixed" takes 5 ways, 5 shots and 15 queries
-    for those, and ignores hierarchies. "auto" is "official" for records when no count is given, and otherwise "fixed".
+    "official" draws every count that is not given, as Meta-Dataset does. "fixed" takes 5 ways, 5 shots and
+    15 queries for those, and ignores hierarchies. "auto" is "official" for records when no count is given,
+    and otherwise "fixed".
     """
     check_choice("sampler", sampler, ("auto", "official", "fixed"))
     known = [field.name for field in fields(Protocol)]
@@ -122,7 +123,7 @@ def share_shots(
 
 
 class EpisodeSampler:
-    """`sampler[index]` is a function of the seed, the set's name and split, and the index, and of nothing else.
+    """`sampler[index]` is a function of the seed, the set's name and split, and the index alone.
 
     Every image is drawn uniformly from its whole class, and none is both support and query.
     """
@@ -162,8 +163,9 @@ class EpisodeSampler:
     def _require_classes(self, needed: int) -> None:
         if len(self._classes) < needed:
             floor = self.protocol.min_class_size
+            kind = f"classes of {floor} images or more" if floor else "classes"
             raise DataError(
-                f"{self._where} has {len(self._classes)} classes{f' of {floor} images or more' if floor else ''}, "
+                f"{self._where} has {len(self._classes)} {kind}, "
                 f"but an episode needs {needed}. Ask for fewer ways, or add classes."
             )
 
@@ -187,7 +189,8 @@ class EpisodeSampler:
             raise ValueError(f"min_class_size cannot be used with the alphabets of {self._where}. {remedy}")
         elif (fewest := min(map(len, groups))) < protocol.min_ways:
             raise DataError(
-                f"An alphabet of {self._where} has {fewest} classes, but an episode needs {protocol.min_ways}. {remedy}"
+                f"An alphabet of {self._where} has {fewest} classes, but an episode needs "
+                f"{protocol.min_ways}. {remedy}"
             )
         return groups
 
@@ -207,10 +210,11 @@ class EpisodeSampler:
         shot_range = protocol.shot_range
         most_shots, fewest_queries = shot_range[1] if shot_range else 1, protocol.queries or 1
         if smallest < (needed := most_shots + fewest_queries):
+            name = self.images.class_names[classes[sizes.index(smallest)]]
             raise DataError(
-                f"Class {self.images.class_names[classes[sizes.index(smallest)]]!r} of {self._where} has {smallest} "
-                f"images, but an episode needs {needed} ({most_shots} support + {fewest_queries} query). Ask for "
-                f"fewer shots or queries, add images, or leave small classes out (min_class_size {needed})."
+                f"Class {name!r} of {self._where} has {smallest} images, but an episode needs {needed} "
+                f"({most_shots} support + {fewest_queries} query). Ask for fewer shots or queries, add "
+                f"images, or leave small classes out (min_class_size {needed})."
             )
         if shot_range:
             queries = protocol.queries or min(protocol.max_queries, smallest - most_shots)

@@ -38,7 +38,9 @@ _UPRIGHT = {
 }
 
 
-def load_image(source: PathLike | bytes | Image.Image, name: str | None = None, *, as_stored: bool = False) -> Image.Image:
+def load_image(
+    source: PathLike | bytes | Image.Image, name: str | None = None, *, as_stored: bool = False
+) -> Image.Image:
     """A file, its bytes or a picture, as upright 8-bit RGB with transparency laid on white.
 
     Errors call the image `name`, or by its path. Of an animation, the first frame is taken.

@@ -37,7 +37,7 @@ class _Limited(ImageSet):
 
 
 def limit_images(images: ImageSet, per_class: int, seed: int = 0) -> ImageSet:
-    """At most `per_class` images of every class, drawn uniformly. A larger limit keeps those of a smaller one."""
+    """At most `per_class` images of every class, drawn uniformly. A larger limit only adds images."""
     check_integer("images per class", per_class)
     if max(images.class_sizes) <= per_class:
         return images

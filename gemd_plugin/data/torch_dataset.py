@@ -1,0 +1,127 @@
+"""Any labelled torch Dataset as an image set."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Subset
+
+from gemd_plugin.data.images import read_image_file
+from gemd_plugin.data.source import ImageId, ImageSet
+from gemd_plugin.errors import DataError
+
+_PROBES = 16  # items that are loaded to check listed labels and to learn the pixels' range
+
+
+class _TorchSet(ImageSet):
+    unsplit = True
+
+    def __init__(self, dataset: Any, name: str, split: str) -> None:
+        self.dataset, self.name, self.split = dataset, name, split
+        count = len(dataset)
+        probes = {index: self._item(index) for index in range(0, count, max(1, count // _PROBES))}
+        labels = _listed_labels(dataset)
+        if labels is None or any(labels[index] != label for index, (_, label) in probes.items()):
+            labels = [self._item(index)[1] for index in range(count)]
+        members: dict[int | str, list[int]] = {}
+        for index, label in enumerate(labels):
+            members.setdefault(label, []).append(index)
+        order = sorted(members, key=lambda label: (isinstance(label, str), label))
+        names = getattr(dataset, "classes", None) if _keeps_labels(dataset) else None
+        named = isinstance(names, list) and all(label in range(len(names)) for label in order)
+        self.class_names = [str(names[label] if named else label) for label in order]  # type: ignore[index]
+        self._members = [members[label] for label in order]
+        self.class_sizes = [len(own) for own in self._members]
+        # Decided once for the whole set: alone, a dark image of 0 to 255 looks like one of 0 to 1.
+        arrays = [_array(image) for image, _ in probes.values() if isinstance(image, Tensor | np.ndarray)]
+        self._white = 255 if any(array.max(initial=0) > 1.001 for array in arrays) else 1
+
+    def _item(self, index: int) -> tuple[Any, int | str]:
+        item = self.dataset[index]
+        if isinstance(item, Mapping):
+            item = (item.get("image", item.get("img")), item.get("label"))
+        if not isinstance(item, tuple | list) or len(item) < 2 or (label := _label(item[1])) is None:
+            raise DataError(
+                f"{self.name}[{index}] is not an (image, label) pair with an integer or text label."
+            )
+        return item[0], label
+
+    def image_name(self, image: ImageId) -> str:
+        return f"{self.name}[{self._members[image.label][image.position]}]"
+
+    def read(self, image: ImageId) -> bytes | Image.Image:
+        content = self._item(self._members[image.label][image.position])[0]
+        if isinstance(content, str | os.PathLike):
+            return read_image_file(content)
+        if isinstance(content, Tensor | np.ndarray):
+            return self._picture(content, self.image_name(image))
+        if not isinstance(content, bytes | Image.Image):
+            raise DataError(f"{self.image_name(image)} holds a {type(content).__name__}, not an image.")
+        return content
+
+    def _picture(self, content: Tensor | np.ndarray, name: str) -> Image.Image:
+        pixels, channels = _array(content), (1, 3, 4)
+        if pixels.ndim == 3 and len(pixels) in channels:
+            first = isinstance(content, Tensor) or pixels.shape[2] not in channels
+            pixels = pixels.transpose(1, 2, 0) if first else pixels
+        if not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in channels)) or not pixels.size:
+            raise DataError(f"{name} has shape {list(content.shape)}, not [C, H, W], [H, W, C] or [H, W].")
+        if pixels.dtype != np.uint8:
+            scaled = pixels.astype(np.float32) * (255 / self._white)
+            if not ((scaled > -0.5) & (scaled < 255.5)).all():
+                raise DataError(
+                    f"{name} has values from {pixels.min():.3g} to {pixels.max():.3g}, not 0 to 1 or 0 to "
+                    "255. Take the normalisation out of the dataset's transform: the backbone does its own."
+                )
+            pixels = np.rint(scaled).astype(np.uint8)
+        return Image.fromarray(pixels[:, :, 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def _array(image: Tensor | np.ndarray) -> np.ndarray:
+    if isinstance(image, Tensor):
+        return (image.float() if image.is_floating_point() else image).numpy(force=True)
+    return image
+
+
+def _label(value: Any) -> int | str | None:
+    if isinstance(value, Tensor | np.ndarray | np.generic) and np.prod(value.shape) == 1:
+        value = value.item()
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        return int(value)
+    return value if isinstance(value, str) else None
+
+
+def _keeps_labels(dataset: Any) -> bool:
+    return getattr(dataset, "target_transform", None) is None
+
+
+def _listed_labels(dataset: Any) -> list[Any] | None:
+    """The labels, where the dataset lists them as torchvision's and learn2learn's do; no image is loaded."""
+    if isinstance(dataset, Subset):
+        whole = _listed_labels(dataset.dataset)
+        return None if whole is None else [whole[index] for index in dataset.indices]
+    for attribute in (
+        ("indices_to_labels", "targets", "labels", "_labels", "y") if _keeps_labels(dataset) else ()
+    ):
+        listed = getattr(dataset, attribute, None)
+        if isinstance(listed, list | tuple | dict | Tensor | np.ndarray) and len(listed) == len(dataset):
+            values = map(listed.get, range(len(listed))) if isinstance(listed, dict) else listed
+            labels = [_label(value) for value in values]
+            return None if None in labels else labels
+    return None
+
+
+def from_torch_dataset(dataset: Any, name: str | None = None, split: str = "test") -> ImageSet:
+    """A map-style dataset of (image, label) pairs, whose transform must neither normalise nor be random.
+
+    An image is a PIL image, a path, encoded bytes, or a tensor or array with values from 0 to 1 or to 255.
+    `name` and `split` label the results and seed the episodes; they select nothing.
+    """
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
+        raise ValueError(
+            f"A dataset needs a length above 0 and indexing, unlike this {type(dataset).__name__}."
+        )
+    return _TorchSet(dataset, name or type(dataset).__name__, split)
