@@ -87,6 +87,7 @@ class Head(nn.Module):
         self._episode: State = {}
         self._classes: Tensor | None = None
         self._description_shape: tuple[int, ...] = ()
+        self._description_dtype = torch.float32
 
     @property
     def _widths(self) -> tuple[int, ...]:
@@ -110,7 +111,9 @@ class Head(nn.Module):
         """Descriptions [N, ...] of maps [N, C, H, W], in float32 or float64."""
         stages = self._checked(maps)
         with full_precision(stages[0].device):
-            return self.descriptor(self.reduction(stages if isinstance(self.in_channels, tuple) else stages[0]))
+            return self.descriptor(
+                self.reduction(stages if isinstance(self.in_channels, tuple) else stages[0])
+            )
 
     def vector(self, descriptions: Tensor) -> Tensor:
         """Descriptions as vectors [N, D], which pre-training puts a linear layer on."""
@@ -131,7 +134,8 @@ class Head(nn.Module):
             with full_precision(support.device):
                 state = self.classifier.fit(support, targets, len(classes))
         # Rebound, never mutated: learn2learn's clones share these with their original.
-        self._episode, self._classes, self._description_shape = state, classes, tuple(support.shape[1:])
+        self._episode, self._classes = state, classes
+        self._description_shape, self._description_dtype = tuple(support.shape[1:]), support.dtype
         return self
 
     def forward(self, query: Maps) -> Tensor:
@@ -141,17 +145,14 @@ class Head(nn.Module):
 
     def score_described(self, query: Tensor) -> Tensor:
         """`forward` on descriptions."""
-        state = {
-            name: value.to(query) if value.is_floating_point() else value.to(query.device)
-            for name, value in self.state_.items()
-        }
+        state = {name: value.to(query.device) for name, value in self.state_.items()}
         if query.shape[-1:] != self._description_shape[-1:]:
             raise ValueError(
                 f"The queries' descriptions {tuple(query.shape[1:])} do not match the support's "
                 f"{self._description_shape}. Give both the same image size."
             )
         with full_precision(query.device):
-            return self.classifier.score(state, query)
+            return self.classifier.score(state, query.to(self._description_dtype))
 
     def __getstate__(self) -> dict[str, Any]:
         # Tensors that carry a graph cannot be deep-copied.
@@ -183,7 +184,9 @@ class Head(nn.Module):
                 )
             checked.append(stage)
         if len({len(stage) for stage in checked}) > 1:
-            raise ValueError(f"The stages hold different numbers of images: {[len(stage) for stage in checked]}.")
+            raise ValueError(
+                f"The stages hold different numbers of images: {[len(stage) for stage in checked]}."
+            )
         return checked
 
 
@@ -194,7 +197,9 @@ def encode_labels(labels: Tensor | Sequence[int], count: int, device: torch.devi
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"labels must be integers, one per support image: {error}") from error
     if labels.shape != (count,):
-        raise ValueError(f"labels must have shape [{count}], one per support image, not {list(labels.shape)}.")
+        raise ValueError(
+            f"labels must have shape [{count}], one per support image, not {list(labels.shape)}."
+        )
     if labels.is_floating_point() or labels.is_complex():
         raise ValueError(f"labels must be integers, not {labels.dtype}. Convert them with labels.long().")
     check_support_size(count)
@@ -204,7 +209,9 @@ def encode_labels(labels: Tensor | Sequence[int], count: int, device: torch.devi
 
 def check_support_size(count: int) -> None:
     if count > MAX_SUPPORT:
-        raise ValueError(f"A support set holds at most {MAX_SUPPORT:,} images, not {count:,}. Use fewer per class.")
+        raise ValueError(
+            f"A support set holds at most {MAX_SUPPORT:,} images, not {count:,}. Use fewer per class."
+        )
 
 
 @contextmanager
@@ -212,3 +219,17 @@ def learning() -> Iterator[None]:
     """Allow gradients inside `no_grad` or `inference_mode`. Clone a tensor made outside before using it here."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
+
+
+@contextmanager
+def evaluating(*modules: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients. Every sub-module's own mode returns afterwards."""
+    modes = {part: part.training for module in modules for part in module.modules()}
+    try:
+        for module in modules:
+            module.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for part, training in modes.items():
+            part.training = training

@@ -1,0 +1,22 @@
+"""Heads on the spatial mean: ProtoNet (Snell et al., 2017) and RFS (Tian et al., 2020)."""
+
+from gemd_plugin.contract import Head
+from gemd_plugin.heads.descriptors import MeanPool
+from gemd_plugin.heads.linear import UnitNormClassifier
+from gemd_plugin.heads.prototypes import PrototypeClassifier, VectorMetric
+
+
+def protonet(in_channels: int, *, similarity: str = "euclidean", scale: float = 1.0) -> Head:
+    """ProtoNet: the nearest class mean of average-pooled features.
+
+    similarity: "euclidean", "inner" or "cosine".
+    """
+    return Head(in_channels, MeanPool(), PrototypeClassifier(VectorMetric(similarity, scale)))
+
+
+def rfs(in_channels: int, *, classifier: str = "logistic", c: float = 1.0, lr: float = 1.0) -> Head:
+    """RFS: logistic regression on average-pooled features of unit length.
+
+    classifier: "logistic" or "svm", which read `c`, or "softmax", which reads `lr`.
+    """
+    return Head(in_channels, MeanPool(), UnitNormClassifier(classifier, (c, c), lr))

@@ -1,0 +1,61 @@
+"""Descriptors that several heads share."""
+
+import torch
+from torch import Tensor, nn
+
+from gemd_plugin.errors import check_integer
+from gemd_plugin.maths.chunks import in_chunks
+from gemd_plugin.maths.moments import local_features, mean_and_factor
+from gemd_plugin.maths.roots import MAX_ITERATIONS, covariance_root
+from gemd_plugin.maths.symmetric import to_triangle
+
+
+def check_iterations(iterations: int | None) -> None:
+    if iterations is not None:
+        check_integer("iterations (None gives the exact root)", iterations, 1, MAX_ITERATIONS)
+
+
+def root_and_mean(features: Tensor, iterations: int | None) -> Tensor:
+    """Local features [N, n, p] to [N, p(p+1)/2 + p]: the covariance root's isometric triangle, then the mean."""
+
+    def describe(chunk: Tensor) -> Tensor:
+        mean, factor = mean_and_factor(chunk)
+        return torch.cat([to_triangle(covariance_root(factor, iterations)), mean], 1)
+
+    return in_chunks(describe, features, cost=4 * features.shape[2] * max(features.shape[1:]))
+
+
+class MeanPool(nn.Module):
+    """[N, C, H, W] to the spatial mean [N, C]."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.mean((2, 3))
+
+
+class LocalFeatures(nn.Module):
+    """[N, C, H, W] to [N, HW, C]. Pre-training sees their mean."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return local_features(maps).contiguous()
+
+    def vector(self, features: Tensor) -> Tensor:
+        return features.mean(1)
+
+
+class GaussianFeatures(LocalFeatures):
+    """Local features that stand for their Gaussian. Pre-training sees its root and mean."""
+
+    def vector(self, features: Tensor) -> Tensor:
+        return root_and_mean(features, iterations=5)
+
+
+class RootAndMean(nn.Module):
+    """[N, p, H, W] to `root_and_mean`."""
+
+    def __init__(self, iterations: int | None) -> None:
+        super().__init__()
+        check_iterations(iterations)
+        self.iterations = iterations
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return root_and_mean(local_features(maps), self.iterations)

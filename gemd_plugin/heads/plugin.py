@@ -1,0 +1,11 @@
+"""Registers the GEMD heads, as any other package would register its own."""
+
+from gemd_plugin.plugins import HeadFactory, hookimpl
+
+
+@hookimpl
+def gemd_heads() -> dict[str, HeadFactory]:
+    from gemd_plugin.heads.gemd_m import gemd_m
+    from gemd_plugin.heads.gemd_t import gemd_t
+
+    return {"gemd_m": gemd_m, "gemd_t": gemd_t}

@@ -1,0 +1,43 @@
+"""Statistics of one image's local features, and of a class's images."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def local_features(maps: Tensor) -> Tensor:
+    """[N, C, H, W] as [N, HW, C], row by row."""
+    return maps.flatten(2).mT
+
+
+def mean_and_factor(features: Tensor) -> tuple[Tensor, Tensor]:
+    """For [..., n, p]: the mean [..., p], and X [..., n, p] such that X'X is the covariance with divisor n."""
+    mean = features.mean(-2)
+    return mean, (features - mean[..., None, :]).mul_(features.shape[-2] ** -0.5)
+
+
+def one_hot(targets: Tensor, ways: int, like: Tensor) -> Tensor:
+    """[ways, N], in the dtype of `like`."""
+    return (targets == torch.arange(ways, device=targets.device)[:, None]).to(like.dtype)
+
+
+def class_means(values: Tensor, targets: Tensor, ways: int) -> Tensor:
+    """[N, ...] to [ways, ...]."""
+    members = one_hot(targets, ways, values)
+    return (members / members.sum(1, keepdim=True) @ values.flatten(1)).unflatten(1, values.shape[1:])
+
+
+def by_class(values: Tensor, targets: Tensor, ways: int) -> tuple[Tensor, ...]:
+    """[N, ...] split into each class's [shots, ...]."""
+    return values[targets.argsort(stable=True)].split(torch.bincount(targets, minlength=ways).tolist())
+
+
+def unit_norm(vectors: Tensor) -> Tensor:
+    return F.normalize(vectors, dim=-1, eps=1e-8)
+
+
+def squared_distances(first: Tensor, second: Tensor) -> Tensor:
+    """|a - b|^2 for [..., M, D] and [..., K, D], as [..., M, K]."""
+    origin = second.detach().mean(-2, keepdim=True)  # near the points, so that the sum below cancels little
+    first, second = first - origin, second - origin
+    return first.square().sum(-1)[..., None] + second.square().sum(-1)[..., None, :] - 2 * first @ second.mT

@@ -1,0 +1,138 @@
+"""Linear classifiers fitted in the span of the support.
+
+Started from zero, the weights stay combinations W = A F of the N support vectors F, so solvers work on the
+coefficients A [E, ways, N] and the Gram matrices FF' [E, N, N] of E episodes at once, whatever F's width.
+`onehot` is [ways, N].
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gemd_plugin.errors import check_integer, check_number
+
+
+@dataclass(frozen=True)
+class Sgd:
+    """Full-batch SGD with momentum, as in torch.optim.SGD. The defaults are GEMD-T's."""
+
+    steps: int = 600
+    lr: float = 0.01
+    momentum: float = 0.9
+    weight_decay: float = 5e-4
+
+    def __post_init__(self) -> None:
+        check_integer("steps", self.steps)
+        check_number("lr", self.lr)
+        check_number("momentum", self.momentum, zero=True, below=1)
+        check_number("weight_decay", self.weight_decay, zero=True)
+
+
+class SoftmaxDescent:
+    """SGD on the mean cross-entropy of the logits A gram + offset, which can be paused between steps."""
+
+    def __init__(self, gram: Tensor, onehot: Tensor, sgd: Sgd) -> None:
+        self.gram, self.onehot, self.sgd = gram, onehot, sgd
+        self.coefficients = gram.new_zeros(len(gram), *onehot.shape)
+        self.offset = torch.zeros_like(self.coefficients)
+        self._velocity = torch.zeros_like(self.coefficients)  # times N
+        self._step = 0
+
+    def advance(self, until: int) -> tuple[Tensor, Tensor]:
+        """Run up to step `until`.
+
+        Returns these steps' mean coefficients, and the sum of their logit gradients, each weighted by how far
+        momentum will still carry it.
+        """
+        sgd, count, first = self.sgd, self.onehot.shape[-1], self._step
+        coefficients, velocity = self.coefficients, self._velocity
+        coefficient_sum, gradient_sum = torch.zeros_like(coefficients), torch.zeros_like(coefficients)
+        for step in range(first, until):
+            residual = torch.baddbmm(self.offset, coefficients, self.gram).softmax(1).sub_(self.onehot)
+            coefficient_sum.add_(coefficients)
+            gradient_sum.add_(residual, alpha=(1 - sgd.momentum ** (sgd.steps - step)) / (1 - sgd.momentum))
+            velocity = residual.add_(velocity, alpha=sgd.momentum).add_(
+                coefficients, alpha=sgd.weight_decay * count
+            )
+            coefficients.add_(velocity, alpha=-sgd.lr / count)
+        self._velocity, self._step = velocity, until
+        return coefficient_sum / max(until - first, 1), gradient_sum / count
+
+
+StepLength = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""(change of the logits, slope along it, the penalty's curvature along it) -> a step that lowers the loss."""
+
+Loss = Callable[[Tensor, Tensor], tuple[Tensor, StepLength]]
+"""(logits, onehot) -> the gradient for the logits, and the line search at this point."""
+
+
+def _total(values: Tensor) -> Tensor:
+    return values.sum((1, 2), keepdim=True)
+
+
+def cross_entropy(logits: Tensor, onehot: Tensor) -> tuple[Tensor, StepLength]:
+    probabilities = logits.softmax(1)
+
+    def step_length(change: Tensor, slope: Tensor, penalty: Tensor) -> Tensor:
+        weighted = probabilities * change
+        newton = -slope / (_total(weighted * (change - weighted.sum(1, keepdim=True))) + penalty)
+        # The curvature grows at most exponentially with the move, which bounds a safe step.
+        reach = (newton * change).abs_().amax((1, 2), keepdim=True).add_(1e-12)
+        return newton * reach.log1p() / reach
+
+    return probabilities - onehot, step_length
+
+
+def squared_hinge(logits: Tensor, onehot: Tensor) -> tuple[Tensor, StepLength]:
+    """One class against the rest: the sum of max(0, 1 - y z)^2, y = +-1."""
+    signs = 2 * onehot - 1
+    slack = 1 - signs * logits
+
+    def step_length(change: Tensor, slope: Tensor, penalty: Tensor) -> Tensor:
+        newton = -slope / (2 * _total(change.square() * (slack > 0)) + penalty)
+        touched = (slack > 0) | (slack > signs * newton * change)
+        return -slope / (2 * _total(change.square() * touched) + penalty)
+
+    return -2 * signs * slack.clamp_min(0), step_length
+
+
+def minimise(
+    loss: Loss, gram: Tensor, onehot: Tensor, c: float, max_iterations: int = 2000
+) -> tuple[Tensor, Tensor]:
+    """Minimise c * loss(A gram + b) + |W|^2 / 2 by nonlinear conjugate gradients, with b unpenalised.
+
+    `gram` is that of centred vectors. Returns A, whose rows sum to 0, and b [E, ways]. Each episode stops on
+    its own, so none depends on the others in the batch.
+    """
+    ways, count = onehot.shape
+    tolerance = 1e-10 if gram.dtype == torch.float64 else 1e-4
+    # Centring frees the constant direction, which then carries b. The factor gives it the others' curvature.
+    kernel = gram + 1.5 * ways / (c * count)
+    logits = gram.new_zeros(len(gram), ways, count)
+    coefficients, direction, change, previous = (torch.zeros_like(logits) for _ in range(4))
+    previous_norm = goal = gram.new_ones(len(gram), 1, 1)
+    running = torch.ones_like(goal, dtype=torch.bool)
+    for iteration in range(max_iterations):
+        residual, step_length = loss(logits, onehot)
+        gradient = residual.add_(coefficients, alpha=1 / c)
+        pushed = torch.bmm(gradient, kernel)
+        norm = _total(gradient * pushed)
+        if iteration == 0:
+            goal = norm * tolerance**2
+        running &= norm > goal
+        if (gram.device.type == "cpu" or iteration % 8 == 7) and not running.any():
+            break
+        carry = ((norm - _total(previous * pushed)) / previous_norm).clamp_min_(0)  # Polak-Ribière
+        direction = torch.addcmul(gradient - gradient.mean(2, keepdim=True), carry, direction).where(
+            running, 0
+        )
+        change = torch.addcmul(pushed, carry, change).where(running, 0)
+        step = step_length(change, _total(gradient * change), _total(direction * change) / c).nan_to_num_(
+            0, 0, 0
+        )
+        coefficients.addcmul_(step, direction)
+        logits.addcmul_(step, change)
+        previous, previous_norm = gradient, norm
+    return coefficients, logits.mean(2)

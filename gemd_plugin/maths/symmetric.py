@@ -1,0 +1,46 @@
+"""Symmetric matrices as vectors of their upper triangle."""
+
+import math
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+
+def triangle_size(side: int) -> int:
+    return side * (side + 1) // 2
+
+
+def triangle_side(size: int) -> int:
+    """The largest side whose triangle has at most `size` entries."""
+    return (math.isqrt(8 * size + 1) - 1) // 2
+
+
+@lru_cache(maxsize=16)
+def _layout(side: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Each triangle entry's place in the flat matrix, its weight, and each matrix entry's place in the triangle."""
+    with torch.inference_mode(False):  # cached tensors outlive the caller's mode
+        rows, columns = torch.triu_indices(side, side, device=device)
+        weights = torch.full(rows.shape, math.sqrt(2), dtype=dtype, device=device).masked_fill(
+            rows == columns, 1
+        )
+        places = rows.new_empty(side, side)
+        places[rows, columns] = places[columns, rows] = torch.arange(len(rows), device=device)
+        return rows * side + columns, weights, places.flatten()
+
+
+def to_triangle(matrices: Tensor, *, isometric: bool = True) -> Tensor:
+    """[..., p, p] to the row-major upper triangle [..., p(p+1)/2].
+
+    `isometric` multiplies off-diagonal entries by sqrt(2), so that dot products equal tr(AB).
+    """
+    entries, weights, _ = _layout(matrices.shape[-1], matrices.dtype, matrices.device)
+    triangle = matrices.flatten(-2).gather(-1, entries.expand(*matrices.shape[:-2], -1))
+    return triangle * weights if isometric else triangle
+
+
+def from_triangle(vectors: Tensor) -> Tensor:
+    """The inverse of the isometric `to_triangle`."""
+    side = triangle_side(vectors.shape[-1])
+    _, weights, places = _layout(side, vectors.dtype, vectors.device)
+    return (vectors / weights).gather(-1, places.expand(*vectors.shape[:-1], -1)).unflatten(-1, (side, side))
