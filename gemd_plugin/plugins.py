@@ -18,11 +18,18 @@ from gemd_plugin.errors import DataError, PluginError, check_integer, unknown
 from gemd_plugin.files import PathLike
 
 if TYPE_CHECKING:
-    from gemd_plugin.contract import Head
+    from gemd_plugin.contract import Head, Stage
     from gemd_plugin.data.source import ImageSet
 
 _GROUP = "gemd_plugin"
-_SPLITS = {"train": "train", "valid": "valid", "val": "valid", "validation": "valid", "test": "test", "all": "all"}
+_SPLITS = {
+    "train": "train",
+    "valid": "valid",
+    "val": "valid",
+    "validation": "valid",
+    "test": "test",
+    "all": "all",
+}
 
 hookimpl = pluggy.HookimplMarker(_GROUP)
 _hookspec = pluggy.HookspecMarker(_GROUP)
@@ -64,7 +71,9 @@ def _registry() -> _Registry:
     manager.add_hookspecs(Hooks)
     registry = _Registry(manager)
     for entry in entry_points(group=_GROUP):
-        label = f"{entry.name} ({entry.value}, from {entry.dist.name if entry.dist else 'an unknown package'})"
+        label = (
+            f"{entry.name} ({entry.value}, from {entry.dist.name if entry.dist else 'an unknown package'})"
+        )
         try:
             plugin = entry.load()
             if manager.is_registered(plugin):
@@ -85,7 +94,9 @@ def _registry() -> _Registry:
         if len(owners) > 1:
             registry.report(_duplicate(name, owners))
     if not manager.get_plugins() and not registry.faults:
-        raise PluginError("gemd-plugin's entry points are missing. Install it: pip install -e . in the checkout.")
+        raise PluginError(
+            "gemd-plugin's entry points are missing. Install it: pip install -e . in the checkout."
+        )
     return registry
 
 
@@ -114,8 +125,16 @@ def head_factory(name: str) -> HeadFactory:
 
 def head_summary(name: str) -> str:
     """The head in one line."""
-    summaries = [(inspect.getdoc(factory) or "").partition("\n")[0] for factory in _registry().heads[name].values()]
+    summaries = [
+        (inspect.getdoc(factory) or "").partition("\n")[0] for factory in _registry().heads[name].values()
+    ]
     return " / ".join(summaries)
+
+
+def stages_in_use() -> set[Stage]:
+    """The backbone's outputs that installed heads read by default. A factory lists its own as `stages`."""
+    factories = [factory for owners in _registry().heads.values() for factory in owners.values()]
+    return {stage for factory in factories for stage in getattr(factory, "stages", (-1,))}
 
 
 def head_options(name: str) -> dict[str, Any]:
@@ -164,5 +183,7 @@ def open_dataset(location: PathLike, split: str = "test", split_file: PathLike |
     )
     if images is None:
         found = "holds no layout that gemd reads" if Path(location).exists() else "does not exist"
-        raise DataError(f"{location} {found}. Give a folder with one sub-folder of images per class, or 'digits'.")
+        raise DataError(
+            f"{location} {found}. Give a folder with one sub-folder of images per class, or 'digits'."
+        )
     return images

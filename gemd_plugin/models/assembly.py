@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from gemd_plugin.contract import Head, Maps, Stage
@@ -116,8 +115,3 @@ def maps_for(head: Head, stages: dict[Stage, Tensor]) -> Maps:
         )
     maps = [stages[stage] for stage in head.stages]
     return maps if isinstance(head.in_channels, Sequence) else maps[0]
-
-
-def channels_last(images: Tensor) -> Tensor:
-    """The layout that convolutions are fastest in, on CPUs and GPUs."""
-    return images.contiguous(memory_format=torch.channels_last)

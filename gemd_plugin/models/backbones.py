@@ -67,7 +67,7 @@ class Backbone(nn.Module):
                 else type(images).__name__
             )
             raise ValueError(f"images must be a floating-point tensor [N, 3, H, W], not {found}.")
-        if self.config and images.shape[1] != (expected := self.config.get("in_chans", 3)):
+        if self.config and images.shape[1] != (expected := self._input_channels()):
             if images.shape[1] != 1:
                 raise ValueError(f"images must have shape [N, {expected}, H, W], not {list(images.shape)}.")
             images = images.expand(-1, expected, -1, -1)  # grey, as learn2learn's Omniglot comes
@@ -96,17 +96,40 @@ class Backbone(nn.Module):
         outputs = network.forward_intermediates(images, blocks, return_prefix_tokens=True, **options)
         return [maps for maps, _ in outputs], outputs[-1][1][:, 0]
 
+    def place(self, device: torch.device) -> None:
+        """Move to `device`, in the layout that convolutions are fastest in. A user's module keeps its layout."""
+        self.to(device)
+        if self.config:
+            self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def prepared(self, images: Tensor) -> Tensor:
+        """Images [N, 3, H, W] with the device, dtype and layout of the weights."""
+        images = images.to(next(self.parameters(), images))
+        if self._input_channels() == 1:
+            images = images.mean(1, keepdim=True)
+        return images.contiguous(
+            memory_format=torch.channels_last if self.config else torch.contiguous_format
+        )
+
+    def blank_image(self) -> Tensor:
+        size = self.preprocessing.size
+        return self.prepared(torch.zeros(1, self._input_channels(), size, size, device="cpu"))
+
+    def _input_channels(self) -> int:
+        if self.config:
+            return self.config.get("in_chans", 3)
+        first = next((module for module in self.modules() if isinstance(module, nn.Conv2d)), None)
+        return 1 if first is not None and first.in_channels == 1 else 3
+
     def _probe(self) -> dict[Stage, int]:
         """The stages' widths, from one blank image that leaves no trace in BatchNorm's statistics."""
-        like = next(self.parameters(), torch.zeros((), device="cpu"))
-        first = next((module for module in self.modules() if isinstance(module, nn.Conv2d)), None)
-        shape = (1, first.in_channels if first else 3, self.preprocessing.size, self.preprocessing.size)
+        blank = self.blank_image()
         try:
             with evaluating(self):
-                return {stage: maps.shape[1] for stage, maps in self.stages(like.new_zeros(shape)).items()}
+                return {stage: maps.shape[1] for stage, maps in self.stages(blank).items()}
         except (RuntimeError, AssertionError) as error:
             raise ValueError(
-                f"The backbone {self.name} fails on an image of shape {list(shape[1:])}: {error}. Set an image_size "
+                f"The backbone {self.name} fails on an image of shape {list(blank.shape[1:])}: {error}. Set an image_size "
                 "that it takes, or make the head with create_head(name, in_channels=...)."
             ) from error
 

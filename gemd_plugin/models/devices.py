@@ -28,6 +28,11 @@ def choose_device(device: str | torch.device = "auto") -> torch.device:
     return chosen
 
 
+def is_distributed() -> bool:
+    """Whether torchrun started this process."""
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
 def launch(
     device: str | torch.device = "auto", devices: int = 1, nodes: int = 1, precision: Any = None
 ) -> "Fabric":
@@ -37,7 +42,7 @@ def launch(
     chosen = choose_device(device)
     check_integer("devices", devices)
     check_integer("nodes", nodes)
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    if is_distributed():
         devices = int(os.environ["LOCAL_WORLD_SIZE"])
         nodes = int(os.environ["WORLD_SIZE"]) // devices
     first = chosen.index or 0
