@@ -37,6 +37,10 @@ class Pyramid(LocalFeatures):
         levels = [maps, *(F.adaptive_avg_pool2d(maps, side) for side in self.grids)]
         return torch.cat([local_features(level) for level in levels], 1)
 
+    def extra_boxes(self) -> Tensor:
+        """Where the nodes that follow the map's positions lie on the unit square, for figures."""
+        return torch.cat([_cells(side) for side in self.grids])
+
 
 class Crops(nn.Module):
     """Images [N, 3, H, W] to crops [N, V, 3, H, W]. They are random in training and fixed otherwise.

@@ -11,9 +11,9 @@ from gemd_plugin.heads.descriptors import GaussianFeatures, check_iterations, ro
 from gemd_plugin.heads.prototypes import Gradients, Metric, PrototypeClassifier, StructuredLayer
 from gemd_plugin.heads.reduction import ReductionKind, make_reduction
 from gemd_plugin.maths.chunks import all_pairs, in_chunks
-from gemd_plugin.maths.gaussians import gaussian_emd, square_factor
+from gemd_plugin.maths.gaussians import gaussian_emd, square_factor, transport_features
 from gemd_plugin.maths.moments import by_class, class_means, mean_and_factor, one_hot, squared_distances
-from gemd_plugin.maths.roots import matrix_root
+from gemd_plugin.maths.roots import matrix_root, nonzero
 from gemd_plugin.maths.symmetric import to_triangle
 
 _BOUND_ITERATIONS = 7
@@ -101,6 +101,14 @@ class GaussianEmd(Metric):
 
     def gradients(self, support: Tensor, targets: Tensor, ways: int) -> Gradients:
         return _SparseGradients(self, support, targets, ways)
+
+    def flow(self, first: Tensor, second: Tensor) -> Tensor:
+        """Proposition 1's transport between two images' features [n, p] and [m, p], as masses [n, m].
+
+        Each feature's mass 1/n is shared among those near where it lands, the nearest taking most.
+        """
+        gaps = squared_distances(transport_features(first, second), second).clamp_min(0)
+        return (-gaps / nonzero(gaps.amin(1).mean())).softmax(1) / len(first)
 
 
 def _gaussians(features: Tensor) -> tuple[Tensor, Tensor]:
