@@ -149,14 +149,14 @@ def _backbone(config: dict[str, Any] | None) -> Backbone:
     return create_backbone(**config, pretrained=False)
 
 
-def warn_if_trained_on(metadata: Mapping[str, Any], images: ImageSet) -> None:
-    """Warn if a model with this `metadata` was trained on classes of `images`, which inflates its accuracy.
+def warn_if_trained_on(model: FewShotModel, images: ImageSet) -> None:
+    """Warn if `model` was trained on classes of `images`, which inflates its accuracy.
 
     A shared name counts within a dataset of the same name. In another it may be chance ("7", "dog"), so there it
     counts only if one set's names, other than numbers, all recur in the other: a renamed copy.
     """
     evaluated, seen = set(images.class_names), set()
-    for dataset, names in metadata.get("training_classes", {}).items():
+    for dataset, names in model.metadata.get("training_classes", {}).items():
         common = evaluated & set(names)
         copied = len(common) == min(len(evaluated), len(names)) and not all(map(str.isdigit, common))
         if dataset == images.name or copied:
