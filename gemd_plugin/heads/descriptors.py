@@ -15,6 +15,17 @@ def check_iterations(iterations: int | None) -> None:
         check_integer("iterations (None gives the exact root)", iterations, 1, MAX_ITERATIONS)
 
 
+def root_triangles(factors: Tensor, iterations: int | None) -> Tensor:
+    """For X [N, n, p]: the isometric triangle of the root of X'X, [N, p(p+1)/2]."""
+    return in_chunks(
+        lambda chunk: to_triangle(covariance_root(chunk, iterations)), factors, cost=_cost(factors)
+    )
+
+
+def _cost(features: Tensor) -> int:
+    return 4 * features.shape[2] * max(features.shape[1:])
+
+
 def root_and_mean(features: Tensor, iterations: int | None) -> Tensor:
     """Local features [N, n, p] to [N, p(p+1)/2 + p]: the covariance root's isometric triangle, then the mean."""
 
@@ -22,7 +33,7 @@ def root_and_mean(features: Tensor, iterations: int | None) -> Tensor:
         mean, factor = mean_and_factor(chunk)
         return torch.cat([to_triangle(covariance_root(factor, iterations)), mean], 1)
 
-    return in_chunks(describe, features, cost=4 * features.shape[2] * max(features.shape[1:]))
+    return in_chunks(describe, features, cost=_cost(features))
 
 
 class MeanPool(nn.Module):

@@ -9,6 +9,7 @@ from gemd_plugin.heads.descriptors import RootAndMean
 from gemd_plugin.heads.linear import LinearClassifier
 from gemd_plugin.heads.reduction import ReductionKind, make_reduction
 from gemd_plugin.maths.landing import landing_step, relative_gradient
+from gemd_plugin.maths.moments import gram
 from gemd_plugin.maths.span import Sgd, SoftmaxDescent
 from gemd_plugin.maths.symmetric import from_triangle, to_triangle, triangle_side, triangle_size
 
@@ -75,7 +76,7 @@ class ParametricEmd(LinearClassifier):
         """
         sgd, (ways, _) = self.sgd, onehot.shape
         roots = supports[..., : triangle_size(rotations.shape[-1])]
-        descent = SoftmaxDescent(supports @ supports.mT + self.has_bias, onehot, sgd)
+        descent = SoftmaxDescent(gram(supports) + self.has_bias, onehot, sgd)
         turned = roots.new_zeros(len(roots), ways, roots.shape[2])
         done = 0
         for block in range(1, blocks + 1):

@@ -6,7 +6,7 @@ from torch import Tensor
 from gemd_plugin.contract import Classifier, State
 from gemd_plugin.errors import check_choice, check_number
 from gemd_plugin.maths import span
-from gemd_plugin.maths.moments import one_hot
+from gemd_plugin.maths.moments import gram, one_hot
 
 
 class LinearClassifier(Classifier):
@@ -63,13 +63,13 @@ class UnitNormClassifier(LinearClassifier):
     def solve(self, supports: Tensor, onehot: Tensor) -> State:
         supports = self._normalised(supports)
         if self.kind == "softmax":
-            descent = span.SoftmaxDescent(supports @ supports.mT + 1, onehot, self.sgd)
+            descent = span.SoftmaxDescent(gram(supports) + 1, onehot, self.sgd)
             descent.advance(self.sgd.steps)
             return {"weight": descent.coefficients @ supports, "bias": descent.coefficients.sum(2)}
         centre = supports.mean(1, keepdim=True)
         centred = supports.sub_(centre)
         loss = span.cross_entropy if self.kind == "logistic" else span.squared_hinge
         c = self.c[0] if onehot.shape[0] == onehot.shape[1] else self.c[1]
-        coefficients, intercept = span.minimise(loss, centred @ centred.mT, onehot, c)
+        coefficients, intercept = span.minimise(loss, gram(centred), onehot, c)
         weight = coefficients @ centred
         return {"weight": weight, "bias": intercept - (centre @ weight.mT)[:, 0]}

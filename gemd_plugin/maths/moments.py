@@ -32,6 +32,16 @@ def by_class(values: Tensor, targets: Tensor, ways: int) -> tuple[Tensor, ...]:
     return values[targets.argsort(stable=True)].split(torch.bincount(targets, minlength=ways).tolist())
 
 
+def gram(vectors: Tensor) -> Tensor:
+    """VV' for [..., N, D]. Large ones reuse their upper blocks for the lower, which saves nearly half."""
+    count = vectors.shape[-2]
+    if count < 128 or vectors.shape[-1] < 2048 or not vectors.is_cpu:
+        return vectors @ vectors.mT
+    first, second = vectors.tensor_split([count // 32 * 16], -2)
+    cross = first @ second.mT
+    return torch.cat([torch.cat([gram(first), cross], -1), torch.cat([cross.mT, gram(second)], -1)], -2)
+
+
 def unit_norm(vectors: Tensor) -> Tensor:
     return F.normalize(vectors, dim=-1, eps=1e-8)
 
