@@ -33,18 +33,18 @@ def open_file_lists(root: Path, lists: Mapping[str, Path], split: str) -> FileSe
         )
         if not rows:
             raise DataError(f"{path} lists no images. Fill or remove it.")
-        for file, label in sorted(rows, key=lambda row: row[::-1]):
+        for file, label in sorted(rows, key=lambda row: row[1]):
             classes[part].setdefault(label, []).append(file.replace("\\", "/"))
-    wanted = set(select_classes(classes, split, root))
+    wanted = select_classes(classes, split, root)
     files, seen = {}, set()
     for part, path in lists.items():
-        for label in wanted.intersection(classes[part]):
-            files[label] = _locate(root, path, label, classes[part][label])
+        for label in filter(classes[part].__contains__, wanted):
+            files[label] = sorted(_locate(root, path, label, classes[part][label]))
             for file in files[label]:
                 if file in seen:  # it could be both support and query
                     raise DataError(f"{path} lists {file} a second time. Keep one row for each image.")
                 seen.add(file)
-    return FileSet(root, split, {label: files[label] for label in select_classes(classes, split, root)})
+    return FileSet(root, split, {label: files[label] for label in wanted})
 
 
 def _read_json(path: Path) -> list[tuple[str, ...]]:

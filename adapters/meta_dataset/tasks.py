@@ -24,7 +24,7 @@ Transform = Callable[[Image.Image], Tensor]
 
 
 class EpisodeBatch(NamedTuple):
-    """Images [N, 3, H, W] and labels [N] from 0 to ways - 1, grouped by class. `fast_adapt` takes it whole."""
+    """Images [N, 3, H, W] and labels [N] from 0 to ways - 1, grouped by class. `fast_adapt` takes it."""
 
     support: Tensor
     support_labels: Tensor
@@ -54,7 +54,9 @@ class Episodes(Dataset[EpisodeBatch]):
         several = [sources] if isinstance(sources, str | os.PathLike | ImageSet) else sources
         if not (sets := [_open(source, split) for source in several]):
             raise ValueError("sources is empty. Give at least one folder.")
-        self._samplers = [EpisodeSampler(images, default_protocol(images, **protocol), seed) for images in sets]
+        self._samplers = [
+            EpisodeSampler(images, default_protocol(images, **protocol), seed) for images in sets
+        ]
         self._count, self._seed, self._transform = episodes, seed, transform or Preprocessing()
 
     def __len__(self) -> int:
@@ -82,7 +84,7 @@ class Episodes(Dataset[EpisodeBatch]):
 def task_dataset(
     source: Source, split: str = "train", *, transform: Transform | None = None, per_class: int | None = None
 ) -> Any:
-    """A `learn2learn.data.MetaDataset` whose `labels_to_indices` comes from the class sizes: no image is read.
+    """A `learn2learn.data.MetaDataset` whose `labels_to_indices` is made without reading an image.
 
     learn2learn keeps dictionaries with an entry for every image. For Quick Draw's tens of millions, set
     `per_class`, which keeps that many of each class, drawn uniformly.
