@@ -19,7 +19,7 @@ def gemd_t(
     *,
     dim: int | None = 192,
     iterations: int | None = 5,
-    rotation: str = "shared",
+    rotation: str | None = "shared",
     landing_steps: int | None = 6,
     steps: int = 600,
     lr: float = 0.01,
@@ -30,7 +30,7 @@ def gemd_t(
 ) -> Head:
     """GEMD-T: a softmax classifier on covariance root and mean, with a learned orthogonal matrix.
 
-    rotation: "shared" (one U), "classwise" (one per class) or "none".
+    rotation: "shared" (one U), "classwise" (one per class) or None.
     landing_steps: how many updates U gets, each summing a block of SGD steps. None is the paper's iteration,
         step for step, and many times slower.
     """
@@ -50,9 +50,9 @@ class ParametricEmd(LinearClassifier):
     `rotation` is U: [1, p, p], or [ways, p, p] if class-wise.
     """
 
-    def __init__(self, sgd: Sgd, rotation: str, landing_steps: int | None, bias: bool) -> None:
+    def __init__(self, sgd: Sgd, rotation: str | None, landing_steps: int | None, bias: bool) -> None:
         super().__init__()
-        check_choice("rotation", rotation, ("shared", "classwise", "none"))
+        check_choice("rotation", rotation, ("shared", "classwise", None))
         if landing_steps is not None:
             check_integer("landing_steps", landing_steps)
         self.sgd, self.rotation, self.landing_steps, self.has_bias = sgd, rotation, landing_steps, bias
@@ -65,9 +65,7 @@ class ParametricEmd(LinearClassifier):
         )
         if self.landing_steps is None:
             return self._step_for_step(supports, onehot, rotations)
-        return self._in_span(
-            supports, onehot, rotations, 0 if self.rotation == "none" else self.landing_steps
-        )
+        return self._in_span(supports, onehot, rotations, 0 if self.rotation is None else self.landing_steps)
 
     def _in_span(self, supports: Tensor, onehot: Tensor, rotations: Tensor, blocks: int) -> State:
         """The same SGD on coefficients of the support. U moves slowly, so it is held within blocks of steps.
@@ -136,7 +134,7 @@ class ParametricEmd(LinearClassifier):
                 pulled[..., size:],
                 residual.sum(2, keepdim=True) * self.has_bias,
             )
-            if self.rotation != "none":
+            if self.rotation is not None:
                 direction = sgd.momentum * direction + relative_gradient(
                     rotations, self._summed(for_folded, matrices)
                 )

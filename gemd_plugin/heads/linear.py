@@ -68,8 +68,8 @@ class UnitNormClassifier(LinearClassifier):
             return {"weight": descent.coefficients @ supports, "bias": descent.coefficients.sum(2)}
         centre = supports.mean(1, keepdim=True)
         centred = supports.sub_(centre)
-        loss = span.cross_entropy if self.kind == "logistic" else span.squared_hinge
+        loss = span.CrossEntropy if self.kind == "logistic" else span.SquaredHinge
         c = self.c[0] if onehot.shape[0] == onehot.shape[1] else self.c[1]
         coefficients, intercept = span.minimise(loss, gram(centred), onehot, c)
-        weight = coefficients @ centred
-        return {"weight": weight, "bias": intercept - (centre @ weight.mT)[:, 0]}
+        weight = coefficients.to(centred) @ centred
+        return {"weight": weight, "bias": intercept.to(weight) - (centre @ weight.mT)[:, 0]}

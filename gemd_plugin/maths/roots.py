@@ -39,6 +39,8 @@ def _inverse_root(matrices: Tensor, iterations: int) -> Tensor:
 
 def newton_schulz(matrices: Tensor, iterations: int) -> Tensor:
     """The root of [B, p, p] after `iterations` steps on A / tr A. A may be a product of two covariances."""
+    if iterations > 15 and matrices.dtype != torch.float64:  # float32 would lose a percent on singular input
+        return newton_schulz(matrices.double(), iterations).to(matrices.dtype)
     scale = trace(matrices)[:, None, None]
     unit = matrices / nonzero(scale)
     return unit @ _inverse_root(unit, iterations) * safe_sqrt(scale)

@@ -5,7 +5,6 @@ coefficients A [E, ways, N] and the Gram matrices FF' [E, N, N] of E episodes at
 `onehot` is [ways, N].
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -61,45 +60,47 @@ class SoftmaxDescent:
         return coefficient_sum / max(until - first, 1), gradient_sum / count
 
 
-StepLength = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""(change of the logits, slope along it, the penalty's curvature along it) -> a step that lowers the loss."""
-
-Loss = Callable[[Tensor, Tensor], tuple[Tensor, StepLength]]
-"""(logits, onehot) -> the gradient for the logits, and the line search at this point."""
-
-
 def _total(values: Tensor) -> Tensor:
     return values.sum((1, 2), keepdim=True)
 
 
-def cross_entropy(logits: Tensor, onehot: Tensor) -> tuple[Tensor, StepLength]:
-    probabilities = logits.softmax(1)
+class CrossEntropy:
+    """The summed multinomial loss around given logits [E, ways, N]."""
 
-    def step_length(change: Tensor, slope: Tensor, penalty: Tensor) -> Tensor:
-        weighted = probabilities * change
+    def __init__(self, logits: Tensor, onehot: Tensor) -> None:
+        self.probabilities = logits.softmax(1)
+        self.gradient = self.probabilities - onehot
+
+    def step(self, change: Tensor, slope: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor]:
+        """Newton's step along `change`, and the share of it that surely lowers the objective."""
+        weighted = self.probabilities * change
         newton = -slope / (_total(weighted * (change - weighted.sum(1, keepdim=True))) + penalty)
-        # The curvature grows at most exponentially with the move, which bounds a safe step.
-        reach = (newton * change).abs_().amax((1, 2), keepdim=True).add_(1e-12)
-        return newton * reach.log1p() / reach
-
-    return probabilities - onehot, step_length
+        # The curvature grows at most exponentially with the move.
+        reach = (newton * change.abs().amax((1, 2), keepdim=True)).abs_().add_(1e-12)
+        return newton, reach.log1p() / reach
 
 
-def squared_hinge(logits: Tensor, onehot: Tensor) -> tuple[Tensor, StepLength]:
+class SquaredHinge:
     """One class against the rest: the sum of max(0, 1 - y z)^2, y = +-1."""
-    signs = 2 * onehot - 1
-    slack = 1 - signs * logits
 
-    def step_length(change: Tensor, slope: Tensor, penalty: Tensor) -> Tensor:
-        newton = -slope / (2 * _total(change.square() * (slack > 0)) + penalty)
-        touched = (slack > 0) | (slack > signs * newton * change)
-        return -slope / (2 * _total(change.square() * touched) + penalty)
+    def __init__(self, logits: Tensor, onehot: Tensor) -> None:
+        self.signs = 2 * onehot - 1
+        self.slack = 1 - self.signs * logits
+        self.gradient = -2 * self.signs * self.slack.clamp_min(0)
 
-    return -2 * signs * slack.clamp_min(0), step_length
+    def step(self, change: Tensor, slope: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor]:
+        active = self.slack > 0
+        curvature = 2 * _total(change.square() * active) + penalty
+        touched = active | (self.slack > self.signs * change * (-slope / curvature))
+        return -slope / curvature, curvature / (2 * _total(change.square() * touched) + penalty)
 
 
 def minimise(
-    loss: Loss, gram: Tensor, onehot: Tensor, c: float, max_iterations: int = 2000
+    loss: type[CrossEntropy | SquaredHinge],
+    gram: Tensor,
+    onehot: Tensor,
+    c: float,
+    max_iterations: int = 5000,
 ) -> tuple[Tensor, Tensor]:
     """Minimise c * loss(A gram + b) + |W|^2 / 2 by nonlinear conjugate gradients, with b unpenalised.
 
@@ -107,32 +108,40 @@ def minimise(
     its own, so none depends on the others in the batch.
     """
     ways, count = onehot.shape
-    tolerance = 1e-10 if gram.dtype == torch.float64 else 1e-4
+    tolerance = 1e-10 if gram.dtype == torch.float64 else 3e-4 / max(c, 1)
+    if c > 2:  # the condition number grows with c
+        gram, onehot = gram.double(), onehot.double()
     # Centring frees the constant direction, which then carries b. The factor gives it the others' curvature.
     kernel = gram + 1.5 * ways / (c * count)
+    # Coefficients outside the kernel's range change nothing, so nothing checks them. Long steps blow them up.
+    in_range = kernel @ torch.linalg.pinv(kernel, rtol=1e-7, hermitian=True) if c > 20 else None
     logits = gram.new_zeros(len(gram), ways, count)
     coefficients, direction, change, previous = (torch.zeros_like(logits) for _ in range(4))
     previous_norm = goal = gram.new_ones(len(gram), 1, 1)
     running = torch.ones_like(goal, dtype=torch.bool)
+    here = loss(logits, onehot)
     for iteration in range(max_iterations):
-        residual, step_length = loss(logits, onehot)
-        gradient = residual.add_(coefficients, alpha=1 / c)
+        gradient = here.gradient.add(coefficients, alpha=1 / c)
+        gradient = gradient if in_range is None else torch.bmm(gradient, in_range)
         pushed = torch.bmm(gradient, kernel)
         norm = _total(gradient * pushed)
         if iteration == 0:
             goal = norm * tolerance**2
         running &= norm > goal
-        if (gram.device.type == "cpu" or iteration % 8 == 7) and not running.any():
+        if (gram.is_cpu or iteration % 8 == 7) and not running.any():
             break
-        carry = ((norm - _total(previous * pushed)) / previous_norm).clamp_min_(0)  # Polak-Ribière
-        direction = torch.addcmul(gradient - gradient.mean(2, keepdim=True), carry, direction).where(
-            running, 0
-        )
-        change = torch.addcmul(pushed, carry, change).where(running, 0)
-        step = step_length(change, _total(gradient * change), _total(direction * change) / c).nan_to_num_(
-            0, 0, 0
-        )
-        coefficients.addcmul_(step, direction)
-        logits.addcmul_(step, change)
-        previous, previous_norm = gradient, norm
+        carry = (
+            ((norm - _total(previous * pushed)) / previous_norm).clamp_min_(0).where(running, 0)
+        )  # Polak-Ribière
+        direction = torch.addcmul(gradient - gradient.mean(2, keepdim=True), carry, direction)
+        change = torch.addcmul(pushed, carry, change)
+        previous, previous_norm, penalty = gradient, norm, _total(direction * change) / c
+        for _ in range(4):  # conjugacy needs a near-exact line search; close to the optimum, one step is
+            newton, share = here.step(change, _total(gradient * change), penalty)
+            step = (newton * share).nan_to_num_(0, 0, 0).mul_(running)
+            coefficients.addcmul_(step, direction)
+            here = loss(logits.addcmul_(step, change), onehot)
+            if gram.is_cpu and not (share < 0.8).any():
+                break
+            gradient = here.gradient.add(coefficients, alpha=1 / c)
     return coefficients, logits.mean(2)

@@ -53,11 +53,13 @@ def network_simplex(cost: Tensor, source: Tensor, target: Tensor) -> tuple[Tenso
     """
     import ot  # slow to import
 
-    costs, sources, targets = (value.detach().double().cpu().numpy() for value in (cost, source, target))
+    costs, sources, targets = (
+        value.detach().double().cpu().contiguous().numpy() for value in (cost, source, target)
+    )
     plans, rows, columns = np.empty_like(costs), np.empty_like(sources), np.empty_like(targets)
     for index, (pair_cost, a, b) in enumerate(zip(costs, sources, targets, strict=True)):
         balanced = b * (a.sum() / b.sum())
-        plans[index], log = ot.emd(a, balanced, np.ascontiguousarray(pair_cost), numItermax=10**7, log=True)
+        plans[index], log = ot.emd(a, balanced, pair_cost, numItermax=10**7, log=True)
         rows[index], columns[index] = log["u"], log["v"]
     return (
         torch.from_numpy(plans).to(cost),

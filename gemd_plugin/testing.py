@@ -1,0 +1,189 @@
+"""The contract that every head passes. Call `check_head("yours")` in your plugin's tests."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemd_plugin.contract import Head, Maps
+from gemd_plugin.plugins import create_head
+
+__all__ = ["check_head"]
+
+_LABELS = (7, -2, 40, 7, 40, 7)  # ragged, unsorted and not contiguous
+
+
+def check_head(
+    name: str, in_channels: int | Sequence[int] = 12, *, device: str = "cpu", **options: Any
+) -> None:
+    """Raise AssertionError, naming the broken rule, unless the installed head `name` keeps the contract."""
+    for rule in _RULES:
+        case = _Case(create_head(name, in_channels, **options).eval().to(device), device)
+        try:
+            rule(case)
+        except Exception as error:
+            raise AssertionError(f"The head {name!r} breaks the rule: {rule.__doc__}\n{error!r}") from error
+
+
+class _Case:
+    """A head in float64, with a support set and one query per class that any method can tell apart."""
+
+    def __init__(self, head: Head, device: str) -> None:
+        self.head, self.device = head.double(), device
+        self.labels = torch.tensor(_LABELS, device=device)
+        self._generator = torch.Generator().manual_seed(0)
+        self.support, self.query = self.maps(_LABELS), self.maps(sorted(set(_LABELS)))
+
+    def maps(self, labels: Sequence[int], size: tuple[int, int] = (4, 3)) -> Maps:
+        """Each class is active in its own third of the channels."""
+        several = isinstance(self.head.in_channels, tuple)
+        stages = []
+        for width in (
+            self.head.in_channels if isinstance(self.head.in_channels, tuple) else [self.head.in_channels]
+        ):
+            shape = (len(labels), width, *size)
+            noise = torch.rand(shape, generator=self._generator, dtype=torch.float64, device="cpu")
+            thirds = torch.tensor([sorted(set(_LABELS)).index(label) for label in labels], device="cpu")
+            active = torch.arange(width, device="cpu") % 3 == thirds[:, None]
+            stages.append((noise * (0.1 + 2 * active[:, :, None, None])).to(self.device))
+        return stages if several else stages[0]
+
+    def logits(self, change: Callable[[Tensor], Tensor] = lambda maps: maps) -> Tensor:
+        return self.head.fit_(_each(self.support, change), self.labels)(_each(self.query, change))
+
+
+def _each(maps: Maps, change: Callable[[Tensor], Tensor]) -> Maps:
+    return change(maps) if isinstance(maps, Tensor) else [change(stage) for stage in maps]
+
+
+def _require(condition: object, finding: str) -> None:
+    if not condition:  # not `assert`, which python -O removes
+        raise AssertionError(finding)
+
+
+def _same(first: Tensor, second: Tensor) -> None:
+    torch.testing.assert_close(first, second, rtol=1e-5, atol=1e-6)
+
+
+def _classifies(case: _Case) -> None:
+    """Logits are [Q, ways], their columns follow the sorted labels, and easy classes are told apart."""
+    logits = case.logits()
+    _require(case.head.classes_.tolist() == sorted(set(_LABELS)), f"classes_ is {case.head.classes_}")
+    _require(logits.shape == (3, 3) and logits.argmax(1).tolist() == [0, 1, 2], f"the logits are {logits}")
+
+
+def _ignores_order(case: _Case) -> None:
+    """Neither the order of the support nor the labels' values change the answer."""
+    logits = case.logits()
+    case.head.fit_(_each(case.support, lambda maps: maps.flip(0)), -case.labels.flip(0))
+    _same(case.head(case.query).flip(1), logits)
+
+
+def _is_inductive(case: _Case) -> None:
+    """A query scores the same alone as in a batch."""
+    logits = case.logits()
+    _same(case.head(_each(case.query, lambda maps: maps[1:2])), logits[1:2])
+
+
+def _forgets(case: _Case) -> None:
+    """An episode changes no weights, gradients or inputs, and leaves nothing for the next episode."""
+    weights, support = copy.deepcopy(case.head.state_dict()), copy.deepcopy(case.support)
+    logits = case.logits()
+    case.head.fit_(case.maps([7, 40]), [1, 0])
+    _same(case.logits(), logits)
+    torch.testing.assert_close([case.head.state_dict(), case.support], [weights, support], rtol=0, atol=0)
+    _require(all(parameter.grad is None for parameter in case.head.parameters()), "fit_ left a .grad")
+
+
+def _fits_many(case: _Case) -> None:
+    """Fitting several episodes at once equals fitting each."""
+    head, targets = case.head, case.labels.unique(return_inverse=True)[1]
+    supports = torch.stack([head.describe(case.maps(_LABELS)), head.describe(case.support)])
+    state = head.classifier.fit_many(supports, targets, 3)[1]
+    _same(head.classifier.score(state, head.describe(case.query)), case.logits())
+
+
+def _works_without_gradients(case: _Case) -> None:
+    """It gives the same answer under no_grad and inference_mode."""
+    logits = case.logits()
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            _same(case.logits(torch.clone), logits)
+
+
+def _works_in_float32(case: _Case) -> None:
+    """It works in float32, under autocast too, and keeps the maps' dtype."""
+    _require(case.logits().dtype == torch.float64, "float64 maps gave other logits")
+    case.head.float()
+    logits = case.logits(Tensor.float)
+    _require(
+        logits.dtype == torch.float32 and logits.argmax(1).tolist() == [0, 1, 2], f"the logits are {logits}"
+    )
+    with torch.autocast(torch.device(case.device).type, torch.bfloat16):
+        _same(case.logits(Tensor.float), logits)
+
+
+def _stays_finite(case: _Case) -> None:
+    """Values and gradients are finite on zero, constant, rank-one, 1x1, tiny and huge maps."""
+    case.head.float()
+    changes: dict[str, Callable[[Tensor], Tensor]] = {
+        "zero": torch.zeros_like,
+        "constant": lambda maps: torch.full_like(maps, 0.3),
+        "rank-one": lambda maps: maps[:, :1] * maps[:, :, :1, :1],
+        "1x1": lambda maps: maps[:, :, :1, :1],
+        "tiny": lambda maps: maps * 1e-6,
+        "huge": lambda maps: maps * 1e6,
+    }
+    for kind, change in changes.items():
+        maps = [
+            _each(_each(part, change), lambda m: m.float().requires_grad_())
+            for part in (case.support, case.query)
+        ]
+        logits = case.head.fit_(maps[0], case.labels)(maps[1])
+        _require(logits.isfinite().all(), f"{kind} maps gave {logits}")
+        if logits.requires_grad:
+            leaves = [stage for part in maps for stage in ([part] if isinstance(part, Tensor) else part)]
+            gradients = torch.autograd.grad(logits.log_softmax(1)[:, 0].sum(), leaves, allow_unused=True)
+            _require(
+                all(g is None or g.isfinite().all() for g in gradients),
+                f"{kind} maps gave no finite gradient",
+            )
+
+
+def _takes_any_size(case: _Case) -> None:
+    """It takes maps of any size, and a single class."""
+    logits = case.head.fit_(case.maps([7, 7], (2, 9)), [5, 5])(case.maps([7, 40, -2], (2, 9)))
+    _require(logits.shape == (3, 1) and logits.isfinite().all(), f"the logits are {logits}")
+
+
+def _can_be_copied(case: _Case) -> None:
+    """A fitted head can be deep-copied, and refitting the original leaves the copy alone."""
+    logits = case.logits(lambda maps: maps.clone().requires_grad_())
+    twin = copy.deepcopy(case.head)
+    case.head.fit_(case.maps([7, 40]), [1, 0])
+    _same(twin(case.query), logits)
+
+
+def _follows_its_input(case: _Case) -> None:
+    """Every tensor that it makes is on its input's device."""
+    logits = case.logits()
+    with torch.device("meta"):
+        found = case.logits()
+    _same(found, logits)
+
+
+_RULES = (
+    _classifies,
+    _ignores_order,
+    _is_inductive,
+    _forgets,
+    _fits_many,
+    _works_without_gradients,
+    _works_in_float32,
+    _stays_finite,
+    _takes_any_size,
+    _can_be_copied,
+    _follows_its_input,
+)

@@ -1,0 +1,275 @@
+"""The heads against SciPy, POT, scikit-learn and plain loops."""
+
+from functools import partial
+
+import numpy as np
+import ot
+import pytest
+import scipy.linalg
+import scipy.optimize
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.linear_model import LogisticRegression, Ridge
+from torch.testing import assert_close
+
+import gemd_plugin as gp
+from benchmarks import plain
+from gemd_plugin.baselines.deepemd_nodes import Crops
+from gemd_plugin.heads.reduction import Projection
+from gemd_plugin.maths import moments, ridge, roots, transport
+from gemd_plugin.maths.gaussians import gaussian_emd
+from gemd_plugin.maths.symmetric import from_triangle, to_triangle
+
+TARGETS = torch.tensor([0, 1, 2, 3, 0, 1, 2, 0, 0])
+
+
+def episode(width=10, side=3, scale=1.0):
+    mixing = torch.randn(4, width, width, dtype=torch.float64) * 0.2 + torch.eye(width)
+    labels = torch.cat([TARGETS, torch.arange(4)])
+    maps = (mixing[labels] @ torch.randn(len(labels), width, side * side, dtype=torch.float64)).relu() * scale
+    return maps[:9].unflatten(2, (side, side)), TARGETS, maps[9:].unflatten(2, (side, side))
+
+
+def ours(name, support, targets, query, **options):
+    return gp.create_head(name, support.shape[1], **options).fit_(support, targets)(query)
+
+
+@pytest.mark.parametrize("side", [3, 5])
+@pytest.mark.parametrize(
+    ("name", "options", "oracle"),
+    [
+        ("protonet", {}, plain.protonet),
+        ("covnet", {}, plain.covnet),
+        ("deepbdc", {}, plain.deepbdc),
+        ("frn", {}, plain.frn),
+        ("adm", {}, plain.adm),
+        ("gjsd", {}, plain.gjsd),
+        ("gjsd", {"dual": True, "alpha": 0.3}, partial(plain.gjsd, dual=True, alpha=0.3)),
+        ("gemd_m", {"refine_steps": 0}, plain.gemd_m),
+        ("deepemd", {"refine_steps": 0}, plain.deepemd),
+        ("gemd_t", {"landing_steps": None, "steps": 50}, partial(plain.gemd_t, steps=50)),
+        (
+            "gemd_t",
+            {"landing_steps": None, "steps": 50, "rotation": "classwise"},
+            partial(plain.gemd_t, steps=50, classwise=True),
+        ),
+    ],
+)
+def test_equals_the_plain_formula(name, options, oracle, side):
+    data = episode(side=side)
+    assert_close(ours(name, *data, **options), oracle(*data), rtol=1e-7, atol=1e-7)
+
+
+def test_the_plain_gemd_t_is_equation_8_under_autograd():
+    support, targets, query = episode()
+    w, v = torch.zeros(4, 10, 10).double().requires_grad_(), torch.zeros(4, 10).double().requires_grad_()
+    u, momentum = torch.eye(10).double().requires_grad_(), 0
+    optimizer = torch.optim.SGD([w, v], lr=0.01, momentum=0.9, weight_decay=5e-4)
+
+    def logits(maps):
+        means, covariances = plain.gaussians(maps)
+        return torch.einsum("nab,bc,kca->nk", plain.newton_schulz(covariances, 5), u, w) + means @ v.T
+
+    for _ in range(30):
+        w.grad, v.grad, gradient = torch.autograd.grad(F.cross_entropy(logits(support), targets), [w, v, u])
+        with torch.no_grad():
+            momentum = 0.9 * momentum + (gradient @ u.T - u @ gradient.T) / 2
+            u -= 0.01 * (momentum + u @ u.T - torch.eye(10)) @ u
+        optimizer.step()
+    assert_close(plain.gemd_t(support, targets, query, steps=30), logits(query))
+
+
+@pytest.mark.parametrize("rotation", ["shared", "classwise"])
+def test_fast_gemd_t_still_learns_the_rotation(rotation):
+    support, targets, query = episode(width=24, side=4)
+    expected, turned = plain.gemd_t(
+        support, targets, query, classwise=rotation == "classwise", with_rotation=True
+    )
+    head = gp.create_head("gemd_t", 24, rotation=rotation).fit_(support, targets)
+    error = (head(query) - expected).abs().max()
+    assert error < 5e-4
+    assert error < (ours("gemd_t", support, targets, query, rotation=None) - expected).abs().max() / 5
+    found, identity = head.state_["rotation"], torch.eye(24)
+    assert (found - turned).norm() < 0.1 * (turned - identity).norm()
+    assert (found @ found.mT - identity).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_span_is_exact_without_a_rotation(bias):
+    run = partial(ours, "gemd_t", *episode(), rotation=None, steps=80, bias=bias)
+    assert_close(run(), run(landing_steps=None))
+
+
+@pytest.mark.parametrize("side", [2, 5])
+def test_exact_gemd_m_is_the_bures_wasserstein_distance(side):
+    support, targets, query = episode(side=side)
+    logits = ours("gemd_m", support, targets, query, iterations=None, refine_steps=0)
+    means, covariances = (plain.class_means(part, targets).numpy() for part in plain.gaussians(support))
+    for row, mean, covariance in zip(logits, *(part.numpy() for part in plain.gaussians(query)), strict=True):
+        for logit, centre, spread in zip(row, means, covariances, strict=True):
+            cross = np.sqrt(scipy.linalg.eigvals(covariance @ spread).real.clip(0)).sum()
+            assert -logit == pytest.approx(
+                np.trace(covariance + spread) - 2 * cross + ((mean - centre) ** 2).sum()
+            )
+            if side == 5:  # POT needs full rank
+                assert -logit == pytest.approx(
+                    ot.gaussian.bures_wasserstein_distance(mean, centre, covariance, spread) ** 2
+                )
+
+
+@pytest.mark.parametrize("scale", [1.0, 2.0, 4.0])
+def test_gemd_m_structured_layer_skips_only_what_is_negligible(scale):
+    data = episode(scale=scale)
+    expected = plain.gemd_m(*data, epochs=5)
+    moved = (expected - plain.gemd_m(*data)).abs().max()
+    assert (ours("gemd_m", *data) - expected).abs().max() < 1e-2 * moved
+
+
+def test_gemd_m_shortlist_keeps_listed_distances_and_the_winner():
+    data = episode()
+    full, listed = ours("gemd_m", *data, refine_steps=0), ours("gemd_m", *data, refine_steps=0, shortlist=3)
+    assert torch.isclose(full, listed).sum(1).tolist() == [3] * 4
+    assert_close(listed.max(1), full.max(1))
+
+
+def test_deepemd_structured_layer_equals_plain_sgd():
+    support, targets, query = episode()
+    head = gp.create_head("deepemd", 10, refine_steps=3, lr=100.0)
+    batches = list(head.classifier.layer.batches(head.describe(support)))
+    assert [len(batch) for batch in batches] == [4, 4, 1] * 3
+    assert_close(head.fit_(support, targets)(query), plain.deepemd(support, targets, query, batches=batches))
+
+
+@pytest.mark.parametrize("c", [0.05, 1.0, 30.0, 1000.0])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-5), (torch.float32, 2e-3)])
+def test_logistic_regression_reaches_scikit_learns_optimum(c, dtype, tolerance):
+    labels = torch.arange(60) % 7 % 5
+    vectors = (torch.randn(5, 8)[labels] + torch.randn(60, 8) + 1).to(dtype)
+    found = ours("rfs", vectors[:50, :, None, None], labels[:50], vectors[50:, :, None, None], c=c).softmax(1)
+    units = F.normalize(vectors.double()).numpy()
+    oracle = LogisticRegression(C=c, tol=1e-12, solver="newton-cg").fit(units[:50], labels[:50])
+    np.testing.assert_allclose(found, oracle.predict_proba(units[50:]), atol=tolerance)
+
+
+@pytest.mark.parametrize("c", [0.1, 20.0])
+def test_svm_reaches_scipys_optimum(c):
+    support, targets, query = episode()
+    found = ours("rfs", support, targets, query, classifier="svm", c=c)
+    x, unseen = (F.normalize(maps.mean((2, 3))).numpy() for maps in (support, query))
+    for k in range(4):
+        signs = np.where(targets == k, 1, -1)
+
+        def objective(w, signs=signs):
+            return c * ((1 - signs * (x @ w[1:] + w[0])).clip(0) ** 2).sum() + w[1:] @ w[1:] / 2
+
+        best = scipy.optimize.minimize(objective, np.zeros(11), tol=1e-12).x
+        np.testing.assert_allclose(found[:, k], unseen @ best[1:] + best[0], atol=1e-4)
+
+
+def test_softmax_classifier_is_sgd_on_a_linear_layer():
+    support, targets, query = episode()
+    layer = torch.nn.Linear(10, 4).double()
+    layer.weight.data.zero_(), layer.bias.data.zero_()
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.5, momentum=0.9, weight_decay=5e-4)
+    for _ in range(600):
+        optimizer.zero_grad()
+        F.cross_entropy(layer(F.normalize(support.mean((2, 3)))), targets).backward()
+        optimizer.step()
+    found = ours("rfs", support, targets, query, classifier="softmax", lr=0.5)
+    assert_close(found, layer(F.normalize(query.mean((2, 3)))))
+
+
+def test_gemd_multi_is_ridge_regression_on_its_weighted_parts():
+    support, targets, query = episode()
+    head = gp.create_head("gemd_multi", (10, 10)).fit_([support.flip(1), support], targets)
+    scales = head.state_["part_weights"].sqrt().repeat_interleave(torch.tensor(head.descriptor.sizes))
+    x, unseen = (head.describe([maps.flip(1), maps]) * scales for maps in (support, query))
+    oracle = Ridge(alpha=0.05 * x.var(0, correction=0).sum().item()).fit(x, F.one_hot(targets).double())
+    expected = 10 * (oracle.predict(unseen) - F.one_hot(targets).double().mean(0).numpy())
+    np.testing.assert_allclose(head([query.flip(1), query]), expected, atol=1e-3)
+
+
+def test_evidence_moves_weight_to_the_part_that_knows_the_labels():
+    labels = F.one_hot(torch.arange(20) % 4).double()
+    parts = [labels + 0.2 * torch.randn(20, 4), torch.randn(20, 4).double()]
+    kernels = ridge.centred(torch.stack([F.normalize(part) @ F.normalize(part).T for part in parts]))
+    assert ridge.evidence_weights(kernels, labels - 0.25, torch.tensor([0.5, 0.5]).double(), 0.05, 3)[0] > 0.9
+
+
+@given(st.integers(1, 12), st.integers(1, 12), st.sampled_from([1, 5, 10]), st.integers(0, 999))
+def test_roots_agree_on_either_side(count, width, iterations, seed):
+    factors = torch.randn(2, count, width, generator=torch.Generator().manual_seed(seed)).double()
+    covariances = factors.mT @ factors
+    assert_close(roots.covariance_root(factors, iterations), plain.newton_schulz(covariances, iterations))
+    exact = roots.covariance_root(factors, None)
+    assert_close(exact @ exact, covariances)
+    assert_close(from_triangle(to_triangle(exact)), exact)
+    assert_close(to_triangle(exact).square().sum(1), roots.trace(covariances))
+    means = factors[:, 0]
+    by_matrix, by_spectrum = (
+        gaussian_emd(means, factors, means.flip(0), covariances.flip(0), iterations, spectral=spectral)
+        for spectral in (False, True)
+    )
+    assert_close(by_matrix, by_spectrum)
+
+
+def test_exact_root_equals_scipys_and_has_the_right_gradient():
+    factors = torch.randn(1, 9, 4).double().requires_grad_()
+    np.testing.assert_allclose(
+        roots.covariance_root(factors, None)[0].detach(),
+        scipy.linalg.sqrtm((factors.mT @ factors)[0].detach().numpy()),
+    )
+    for rows in (9, 2):
+        assert torch.autograd.gradcheck(
+            lambda x, rows=rows: roots.covariance_root(x[:, :rows], None), factors
+        )
+
+
+def test_the_largest_iteration_count_stays_finite_on_singular_float32():
+    factors = torch.randn(4, 121, 1) * torch.randn(4, 1, 128)
+    for root in (roots.covariance_root(factors, 20), roots.newton_schulz(factors.mT @ factors, 20)):
+        assert (root @ root - factors.mT @ factors).norm() < 1e-2 * (factors.mT @ factors).norm()
+
+
+def test_blocked_gram():
+    vectors = torch.randn(2, 300, 2048).double()
+    assert_close(moments.gram(vectors), vectors @ vectors.mT)
+
+
+@pytest.mark.filterwarnings("ignore:Sinkhorn did not converge")
+@given(st.integers(1, 40), st.integers(1, 40), st.sampled_from([0.01, 0.03, 0.3]), st.integers(0, 999))
+def test_solvers_equal_pot(rows, columns, regularisation, seed):
+    generator = torch.Generator().manual_seed(seed)
+    cost = 2 * torch.rand(1, rows, columns, generator=generator).double()
+    a, b = (F.normalize(torch.rand(1, n, generator=generator).double() + 0.01, p=1) for n in (rows, columns))
+    problem = a[0].numpy(), b[0].numpy(), cost[0].numpy()
+    expected = ot.sinkhorn(*problem, regularisation, numItermax=50, stopThr=0)
+    np.testing.assert_allclose(transport.sinkhorn(cost, a, b, regularisation, 50)[0], expected, atol=1e-10)
+    found = transport.sinkhorn(cost.float(), a.float(), b.float(), regularisation, 50)[0]
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert (transport.ipot(cost, a, b, 0.1, 500) * cost).sum() == pytest.approx(ot.emd2(*problem), abs=0.02)
+
+
+def test_the_untrained_reduction_is_fixed_and_keeps_norms():
+    projection, maps = Projection(64, 16), torch.randn(50, 64, 5, 4)
+    assert_close(projection.weight, Projection(64, 16).weight)
+    assert_close(projection.weight @ projection.weight.T, 4 * torch.eye(16))
+    for layout in (torch.contiguous_format, torch.channels_last):
+        found = projection(maps.contiguous(memory_format=layout))
+        assert_close(found, F.conv2d(maps, projection.weight[:, :, None, None]))
+
+
+def test_deepemd_variants_have_the_papers_nodes():
+    images = torch.rand(2, 3, 24, 24)
+    backbone = torch.nn.Conv2d(3, 8, 4, stride=5)
+    for variant, nodes in {"fcn": 25, "pyramid": 38, "grid": 13, "sampling": 9}.items():
+        model = gp.FewShotModel(backbone, "deepemd", variant=variant).eval()
+        assert model.describe(images).shape == (2, nodes, 8)
+        assert_close(model.describe(images[1:]), model.describe(images)[1:])
+    crops = Crops("grid", (2,), 1).eval()(images)
+    corner = F.interpolate(
+        images[:, :, :18, 6:], 24, mode="bilinear"
+    )  # the top right cell, doubled and clipped
+    assert_close(crops[:, 1, :, 1:-1, 1:-1], corner[:, :, 1:-1, 1:-1])
