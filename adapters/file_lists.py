@@ -1,10 +1,14 @@
 """Datasets given as lists of files: Ravi and Larochelle's CSV files, and the JSON files of Chen et al."""
 
-from collections.abc import Mapping
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 from gemd_plugin.adapters.folders import FileSet
-from gemd_plugin.adapters.splits import by_split, select_classes, split_of
+from gemd_plugin.adapters.splits import by_split, plain_name, select_classes, split_of
 from gemd_plugin.adapters.text import read_columns, read_json_object, read_text
 from gemd_plugin.data.images import find_folders
 from gemd_plugin.errors import DataError
@@ -33,8 +37,9 @@ def open_file_lists(root: Path, lists: Mapping[str, Path], split: str) -> FileSe
         )
         if not rows:
             raise DataError(f"{path} lists no images. Fill or remove it.")
-        for file, label in sorted(rows, key=lambda row: row[1]):
+        for label, file in sorted((plain_name(label), file) for file, label in rows):
             classes[part].setdefault(label, []).append(file.replace("\\", "/"))
+    _warn_of_twins(root, (label for own in classes.values() for label in own))
     wanted = select_classes(classes, split, root)
     files, seen = {}, set()
     for part, path in lists.items():
@@ -45,6 +50,16 @@ def open_file_lists(root: Path, lists: Mapping[str, Path], split: str) -> FileSe
                     raise DataError(f"{path} lists {file} a second time. Keep one row for each image.")
                 seen.add(file)
     return FileSet(root, split, {label: files[label] for label in wanted})
+
+
+def _warn_of_twins(root: Path, labels: Iterable[str]) -> None:
+    """Labels such as cat and CAT may be two classes, but more often one was mistyped."""
+    first: dict[str, str] = {}
+    for label in labels:
+        key = re.sub(r"[\s.]", "", unicodedata.normalize("NFKC", label).casefold())
+        if (twin := first.setdefault(key, label)) != label:
+            message = f"The lists in {root} have both {twin!r} and {label!r}, which count as two classes."
+            warnings.warn(message, stacklevel=2)
 
 
 def _read_json(path: Path) -> list[tuple[str, ...]]:
@@ -61,20 +76,27 @@ def _read_json(path: Path) -> list[tuple[str, ...]]:
 
 
 def _locate(root: Path, listing: Path, label: str, files: list[str]) -> list[str]:
-    """Where the listed files are. Lists often hold another machine's paths, so their ends are tried too."""
-    folders: dict[PurePosixPath, Path] = {}  # as listed -> as found
+    """Where the listed files are, as paths that are absolute or below `root`."""
+    folders: dict[PurePosixPath, Path] = {}  # as listed -> as found, which spares a search for each file
     found = []
     for path in map(PurePosixPath, files):
-        if path.parent not in folders or not (root / folders[path.parent] / path.name).is_file():
-            parts = path.parent.parts
-            ends = [*(Path(*parts[start:]) for start in range(len(parts))), Path(label), Path()]
-            places = [base / end for end in ends for base in (Path(), Path("images"))]
-            place = next((place for place in places if (root / place / path.name).is_file()), None)
-            if place is None:
-                raise DataError(
-                    f"{listing} lists {path}, which is neither in {root} nor in {root / 'images'}. "
-                    "Put the images there, or correct the list."
-                )
-            folders[path.parent] = place
-        found.append((folders[path.parent] / path.name).as_posix())
+        likely = [folders[path.parent] / path.name] if path.parent in folders else []
+        place = next((own for own in chain(likely, _places(path, label)) if (root / own).is_file()), None)
+        if place is None:
+            raise DataError(
+                f"{listing} lists {path}, which is neither in {root} nor in {root / 'images'}. "
+                "Put the images there, or correct the list."
+            )
+        folders[path.parent] = place.parent
+        found.append(place.as_posix())
     return found
+
+
+def _places(path: PurePosixPath, label: str) -> Iterator[Path]:
+    """Lists often hold another machine's paths, so every ending is tried, the longest first."""
+    endings = [Path(*path.parts[start:]) for start in range(len(path.parts))]
+    endings.insert(-1, Path(label, path.name))
+    for ending in endings:
+        for place in (str(ending), str("images" / ending)):
+            spellings = (place, unicodedata.normalize("NFC", place), unicodedata.normalize("NFD", place))
+            yield from map(Path, dict.fromkeys(spellings))

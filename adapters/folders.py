@@ -11,6 +11,7 @@ from gemd_plugin.adapters.splits import a_few, by_split, classes_for, named_path
 from gemd_plugin.data.images import find_folders, find_images, load_image, read_image_file
 from gemd_plugin.data.source import ImageId, ImageSet
 from gemd_plugin.errors import DataError
+from gemd_plugin.files import digest
 
 
 class FileSet(ImageSet):
@@ -34,6 +35,14 @@ class FileSet(ImageSet):
 
     def load(self, image: ImageId) -> Image.Image:
         return load_image(self.read(image), name=os.fspath(self.root / self.image_name(image)))
+
+    def fingerprint(self) -> str:
+        """With every file's size, which notices nearly any replaced image without reading them all."""
+        try:
+            sizes = [[(self.root / path).stat().st_size for path in paths] for paths in self._files]
+        except OSError as error:
+            raise DataError(f"{error.filename} cannot be read: {error.strerror}.") from error
+        return digest(super().fingerprint(), sizes)
 
 
 def dataset_name(root: Path) -> str:

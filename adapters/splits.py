@@ -96,7 +96,7 @@ def classes_for(names: Sequence[str], split: str, split_file: Path | None, origi
         return list(names)
     listed = _read_split_file(split_file)
     every = select_classes(listed, "all", split_file)
-    present = {_plain(name): name for name in names}
+    present = {plain_name(name): name for name in names}
     unlisted = [present[key] for key in sorted(present.keys() - set(every))]
     if split == "all":
         return [present[key] for key in every if key in present] + unlisted
@@ -113,7 +113,7 @@ def classes_for(names: Sequence[str], split: str, split_file: Path | None, origi
     return [present[key] for key in wanted]
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """macOS stores an accent apart from its letter, and editors together with it."""
     return unicodedata.normalize("NFC", name.strip())
 
@@ -127,5 +127,5 @@ def _read_split_file(path: Path) -> dict[str, list[str]]:
             raise DataError(f"{path} gives the {split} split twice, once as {key!r}. Merge the two lists.")
         if not isinstance(names, list) or not all(type(name) in (str, int) for name in names):
             raise DataError(f"In {path}, {key!r} must be a list of class names.")
-        listed[split] = [_plain(str(name)) for name in names]
+        listed[split] = [plain_name(str(name)) for name in names]
     return listed

@@ -60,6 +60,14 @@ def test_a_damaged_image_is_named_by_its_whole_path(flat):
         open_dataset(flat).load(ImageId(0, 0))
 
 
+def test_the_fingerprint_follows_the_images_not_their_place(flat):
+    before = open_dataset(flat).fingerprint()
+    moved = flat.rename(flat.with_name("moved"))
+    assert open_dataset(moved).fingerprint() == before
+    noise(9, (9, 9)).save(moved / "c" / "2.png")
+    assert open_dataset(moved).fingerprint() != before
+
+
 def test_split_folders(tmp_path):
     make_folders(tmp_path, ["train/a", "train/b", "Val/c", "test/d"])
     found = {split: open_dataset(tmp_path, split).class_names for split in ("train", "val", "test", "all")}

@@ -67,6 +67,16 @@ def test_a_bad_csv_file_names_the_cause(listed, content, cause):
         open_dataset(listed)
 
 
+def test_accents_match_in_either_form_and_near_twins_are_reported(tmp_path):
+    make_folders(tmp_path, ["\xe9meu"])
+    rows = "filename,label\ne\u0301meu/0.png,\xe9meu\n\xe9meu/1.png,e\u0301meu\n2.png,\xe9meu\n"
+    (tmp_path / "test.csv").write_text(rows, "utf-8")
+    assert open_dataset(tmp_path).class_sizes == [3]
+    (tmp_path / "test.csv").write_text(rows.replace("0.png,\xe9meu", "0.png,\xc9meu."), "utf-8")
+    with pytest.warns(UserWarning, match="count as two classes"):
+        assert open_dataset(tmp_path).class_sizes == [1, 2]
+
+
 def test_another_file_called_test_is_no_list(tmp_path):
     (make_folders(tmp_path, "ab") / "test.json").write_text('{"results": []}')
     assert open_dataset(tmp_path).class_names == ["a", "b"]

@@ -291,6 +291,16 @@ def test_episodes_pair_images_with_labels_and_mix_their_sources(tmp_path):
     assert set(bright) == {False, True}
 
 
+def test_fast_adapt_takes_a_ready_episode(tmp_path):
+    from gemd_plugin import FewShotModel
+    from gemd_plugin.adapters.learn2learn import fast_adapt
+
+    make_records(tmp_path, [[images[0]] * 4 for images in CLASSES])  # each query is a copy of its support
+    model = FewShotModel(torch.nn.Conv2d(3, 8, 3), "protonet", image_size=8)
+    loss, accuracy = fast_adapt(model, Episodes(tmp_path, transform=model.preprocessing)[0])
+    assert accuracy == 1 and loss.requires_grad
+
+
 def test_learn2learn_samples_tasks_without_reading_every_image(records, monkeypatch):
     l2l = pytest.importorskip("learn2learn")
     reads, read = [], RecordSet.read

@@ -135,6 +135,10 @@ def test_differing_runs_are_kept_apart_and_said_to_differ(report, changes, note,
     assert ("Average" in out) == label.startswith("rfs")
 
 
+def test_a_limit_on_images_is_stated():
+    assert "mnist draw on at most 30 images" in format_results([content(ENTRIES[:2], images_per_class=30)])
+
+
 def test_a_longer_copy_of_a_run_replaces_it():
     short, long = content([entry("mnist", "rfs", [80, 90])]), content(ENTRIES[:1])
     assert format_results([short, long, short]) == format_results([long])

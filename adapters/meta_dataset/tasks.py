@@ -89,14 +89,15 @@ def task_dataset(
     learn2learn keeps dictionaries with an entry for every image. For Quick Draw's tens of millions, set
     `per_class`, which keeps that many of each class, drawn uniformly.
     """
-    from learn2learn.data import MetaDataset
+    from gemd_plugin.adapters.learn2learn import import_learn2learn
 
+    meta_dataset = import_learn2learn("learn2learn.data").MetaDataset
     images = _open(source, split)
     dataset = ImageDataset(
         images if per_class is None else limit_images(images, per_class), transform or Preprocessing()
     )
     indices = {label: list(range(*span)) for label, span in enumerate(pairwise(dataset.class_starts))}
-    return MetaDataset(dataset, labels_to_indices=indices)
+    return meta_dataset(dataset, labels_to_indices=indices)
 
 
 def _open(source: Source, split: str) -> ImageSet:

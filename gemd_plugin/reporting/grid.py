@@ -146,11 +146,10 @@ def _place(run: Run, row: Row, label: str, repeats: list[Column]) -> None:
     listed = checkpoint.get("training_data") if isinstance(checkpoint, Mapping) else None
     trained_on = list(map(str, listed)) if isinstance(listed, list) else []
     backbone = _COLUMN_TRAITS["backbone"](run)
+    training_data = ", ".join(trained_on) or "unrecorded data"
+    in_domain = frozenset(map(known_name, trained_on)) or None
     if not trained_on and re.search(r"\..*in1k", backbone):  # timm's tag for ImageNet-1k
         training_data, in_domain = "all of ImageNet-1k", frozenset({"ilsvrc_2012"})
-    else:
-        training_data = ", ".join(trained_on) or "unrecorded data"
-        in_domain = frozenset(map(known_name, trained_on)) if trained_on else None
     label = f"{label} (run {len(repeats) + 1})" if repeats else label
     repeats.append(Column(label, backbone, training_data, in_domain, cells={row: figure}))
 
@@ -169,6 +168,8 @@ def _notes(runs: Sequence[Run], rows: Mapping[Row, Sequence[Run]], columns: Sequ
                 f"Results on {dataset} differ in {' and '.join(differing)}, so they have separate rows."
             )
     for row, own_runs in rows.items():
+        if limit := own_runs[0].get("images_per_class"):
+            notes.append(f"Episodes on {row.label} draw on at most {limit} images of each class.")
         differing = _varying(own_runs, ("preprocessing", "seed")) or _varying(
             own_runs, ["episodes_fingerprint"]
         )

@@ -64,7 +64,7 @@ def _summary(grid: Grid, in_domain: Sequence[str] | None) -> list[Line]:
     """Averages and ranks; what they leave out goes into the grid's notes."""
     rows, columns = grid.rows, grid.columns
     names = [known_name(row.dataset) for row in rows]
-    if len({row.dataset for row in rows}) < len(rows):
+    if len(set(names)) < len(rows):
         grid.notes.append("There are no averages or ranks, because a dataset has more than one row.")
         return []
     inside = [_rows_in_domain(grid, column, in_domain) for column in columns]
