@@ -12,7 +12,8 @@ _FLOAT32_REGULARISATION = 0.025
 
 def sinkhorn(cost: Tensor, source: Tensor, target: Tensor, regularisation: float, iterations: int) -> Tensor:
     """The entropic plan diag(u) K diag(v), K = exp(-cost / regularisation): from u = 1, v = b/K'u, u = a/Kv."""
-    if regularisation < _FLOAT32_REGULARISATION and cost.dtype != torch.float64:
+    # The backward pass squares the scalings, which overflows float32 at any usual regularisation.
+    if (regularisation < _FLOAT32_REGULARISATION or cost.requires_grad) and cost.dtype != torch.float64:
         return sinkhorn(cost.double(), source.double(), target.double(), regularisation, iterations).to(
             cost.dtype
         )
