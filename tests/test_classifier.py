@@ -1,0 +1,303 @@
+import io
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV
+from torch import nn
+
+import gemd_plugin as gp
+from gemd_plugin.classifier.calibration import fold_numbers
+from gemd_plugin.classifier.decision import decide
+from gemd_plugin.classifier.gallery import Entry
+from gemd_plugin.classifier.novelty import fit_familiarity
+from gemd_plugin.classifier.report import fit_report
+from gemd_plugin.errors import DataError
+from gemd_plugin.heads.prototypes import StructuredLayer
+from gemd_plugin.models.tensor_files import read_tensor_file, write_tensor_file
+from tests.photo_helpers import class_folders, labelled, photo, tiny_backbone
+
+NEW, TRUTH = labelled(count=2, first=50)
+QUICK = {"gemd_t": "gemd_t:steps=60", "deepemd": "deepemd:refine_steps=1"}
+
+
+def classifier(head=None, **settings):
+    return gp.ImageClassifier(tiny_backbone(), head, **{"verbose": False, **settings})
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return classifier().fit(*labelled())
+
+
+def count_embedded(model):
+    counts = []
+    first = next(module for module in model.model_.backbone.modules() if isinstance(module, nn.Conv2d))
+    first.register_forward_hook(lambda _, inputs, __: counts.append(len(inputs[0])))
+    return counts
+
+
+def test_folders_paths_pictures_and_bytes_give_one_classifier(fitted, tmp_path):
+    folder = class_folders(tmp_path)
+    paths = sorted(folder.glob("*/*.png"), reverse=True)
+    names = np.array([path.parent.name for path in paths])
+    for data in ((folder,), (paths, names), ((path.read_bytes() for path in paths), list(names))):
+        other = classifier().fit(*data)
+        assert other.classes_.tolist() == ["blue", "green", "red"]
+        np.testing.assert_allclose(other.predict_proba(NEW), fitted.predict_proba(NEW), atol=0.02)
+    assert fitted.predict(NEW).tolist() == TRUTH
+    assert fitted.predict(str(paths[0])).tolist() == ["red"]
+    assert fitted.predict(folder).tolist() == sorted(names)
+    assert fitted.predict_proba([]).shape == (0, 3)
+    assert fitted.score(folder) == 1
+    assert fitted.score(NEW, ["red"] * 6, sample_weight=[1, 1, 1, 1, 2, 2]) == 0.5
+
+
+@pytest.mark.parametrize("head", gp.list_heads())
+def test_every_head_fits_from_one_photo_grows_and_reloads(head, tmp_path):
+    model = classifier(QUICK.get(head, head)).fit(*labelled(count=1))
+    assert model.report_.interval is None
+    assert model.predict_proba(NEW).max(1).min() > 0.5
+    model.partial_fit(*labelled(count=1, first=1)).set_params(reject=0.1).save(tmp_path / "model")
+    loaded = gp.ImageClassifier.load(tmp_path / "model")
+    photos = [*NEW, photo("yellow")]
+    np.testing.assert_array_equal(loaded.predict_proba(photos), model.predict_proba(photos))
+    assert loaded.predict(photos).tolist() == model.predict(photos).tolist()
+    assert loaded.report_ == model.report_
+    assert loaded.set_params(reject=None).score(NEW, TRUTH) == 1
+
+
+def test_it_works_inside_scikit_learn(fitted):
+    pictures, names = labelled()
+    numbers = [{"blue": 30, "green": -2, "red": 7}[name] for name in names]
+    grid = {"head": ["protonet", "rfs"], "folds": np.array([0])}
+    search = GridSearchCV(classifier(), grid, cv=2, scoring="neg_log_loss").fit(pictures, numbers)
+    assert search.best_score_ > -0.2
+    assert search.classes_.tolist() == [-2, 7, 30]
+    assert search.predict(NEW).tolist() == [30, 30, -2, -2, 7, 7]
+    with pytest.raises(NotFittedError, match="fit"):
+        clone(fitted).predict(NEW)
+    assert pickle.loads(pickle.dumps(fitted)).predict(NEW).tolist() == TRUTH
+
+
+def test_the_users_modules_are_left_alone_and_reload(tmp_path):
+    network, head = nn.Sequential(nn.Conv2d(3, 8, 8, 8), nn.BatchNorm2d(8)), gp.create_head("rfs", 8)
+    with torch.device("meta"):  # a tensor made without its input's device would fail here
+        model = gp.ImageClassifier(network, head, reject=0.05, verbose=False).fit(*labelled())
+        expected = model.predict_proba(NEW)
+    assert network.training and not network[1].num_batches_tracked and not hasattr(head, "classes_")
+    model.save(tmp_path / "model")
+    with pytest.raises(DataError, match="module of your own"):
+        gp.ImageClassifier.load(tmp_path / "model")
+    fresh = nn.Sequential(nn.Conv2d(3, 8, 8, 8), nn.BatchNorm2d(8))
+    loaded = gp.ImageClassifier.load(tmp_path / "model", backbone=fresh)
+    np.testing.assert_array_equal(loaded.predict_proba(NEW), expected)
+
+
+def test_adding_embeds_only_what_is_new_and_equals_one_fit(fitted, tmp_path):
+    classifier().fit(*labelled(("green", "red"), 2)).save(tmp_path / "model")
+    model = gp.ImageClassifier.load(tmp_path / "model", verbose=False)
+    embedded = count_embedded(model)
+    pictures, names = labelled()
+    model.partial_fit(pictures[:-4] + pictures[-2:], names[:-4] + names[-2:])
+    assert sum(embedded) == 12 - 4
+    np.testing.assert_allclose(model.predict_proba(NEW), fitted.predict_proba(NEW), atol=1e-4)
+
+
+def test_a_mislabelled_photo_is_named_and_can_be_moved(tmp_path, capsys):
+    folder = class_folders(tmp_path, count=5)
+    stray = (folder / "red" / "0.png").rename(folder / "blue" / "stray.png")
+    model = classifier(verbose=True).fit(folder)
+    assert model.report_.suspects[0][:3] == (str(stray), "blue", "red")
+    printed = capsys.readouterr().out
+    assert "68% to 100%" in printed and "14 of 15" in printed and f"{stray}: labelled blue" in printed
+    stray.rename(folder / "red" / "0.png")
+    with pytest.warns(UserWarning, match="another label"):
+        model.partial_fit(folder)
+    assert (model.report_.photos, model.report_.accuracy, model.report_.suspects) == (15, 1, ())
+
+
+def test_copies_do_not_inflate_the_accuracy():
+    pictures, names = labelled(count=1)
+    with pytest.warns(UserWarning, match="repeat another"):
+        assert classifier().fit(pictures * 3, names * 3).report_.tested == 0
+    with pytest.warns(UserWarning, match="two labels"):
+        twins = classifier().fit([pictures[0]] * 2, ["a", "b"])
+    np.testing.assert_allclose(twins.predict_proba(NEW), 0.5, atol=1e-6)
+
+
+def test_cross_validation_is_at_chance_on_meaningless_labels():
+    pictures, _ = labelled(["red"], 60)
+    model = classifier().fit(pictures, [place % 3 for place in range(60)])
+    assert model.score(pictures, [place % 3 for place in range(60)]) > 0.8
+    assert model.report_.interval[0] < 1 / 3 < model.report_.interval[1]
+    assert model.predict_proba(labelled(["red"], 20, 100)[0]).max(1).mean() < 0.55
+
+
+def test_the_interval_is_the_exact_binomial_one():
+    entries = [Entry(0, "", str(place)) for place in range(10)] + [Entry(1, "", "alone")]
+    report = fit_report(entries, [0, 1], torch.tensor([[0.9, 0.1]] * 10 + [[torch.nan] * 2]))
+    assert report.interval == pytest.approx((0.025**0.1, 1))
+    assert "69% to 100%" in str(report) and "leaves out 1 class" in str(report)
+
+
+@given(st.lists(st.integers(1, 12), min_size=2, max_size=6), st.integers(2, 7))
+def test_every_fold_keeps_every_class(sizes, folds):
+    targets = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    numbers = fold_numbers(targets, folds)
+    assert (numbers < 0).tolist() == [sizes[target] == 1 for target in targets]
+    for fold in range(int(numbers.max()) + 1):
+        assert (numbers == fold).any() and len(targets[numbers != fold].unique()) == len(sizes)
+    assert numbers.max() < folds
+
+
+def test_a_slow_structured_layer_is_trained_once(monkeypatch):
+    calls, train = [], StructuredLayer.train
+    monkeypatch.setattr(StructuredLayer, "train", lambda *given: calls.append(1) or train(*given))
+    assert classifier("gemd_m").fit(*labelled()).report_.tested == 12
+    assert len(calls) == 1
+
+
+def gaussian_classes(centres, count):
+    targets = torch.arange(len(centres)).repeat_interleave(count)
+    return centres[targets] + torch.randn(len(targets), centres.shape[1]), targets
+
+
+@pytest.mark.parametrize("separation", [1.0, 2.5])
+def test_probabilities_approach_the_true_posterior(separation):
+    centres, head = separation * torch.eye(4), gp.create_head("protonet", 4, scale=1e4)
+    support, targets = gaussian_classes(centres, 150)
+    decision = decide(head, support, targets, folds=5)
+    query, _ = gaussian_classes(centres, 250)
+    posterior = (-torch.cdist(query, support.view(4, 150, 4).mean(1)).square() / 2).softmax(1)
+    assert (decision.probabilities(head, query) - posterior).abs().mean() < 0.02
+
+
+@given(st.floats(-6, 6), st.integers(1, 4))
+def test_probabilities_do_not_depend_on_the_scale_of_the_logits(exponent, shots):
+    torch.manual_seed(shots)
+    (support, targets), (query, _) = (gaussian_classes(2 * torch.eye(3), count) for count in (shots, 5))
+    heads = [gp.create_head("protonet", 3, scale=scale) for scale in (1.0, 10.0**exponent)]
+    plain, scaled = (decide(head, support, targets, 5).probabilities(head, query) for head in heads)
+    torch.testing.assert_close(scaled, plain, atol=1e-4, rtol=0)
+
+
+def test_known_distances_leave_each_photo_out():
+    vectors, targets = torch.randn(7, 5), torch.tensor([0, 1, 1, 2, 2, 2, 1])
+    cosines = torch.cosine_similarity(vectors[:, None], vectors, dim=2)
+    expected = [
+        1 - max(cosines[i, (targets == k) & (torch.arange(7) != i)].mean() for k in range(3))
+        for i in range(1, 7)
+    ]
+    found = fit_familiarity(gp.create_head("protonet", 5), vectors, targets, 3).known
+    torch.testing.assert_close(found.float(), torch.tensor(sorted(expected)))
+
+
+@pytest.mark.parametrize(("shots", "rate"), [(4, 0.05), (20, 0.05), (20, 0.2)])
+def test_rejection_loses_the_share_that_was_asked_for(shots, rate):
+    centres, head, lost, kept = 5 * torch.eye(64)[:5], gp.create_head("protonet", 64), [], []
+    for _ in range(40):
+        familiarity = fit_familiarity(head, *gaussian_classes(centres[:4], shots), 4)
+        beyond = familiarity.distances(head, gaussian_classes(centres, 50)[0]) > familiarity.limit(rate)
+        lost.append(beyond[:200].float().mean())
+        kept.append(1 - beyond[200:].float().mean())
+    assert 0.4 * rate < np.mean(lost) < 1.3 * rate
+    assert np.mean(kept) < 0.25
+
+
+def test_one_photo_per_class_is_enough_to_reject_another_subject():
+    subjects = torch.eye(256)
+    centres, head = 16 * (subjects[0] + subjects[1:4]), gp.create_head("protonet", 256)
+    familiarity = fit_familiarity(head, *gaussian_classes(centres, 1), 3)
+    known, foreign = (gaussian_classes(near, 50)[0] for near in (centres, 22 * subjects[9:10]))
+    limit = familiarity.limit(0.05)
+    assert familiarity.distances(head, known).max() < limit < familiarity.distances(head, foreign).min()
+
+
+def test_none_of_these():
+    model = classifier().fit(*labelled(count=8))
+    stranger = Image.fromarray(np.kron(np.indices((8, 8)).sum(0) % 2, np.full((5, 5), 255)).astype(np.uint8))
+    assert model.predict(stranger)[0] in model.classes_
+    model.set_params(reject=0.01)
+    assert model.predict([stranger, *NEW]).tolist() == [None, *TRUTH]
+    assert model.score([stranger, stranger], ["board", "red"]) == 0.5
+
+
+def test_streaming_reads_no_further_than_a_batch(fitted):
+    read = []
+
+    def endless():
+        while True:
+            read.append(1)
+            yield b"junk" if len(read) == 2 else NEW[0]
+
+    stream = fitted.stream(endless())
+    first, second, third = next(stream), next(stream), next(stream)
+    assert (first.label, second.label, third.label) == ("blue", None, "blue")
+    assert "Photo 1 is damaged" in str(second.error)
+    assert len(read) <= 256
+    with pytest.raises(DataError, match="Photo 1 is damaged"):
+        fitted.predict([NEW[0], b"junk"])
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ((NEW,), "one sub-folder per class"),
+        ((NEW, TRUTH[1:]), "6 photo.s. and 5 label"),
+        (([], []), "0 photo"),
+        ((NEW, ["a"] * 6), "at least two classes"),
+        ((NEW, ["a", 1] * 3), "mix strings and numbers"),
+        ((NEW, [None, "a"] * 3), "not None"),
+        ((NEW, [float("nan"), 1] * 3), "finite"),
+        (([np.zeros((8, 8, 3))] * 2, "ab"), "fromarray"),
+        (([b"junk", NEW[0], b"more"], [0, 1, 2]), "(?s)2 photos cannot be read.*Photo 0.*Photo 2"),
+        (("absent",), "absent does not exist"),
+    ],
+)
+def test_bad_data_is_refused(data, message):
+    with pytest.raises(ValueError, match=message):
+        classifier().fit(*data)
+
+
+@pytest.mark.parametrize("setting", [{"reject": 5}, {"reject": True}, {"folds": 1}, {"checkpoint": "also"}])
+def test_bad_settings_are_refused(setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        classifier(**setting).fit(NEW, TRUTH)
+
+
+def test_a_failed_addition_loses_nothing():
+    model = classifier().fit(*labelled(count=2))
+    before, cut = model.predict_proba(NEW), io.BytesIO()
+    NEW[0].save(cut, "PNG")
+    for data in (([photo("yellow"), cut.getvalue()[:200]], ["yellow"] * 2), ([photo("yellow")], [3])):
+        with pytest.raises(ValueError, match=r"damaged|mix"):
+            model.partial_fit(*data)
+    np.testing.assert_array_equal(model.predict_proba(NEW), before)
+
+
+def test_damaged_newer_and_other_files_are_refused(fitted, tmp_path):
+    path = tmp_path / "model.safetensors"
+    fitted.save(path)
+    whole = path.read_bytes()
+    tensors, description = read_tensor_file(path, "classifier", 1)
+    faults = [
+        (lambda: path.write_bytes(whole[:-9]), "cut short"),
+        (lambda: path.write_bytes(whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:]), "checksum"),
+        (lambda: write_tensor_file(path, "classifier", 2, tensors, description), "Upgrade"),
+        (
+            lambda: write_tensor_file(path, "classifier", 1, tensors, description | {"photos": []}),
+            "Fit it again",
+        ),
+        (lambda: gp.save_checkpoint(fitted.model_, path), "holds a checkpoint"),
+    ]
+    for spoil, message in faults:
+        spoil()
+        with pytest.raises(DataError, match=f"model.safetensors.*{message}"):
+            gp.ImageClassifier.load(path)
