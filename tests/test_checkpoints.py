@@ -123,10 +123,15 @@ def test_a_description_cannot_point_timm_at_other_files(change, tmp_path, monkey
 def test_evaluating_on_trained_classes_warns():
     images = SimpleNamespace(name="digits", split="test", class_names=list("0123456789"))
     with pytest.warns(UserWarning, match="trained on 2 of the 10 classes"):
-        warn_if_trained_on(SimpleNamespace(metadata={"training_classes": {images.name: list(images.class_names[:2])}}), images)
+        warn_if_trained_on(
+            SimpleNamespace(metadata={"training_classes": {images.name: list(images.class_names[:2])}}),
+            images,
+        )
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        warn_if_trained_on(SimpleNamespace(metadata={"training_classes": {"other": list(images.class_names[:2])}}), images)
+        warn_if_trained_on(
+            SimpleNamespace(metadata={"training_classes": {"other": list(images.class_names[:2])}}), images
+        )
         warn_if_trained_on(SimpleNamespace(metadata={}), images)
 
 

@@ -1,0 +1,240 @@
+"""The one training loop, on Lightning Fabric."""
+
+import math
+import time
+from collections.abc import Callable, Generator
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from gemd_plugin.errors import GemdError
+from gemd_plugin.models.checkpoints import LATEST_FILE
+from gemd_plugin.models.few_shot import FewShotModel
+from gemd_plugin.progress import progress_bar
+from gemd_plugin.training.batches import Batch, Feed, derived_seed
+from gemd_plugin.training.objectives import Objective
+from gemd_plugin.training.run import Run
+from gemd_plugin.training.schedule import make_optimizer, rate_factor
+from gemd_plugin.training.stopping import TrainingStopped, outlive_signals, signal_flags
+
+_LOG_ROWS = 200  # for each stage
+
+
+class Diverged(GemdError):
+    """The loss or the weights stopped being finite."""
+
+
+class Stage:
+    """Trains one objective on one feed, from wherever `run.position` stands.
+
+    Args:
+        name: labels the stage's log, and names the file of its best weights.
+        validate: a model's accuracy on validation episodes; with `None`, the last weights are kept.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        objective: Objective,
+        feed: Feed,
+        run: Run,
+        validate: Callable[[FewShotModel], float] | None,
+    ) -> None:
+        self.name, self.objective, self.feed, self.run, self.validate = name, objective, feed, run, validate
+        self.fabric, self.recipe = run.fabric, objective.recipe
+        self.seed = derived_seed(self.recipe.seed, name)
+        if feed.items_per_step < self.fabric.world_size:
+            raise ValueError(
+                f"A step holds {feed.items_per_step} images or episodes, too few for {self.fabric.world_size} "
+                "processes. Raise batch_size or episodes_per_step, or use fewer devices."
+            )
+        objective.to(self.fabric.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if self.fabric.world_size > 1:
+            self._freeze_unused()
+        self.module, self.optimizer = self.fabric.setup(objective, make_optimizer(objective, self.recipe))
+        if run.resumed is not None:
+            self._restore(run.resumed)
+            run.resumed = None
+        count = min(self.recipe.validations, feed.steps) if validate else 1
+        self.validation_steps = {feed.steps * (index + 1) // count for index in range(count)}
+
+    def train(self) -> None:
+        position, steps = self.run.position, self.feed.steps
+        self.module.train()
+        self._validate_if_due()
+        last_save = last_row = time.monotonic()
+        images = 0
+        bar = progress_bar(steps, self.name, "step", show=self.run.talks, initial=position.step)
+        with bar, closing(self._batches(position.step)) as stream:
+            for batches in stream:
+                self._seed_step()
+                sums = self.step(batches)
+                overdue = (
+                    self.fabric.is_global_zero and time.monotonic() - last_save >= self.run.runtime.save_every
+                )
+                flags = [
+                    sum(len(batch.images) for batch in batches),
+                    overdue,
+                    *signal_flags(self.run.signals),
+                ]
+                # One exchange, so that all processes save, stop or fail at the same step.
+                shared = self.fabric.all_reduce(torch.cat([sums, sums.new_tensor(flags)]), reduce_op="sum")
+                loss, accuracy, seen, save, *signals = shared.tolist()
+                if not math.isfinite(loss):
+                    raise self._diverged("The loss", position.step + 1)
+                position.step += 1
+                position.window = [a + b for a, b in zip(position.window, (loss, accuracy, 1), strict=True)]
+                images += int(seen)
+                if position.step % max(1, steps // _LOG_ROWS) == 0 or position.step == steps:
+                    row = self._log_window(images / max(time.monotonic() - last_row, 1e-9))
+                    bar.set_postfix_str(
+                        f"{row['images_per_second']:.0f} images/s, loss {row['loss']:.3g}", False
+                    )
+                    last_row, images = time.monotonic(), 0
+                bar.update()
+                if save or any(signals) or position.step in self.validation_steps:
+                    self.save()
+                    last_save = time.monotonic()
+                if any(signals):
+                    raise TrainingStopped(signals, f"step {position.step} of {steps} of {self.name}")
+                if self._validate_if_due():
+                    last_row, images = time.monotonic(), 0
+
+    def step(self, batches: list[Batch]) -> Tensor:
+        """One update. Returns this process's share of the step's mean loss and accuracy."""
+        batches = self._on_device(batches)
+        factor = rate_factor(self.recipe, self.run.position.step, self.feed.steps)
+        for group in self.optimizer.param_groups:
+            group["lr"] = factor * group["peak_lr"]
+        with torch.no_grad(), self.fabric.autocast():
+            guidance = self.objective.guidance(batches)
+        try:
+            loss, correct = self.module(batches, guidance)
+        except ValueError as error:
+            if "NaN" in str(error):  # heads refuse such maps before any loss is formed
+                raise self._diverged("The network's output", self.run.position.step + 1) from error
+            raise
+        self.optimizer.zero_grad()
+        # DDP averages over processes, whose shares of the step may differ in size.
+        self.fabric.backward(loss * (self.fabric.world_size / self.feed.items_per_step))
+        self.optimizer.step()
+        return torch.stack([loss.detach(), correct]).double() / self.feed.items_per_step
+
+    def save(self) -> None:
+        """Write all that resuming needs, unless that would replace good weights with bad."""
+        tensors = {
+            f"momentum.{name}": buffer
+            for name, parameter in self.objective.named_parameters()
+            if (buffer := self.optimizer.state.get(parameter, {}).get("momentum_buffer")) is not None
+        }
+        if not all(
+            tensor.isfinite().all() for tensor in (*self.objective.state_dict().values(), *tensors.values())
+        ):
+            raise self._diverged("A weight", self.run.position.step)
+        self.run.save_latest(self.objective, tensors, self.fabric.strategy.precision.state_dict())
+
+    def _restore(self, saved: tuple[dict[str, Tensor], dict[str, Any]]) -> None:
+        tensors, description = saved
+        self.objective.load_saved(tensors, self.run.folder / LATEST_FILE)
+        for name, parameter in self.objective.named_parameters():
+            if (buffer := tensors.get(f"momentum.{name}")) is not None:
+                self.optimizer.state[parameter]["momentum_buffer"] = torch.empty_like(parameter).copy_(buffer)
+        if description["precision"]:
+            self.fabric.strategy.precision.load_state_dict(description["precision"])
+
+    def _validate_if_due(self) -> bool:
+        position = self.run.position
+        if position.step not in self.validation_steps or position.validated == position.step:
+            return False
+        accuracy = None
+        if self.validate is not None:
+            if self.fabric.world_size > 1:  # each process has gathered BatchNorm statistics of its own
+                for buffer in self.objective.buffers():
+                    torch.distributed.broadcast(buffer, 0)
+            accuracy = self.validate(self.objective.model)
+            self.run.log({"stage": self.name, "step": position.step, "validation_accuracy": accuracy})
+            self.run.say(f"{self.name}, step {position.step}: {accuracy:.2f}% on validation episodes")
+        if accuracy is None or position.best is None or accuracy >= position.best:
+            position.best = accuracy
+            self.run.save_best(self.name, self.objective)
+        position.validated = position.step
+        self.save()
+        return True
+
+    def _log_window(self, images_per_second: float) -> dict[str, Any]:
+        position = self.run.position
+        (loss, accuracy, count), position.window = position.window, [0.0, 0.0, 0.0]
+        row = {
+            "stage": self.name,
+            "step": position.step,
+            "loss": loss / count,
+            "accuracy": 100 * accuracy / count,
+        }
+        row |= {"lr": self.optimizer.param_groups[0]["lr"], "images_per_second": round(images_per_second, 1)}
+        self.run.log(row)
+        return row
+
+    def _seed_step(self) -> None:
+        """Dropout then depends on the step alone, and a resumed run repeats it."""
+        seed = derived_seed(self.seed, self.run.position.step, self.fabric.global_rank)
+        torch.default_generator.manual_seed(seed)
+        if self.fabric.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _batches(self, start: int) -> Generator[list[Batch], None, None]:
+        rank, processes = self.fabric.global_rank, self.fabric.world_size
+        plans = (self.feed.plan(step, rank, processes) for step in range(start, self.feed.steps))
+        loader = DataLoader(
+            _Loading(self.feed),
+            batch_size=None,
+            sampler=plans,
+            num_workers=self.run.workers,
+            pin_memory=self.fabric.device.type == "cuda",
+            worker_init_fn=outlive_signals,
+        )
+        for loaded in loader:
+            if isinstance(loaded, Exception):
+                raise loaded
+            yield loaded
+
+    def _on_device(self, batches: list[Batch]) -> list[Batch]:
+        device, prepared = self.fabric.device, self.objective.model.backbone.prepared
+        return [
+            Batch(
+                prepared(images.to(device, non_blocking=True)), targets.to(device, non_blocking=True), support
+            )
+            for images, targets, support in batches
+        ]
+
+    def _freeze_unused(self) -> None:
+        """DDP waits for the gradient of every trainable parameter, and some, such as a metric's, may get none."""
+        batches = self._on_device(self.feed.load(self.feed.plan(0, 0, self.fabric.world_size)))
+        trainable = [parameter for parameter in self.objective.parameters() if parameter.requires_grad]
+        with self.fabric.autocast():
+            loss, _ = self.objective.eval()(batches, None)
+        for parameter, gradient in zip(
+            trainable, torch.autograd.grad(loss, trainable, allow_unused=True), strict=True
+        ):
+            parameter.requires_grad_(gradient is not None)
+
+    def _diverged(self, what: str, step: int) -> Diverged:
+        return Diverged(
+            f"{what} is not finite at step {step} of {self.name}. {self.run.what_is_kept()} "
+            "Train into another --out with a lower --lr or some --warmup."
+        )
+
+
+class _Loading(Dataset[Any]):
+    """Hands an error back as a value: a loader would bury its message in a worker's traceback."""
+
+    def __init__(self, feed: Feed) -> None:
+        self.feed = feed
+
+    def __getitem__(self, plan: Any) -> list[Batch] | Exception:
+        try:
+            return self.feed.load(plan)
+        except (GemdError, ValueError, OSError) as error:
+            return error

@@ -1,0 +1,3 @@
+# GEMD-T on Meta-Dataset.
+extends: _meta-dataset-sdl
+head: gemd_t:dim=192

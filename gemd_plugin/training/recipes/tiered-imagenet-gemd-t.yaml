@@ -1,0 +1,6 @@
+# GEMD-T on tieredImageNet: GEMD, table 7b.
+extends: _small-benchmarks
+head: gemd_t:dim=192
+epochs: 100
+milestones: [40, 70]
+generations: 1

@@ -1,0 +1,274 @@
+import colorsys
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from safetensors.torch import load_file
+from tensorboardX.proto.event_pb2 import Event
+from tfrecord.reader import tfrecord_iterator
+
+import gemd_plugin as gp
+from gemd_plugin.data.preprocessing import Preprocessing
+from gemd_plugin.training import augmentation, distill, metatrain, pretrain
+from gemd_plugin.training.batches import Batch, ClassFeed, TrainingImages
+from gemd_plugin.training.inputs import new_model
+from gemd_plugin.training.logs import Logs
+from gemd_plugin.training.objectives import SoftmaxObjective
+from gemd_plugin.training.recipe import Recipe
+from gemd_plugin.training.schedule import make_optimizer, rate_factor
+from tests.training_helpers import TINY, flags, logged, same_weights, write_patterns
+
+MODEL = {name: TINY[name] for name in ("backbone", "backbone_options", "image_size", "head")}
+EPISODES = {"ways": 3, "shots": 2, "queries": 2, "steps": 2, "lr": 1e-3, "validations": 0}
+FROM_CHECKPOINT = {name: value for name, value in TINY.items() if name not in MODEL}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_patterns(tmp_path_factory.mktemp("data") / "tiles", count=8)
+
+
+@pytest.fixture(scope="module")
+def run(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "run"
+    pretrain(data, None, folder, **TINY | {"steps": 18, "generations": 1, "validations": 3, "batch_size": 10})
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _no_plots(run, monkeypatch):
+    monkeypatch.setattr(Logs, "plot", lambda *_, **__: None)
+
+
+def test_pretraining_learns_and_keeps_each_generations_best_weights(run, data):
+    losses = [loss for stage, _, loss in logged(run, "loss") if stage == "pretrain"]
+    assert max(losses[-3:]) < min(losses[:3])
+    for stage in ("pretrain", "distill1"):
+        scores = {step: score for name, step, score in logged(run, "validation_accuracy") if name == stage}
+        assert list(scores) == [6, 12, 18]
+        metadata = gp.load_checkpoint(run / f"{stage}.safetensors").metadata
+        assert scores[metadata["step"]] == metadata["validation_accuracy"] == max(scores.values())
+    assert same_weights(run / "model.safetensors", run / "distill1.safetensors")
+    assert metadata["training_data"] == ["tiles"]
+    protocol = {"shots": 2, "queries": 2}
+    results = gp.evaluate(data, checkpoint=run, split="valid", protocol=protocol, episodes=2, progress=False)
+    assert results["results"][0]["mean"] == pytest.approx(metadata["validation_accuracy"])
+
+
+def test_the_logs_agree(run):
+    (events,) = (run / "tensorboard" / "pretrain").iterdir()
+    parsed = [Event.FromString(bytes(record)) for record in tfrecord_iterator(str(events))]
+    losses = [value.simple_value for event in parsed for value in event.summary.value if value.tag == "loss"]
+    assert losses == pytest.approx([loss for stage, _, loss in logged(run, "loss") if stage == "pretrain"])
+    with Image.open(run / "curves.png") as picture:
+        assert len(picture.getcolors(1 << 20)) > 10
+
+
+def test_distill_alone_gives_the_generation_that_pretrain_ran(run, data, tmp_path):
+    settings = FROM_CHECKPOINT | {"steps": 18, "validations": 3, "batch_size": 10}
+    distill(data, None, tmp_path, checkpoint=run / "pretrain.safetensors", **settings)
+    assert same_weights(tmp_path / "model.safetensors", run / "model.safetensors")
+
+
+def test_each_generation_learns_from_the_one_before(run, data, tmp_path):
+    settings = FROM_CHECKPOINT | {"steps": 1, "validations": 0, "dropout": 0, "distill_weight": 1, "lr": 1.0}
+    settings |= {"student": "teacher", "freeze_batchnorm": True, "weight_decay": 0.5, "momentum": 0}
+    distill(data, None, tmp_path, checkpoint=run, generations=2, **settings)
+    # A student that equals its teacher has no loss, so weight decay alone halves it.
+    assert [loss for *_, loss in logged(tmp_path, "loss")] == pytest.approx([0, 0], abs=1e-5)
+    first, last = (load_file(folder / "model.safetensors")["softmax.2.weight"] for folder in (run, tmp_path))
+    torch.testing.assert_close(last, first / 4)
+
+
+def test_the_distillation_loss_is_the_papers():
+    recipe = Recipe(**MODEL, steps=1, dropout=0)
+    objective = SoftmaxObjective(new_model(recipe), recipe, classes=5).eval()
+    images, targets, teacher = torch.randn(3, 3, 16, 16), torch.tensor([0, 4, 2]), 3 * torch.randn(3, 5)
+    student = objective.logits(images)
+    p, q = (teacher / 4).softmax(1), (student / 4).softmax(1)
+    expected = 0.5 * F.cross_entropy(student, targets) + 0.5 * 16 * (p * (p / q).log()).sum(1).mean()
+    torch.testing.assert_close(objective([Batch(images, targets)], teacher)[0] / 3, expected)
+
+
+@pytest.mark.parametrize("head", gp.list_heads())
+def test_every_heads_descriptor_pretrains(head, data, tmp_path):
+    spec = head + (":dim=4" if "reduction" in gp.create_head(head, 8).options else "")
+    settings = TINY | {"head": spec, "steps": 1, "validations": 0, "weight_decay": 0}
+    pretrain(data, None, tmp_path, **settings)
+    assert load_file(tmp_path / "last.safetensors")[
+        "momentum.model.backbone.network.layer1.0.conv1.weight"
+    ].any()
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        "gemd_m:refine_steps=0",
+        "deepbdc",
+        "deepemd:refine_steps=1",
+        "protonet",
+        "adm",
+        "gjsd",
+        "covnet",
+        "frn",
+    ],
+)
+def test_metric_heads_meta_train_from_a_checkpoint(head, run, data, tmp_path):
+    model = metatrain(
+        data, None, tmp_path, checkpoint=run, **FROM_CHECKPOINT | EPISODES, head=head, weight_decay=0
+    )
+    before, after = (
+        each.backbone.network.layer1[0].conv1.weight for each in (gp.load_checkpoint(run), model)
+    )
+    assert 0 < (after - before).norm() < before.norm()
+    assert model.head.name == head.partition(":")[0]
+    assert model.head.options.get("dim", 4) == 4  # the pre-trained reduction is taken over
+
+
+def test_meta_training_takes_learn2learns_sampler_and_its_tasksets(data, tmp_path):
+    l2l_data = pytest.importorskip("learn2learn.data")
+    images = torch.utils.data.TensorDataset(torch.randn(20, 3, 16, 16), torch.arange(20) % 5 * 3)
+    indexed = l2l_data.MetaDataset(images)
+    steps = [l2l_data.transforms.FusedNWaysKShots(indexed, n=3, k=4), l2l_data.transforms.LoadData(indexed)]
+    settings, state = TINY | EPISODES | {"head": "protonet"}, random.getstate()
+    for name in ("a", "b"):
+        metatrain(data, None, tmp_path / f"sampler-{name}", sampler="learn2learn", **settings)
+        metatrain(l2l_data.Taskset(indexed, steps), None, tmp_path / f"tasks-{name}", **settings)
+    metatrain(data, None, tmp_path / "ours", **settings)
+    for kind in ("sampler", "tasks"):
+        assert same_weights(*(tmp_path / f"{kind}-{name}" / "model.safetensors" for name in "ab"))
+        assert logged(tmp_path / f"{kind}-a", "loss") != logged(tmp_path / "ours", "loss")
+    assert random.getstate() == state
+
+
+def test_a_batch_has_the_papers_composition_and_each_pass_shows_every_image(data, tmp_path):
+    sets = [gp.open_dataset(each, "train") for each in (data, write_patterns(tmp_path / "other", 3, 0, 4))]
+    recipe = Recipe(epochs=2, batch_size=2, batch_weights={"tiles": 4}, symmetries=4, augmentation="none")
+    feed = ClassFeed(TrainingImages(sets, recipe, Preprocessing(16)), recipe, seed=0)
+    assert (feed.classes, feed.steps) == (4 * (5 + 3), 11)
+    steps = [feed.plan(step, 0, 1)[0][0] for step in range(5)]
+    assert all(Counter(pick.dataset for pick in picks) == {0: 8, 1: 2} for picks in steps)
+    assert len({pick.image for picks in steps for pick in picks if pick.dataset == 0}) == 40
+    for pick, image in zip(steps[0], feed.load([(steps[0], 0)])[0].images, strict=True):
+        assert divmod(pick.target, 4) == (5 * pick.dataset + pick.image.label, pick.symmetry)
+        turned = sets[pick.dataset].load(pick.image).rotate(90 * pick.symmetry)
+        torch.testing.assert_close(image, Preprocessing(16)(turned))
+
+
+def test_workers_change_nothing(data, tmp_path):
+    for workers in (0, 2):
+        settings = {"steps": 3, "validations": 0, "augmentation": "resized_crop", "workers": workers}
+        pretrain(data, None, tmp_path / str(workers), **TINY | settings)
+    assert same_weights(tmp_path / "0" / "last.safetensors", tmp_path / "2" / "last.safetensors")
+
+
+@given(st.tuples(*[st.floats(0.05, 1)] * 3), st.floats(-1, 1), st.floats(-1, 1))
+def test_meta_dataset_jitter_scales_saturation_and_turns_hue(colour, saturation, hue):
+    h, s, v = colorsys.rgb_to_hsv(*colour)
+    expected = colorsys.hsv_to_rgb((h + 0.03 * hue) % 1, min(1, s * (1 + 0.2 * saturation)), v)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(augmentation, "_uniform", lambda _: torch.tensor([saturation, 0.5, hue]))
+        varied = augmentation.MetaDatasetJitter(Preprocessing(8)).vary(
+            torch.tensor(colour).view(3, 1, 1).expand(3, 8, 8)
+        )
+    assert varied[:, 3, 3].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("schedule", ["step", "cosine", "linear"])
+def test_the_schedules_are_torchs(schedule):
+    optimizer, schedulers = torch.optim.SGD([torch.zeros(1)], lr=1.0), torch.optim.lr_scheduler
+    oracle = {
+        "step": lambda: schedulers.MultiStepLR(optimizer, [12, 18]),
+        "cosine": lambda: schedulers.CosineAnnealingLR(optimizer, 30),
+        "linear": lambda: schedulers.LinearLR(optimizer, 1, 0, 30),
+    }[schedule]()
+    recipe = Recipe(epochs=10, milestones=[4, 6], schedule=schedule)
+    for step in range(30):
+        assert rate_factor(recipe, step, 30) == pytest.approx(oracle.get_last_lr()[0])
+        optimizer.step()
+        oracle.step()
+    assert [rate_factor(replace(recipe, warmup=0.1), step, 30) for step in range(4)] == [1 / 3, 2 / 3, 1, 1]
+
+
+def test_deepbdcs_temperature_has_its_own_rate():
+    recipe = Recipe(**MODEL | {"head": "deepbdc:dim=4"}, steps=1, temperature_lr=1e-3)
+    model = new_model(recipe)
+    rest, temperature = make_optimizer(model, recipe).param_groups
+    assert (rest["peak_lr"], temperature["peak_lr"]) == (0.05, 1e-3)
+    assert temperature["params"] == [model.head.descriptor.log_temperature_offset]
+
+
+def test_the_reductions_gain_stays_fixed(data, tmp_path):
+    model = pretrain(
+        data, None, tmp_path, **TINY | {"steps": 2, "validations": 0}, reduction_gain=7, standardise=True
+    )
+    assert model.head.reduction[1].weight.tolist() == [7] * 4
+
+
+@pytest.mark.parametrize(
+    ("device", "precision"),
+    [
+        ("cpu", "bf16-mixed"),
+        *(pytest.param("cuda", each, marks=pytest.mark.cuda) for each in ("auto", "16-mixed")),
+    ],
+)
+def test_mixed_precision_leaves_the_roots_in_float32(device, precision, data, tmp_path):
+    seen = {}
+
+    def note(module, _, output):
+        if module.training and isinstance(output, torch.Tensor):
+            seen.setdefault(type(module).__name__, output.dtype)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        settings = TINY | {"device": device, "precision": precision, "steps": 2, "generations": 1}
+        pretrain(data, None, tmp_path / "run", **settings)
+        settings |= EPISODES | {"head": "gemd_m:dim=4,refine_steps=0"}
+        metatrain(data, None, tmp_path / "meta", **settings)
+    assert seen["Conv2d"].itemsize == 2
+    assert seen["RootAndMean"] == seen["GaussianEmd"] == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("command", "settings", "message"),
+    [
+        ("distill", {}, "Name the teacher"),
+        ("metatrain", {}, "gemd_t fits a linear classifier"),
+        ("metatrain", {"head": "protonet", "shots": 8}, "has 8 images"),
+        ("pretrain", {"validation_shots": 8}, "begin with validation_"),
+        ("pretrain", {"head": "gemd-t"}, "Did you mean 'gemd_t'"),
+        ("pretrain", {"preprocessing": {"std": [0, 1, 1]}}, "three numbers"),
+        ("pretrain", {"lr": "fast"}, "lr must be a number"),
+    ],
+)
+def test_a_bad_request_is_refused_before_training(command, settings, message, gemd, data, tmp_path):
+    status, _, errors = gemd(command, data, "--out", tmp_path, *flags(steps=1, **settings))
+    assert status == 1
+    assert message in errors
+    assert not list(tmp_path.glob("*.safetensors"))
+
+
+def test_a_teacher_must_know_the_same_classes(run, tmp_path):
+    other = write_patterns(tmp_path / "other", count=4)
+    with pytest.raises(ValueError, match="knows other classes"):
+        distill(other, None, tmp_path / "a", checkpoint=run, steps=1)
+    gp.save_checkpoint(gp.load_checkpoint(run), tmp_path / "bare.safetensors")
+    with pytest.raises(ValueError, match="no softmax classifier"):
+        distill(other, None, tmp_path / "b", checkpoint=tmp_path / "bare.safetensors", steps=1)
+
+
+def test_a_damaged_image_is_named_from_a_worker(tmp_path):
+    data = write_patterns(tmp_path / "tiles", 2, 0, 3)
+    (data / "splits.json").unlink()
+    (data / "tiles1" / "02.png").write_bytes((data / "tiles1" / "02.png").read_bytes()[:60])
+    with (
+        pytest.warns(UserWarning, match="last weights"),
+        pytest.raises(ValueError, match=r"02\.png") as error,
+    ):
+        pretrain(data, None, tmp_path / "run", **TINY, steps=1, workers=1)
+    assert "Traceback" not in str(error.value)

@@ -1,0 +1,172 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from gemd_plugin.training import metatrain, pretrain
+from gemd_plugin.training.inputs import new_model
+from gemd_plugin.training.logs import Logs
+from gemd_plugin.training.recipe_files import list_recipes, load_recipe
+from tests.training_helpers import logged, write_patterns
+
+BENCHMARKS = ("meta-dataset-sdl", "meta-dataset-mdl", "mini-imagenet", "tiered-imagenet", "cub")
+METHODS = ("gemd-t", "gemd-m", "deepbdc", "deepbdc-stl")
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_patterns(tmp_path_factory.mktemp("data") / "ilsvrc_2012")
+
+
+def test_every_benchmark_has_a_recipe_for_every_method():
+    assert set(list_recipes()) == {
+        "omniglot-cpu",
+        *(f"{data}-{method}" for data in BENCHMARKS for method in METHODS),
+    }
+
+
+@pytest.mark.parametrize("name", list_recipes())
+def test_each_recipe_runs_a_few_steps_on_a_narrow_backbone(name, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(Logs, "plot", lambda *_, **__: None)
+    recipes = load_recipe(name)
+    short = {
+        "steps": 2,
+        "validations": 1,
+        "validation_episodes": 1,
+        "validation_shots": 1,
+        "validation_queries": 1,
+    }
+    short |= {"validation_head": "protonet", "progress": False}
+    narrow = {
+        "backbone": "resnet12",
+        "backbone_options": {"widths": [4, 4]},
+        "image_size": 8,
+        "batch_size": 2,
+    }
+    model = pretrain(data, name, tmp_path / "run", **short, **narrow)
+    generations = recipes.pretrain.generations
+    assert model.metadata["stage"] == (f"distill{generations}" if generations else "pretrain")
+    assert len(logged(tmp_path / "run", "loss")) == 2 * (1 + generations)
+    if name.endswith(("gemd-m", "deepbdc", "cpu")):
+        model = metatrain(data, name, tmp_path / "meta", checkpoint=tmp_path / "run", **short, queries=1)
+        assert model.metadata["stage"] == "metatrain"
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("meta-dataset-sdl-gemd-t", [512, 11, 11]),
+        ("mini-imagenet-deepbdc", [640, 10, 10]),
+        ("cub-gemd-m", [512, 14, 14]),
+    ],
+)
+def test_the_recipes_backbones_give_the_papers_maps(name, shape):
+    model = new_model(load_recipe(name).pretrain).to("meta")
+    size = model.preprocessing.size
+    assert list(model.backbone(torch.empty(2, 3, size, size, device="meta")).shape[1:]) == shape
+
+
+@pytest.mark.parametrize(
+    ("name", "stage", "numbers"),
+    [
+        (
+            "meta-dataset-sdl-gemd-t",
+            "distill",
+            {
+                "steps": 600_000,
+                "milestones": [350_000, 500_000],
+                "lr": 0.05,
+                "weight_decay": 1e-4,
+                "generations": 1,
+            },
+        ),
+        (
+            "meta-dataset-mdl-gemd-m",
+            "pretrain",
+            {"steps": 248_000, "lr": 0.35, "schedule": "cosine", "batch_weights": {"ilsvrc_2012": 7}},
+        ),
+        (
+            "cub-gemd-t",
+            "pretrain",
+            {"epochs": 400, "milestones": [300, 350], "image_size": 224, "weight_decay": 5e-4},
+        ),
+        (
+            "mini-imagenet-gemd-m",
+            "metatrain",
+            {"epochs": 100, "milestones": [40, 80], "lr": 1e-4, "queries": 16, "episodes_per_epoch": 600},
+        ),
+        (
+            "tiered-imagenet-deepbdc",
+            "pretrain",
+            {"epochs": 100, "milestones": [40, 70], "dropout": 0.6, "weight_decay": 1e-4},
+        ),
+        ("tiered-imagenet-deepbdc", "metatrain", {"lr": 5e-5, "milestones": [70], "temperature_lr": None}),
+        (
+            "mini-imagenet-deepbdc-stl",
+            "distill",
+            {"generations": 3, "teacher_mode": "train", "temperature_lr": 1e-3, "nesterov": True},
+        ),
+    ],
+)
+def test_the_recipes_hold_the_papers_numbers(name, stage, numbers):
+    recipe = getattr(load_recipe(name), stage)
+    assert {key: getattr(recipe, key) for key in numbers} == numbers
+
+
+def test_flags_win_over_sections_which_win_over_the_top_level(tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: cub-gemd-m\nlr: 1e-2\ndistill:\n  lr: 0.2\n")
+    (tmp_path / "mine.yaml").write_text("extends: base.yaml\nbatch-size: 8\nlr: 0.3\n", encoding="utf-16")
+    recipes = load_recipe(tmp_path / "mine.yaml", batch_size="4", steps=40)
+    assert [stage.lr for stage in (recipes.pretrain, recipes.distill, recipes.metatrain)] == [0.3, 0.2, 1e-3]
+    assert recipes.distill.batch_size == 4
+    assert (recipes.pretrain.epochs, recipes.pretrain.milestones) == (None, [30, 35])
+    assert load_recipe("omniglot-cpu", backbone="resnet18").pretrain.backbone_options == {}
+
+
+@pytest.mark.parametrize("name", ["omniglot-cpu", "mini-imagenet-deepbdc-stl"])
+def test_a_printed_recipe_reads_back(name, gemd, tmp_path):
+    (tmp_path / "copy.yaml").write_text(gemd("pretrain", "--recipe", name, "--seed", 3, "--print-recipe")[1])
+    copy, original = load_recipe(tmp_path / "copy.yaml"), load_recipe(name)
+    assert (copy.pretrain, copy.distill) == (
+        replace(original.pretrain, seed=3),
+        replace(original.distill, seed=3),
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("epochs: 1\nlearning_rate: 1", "mine.yaml: Unknown setting 'learning_rate'"),
+        ("epochs: 1\ndistill: {epoch: 1}", "Did you mean 'epochs'"),
+        ("epochs: 1\nepochs: 2", "epochs is set twice"),
+        ("epochs: 1\nsteps: 2", "either epochs or steps"),
+        ("epochs: 1.5", "epochs must be a whole number"),
+        ("epochs: 0", "at least 1"),
+        ("epochs: true", "epochs must be a whole number"),
+        ("epochs: 1\nlr: 0,1", "lr must be a number"),
+        ("epochs: 1\nlr:", "lr must be a number"),
+        ("epochs: 1\nlr: .nan", "lr must be a number"),
+        ("epochs: 1\nschedule: cos", "one of step, cosine, linear"),
+        ("epochs: 1\ndistill: 2", "indented lines"),
+        ("extends: mine.yaml", "extends itself"),
+        ("extends: omniglot", "Did you mean 'omniglot-cpu'"),
+        ("format_version: 2", "Upgrade"),
+        ("lr: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("", "must hold lines"),
+    ],
+)
+def test_a_bad_recipe_is_refused(text, message, gemd, tmp_path):
+    (tmp_path / "mine.yaml").write_text(text)
+    status, _, errors = gemd("pretrain", "--recipe", tmp_path / "mine.yaml", "--print-recipe")
+    assert status == 1
+    assert message in errors
+
+
+def test_reading_recipes_needs_no_torch():
+    code = (
+        "import sys; from gemd_plugin.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    )
+    words = ["metatrain", "--recipe", "cub-gemd-m", "--print-recipe"]
+    assert "lr: 0.001" in subprocess.check_output([sys.executable, "-c", code, *words], text=True)

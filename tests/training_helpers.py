@@ -1,0 +1,65 @@
+"""Tiny data and settings for the tests of training."""
+
+import csv
+import json
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+TINY = {
+    "backbone": "resnet12",
+    "backbone_options": {"widths": [4, 4, 8, 8]},
+    "image_size": 16,
+    "head": "gemd_t:dim=4,steps=20",
+    "batch_size": 6,
+    "augmentation": "affine",
+    "validations": 2,
+    "validation_episodes": 2,
+    "validation_shots": 2,
+    "validation_queries": 2,
+    "progress": False,
+    "device": "cpu",
+}
+
+
+def write_patterns(root, train=5, valid=5, count=21, seed=0):
+    """Class folders, each of one blocky pattern under noise, with a split file."""
+    generator, names = (
+        np.random.default_rng(seed),
+        [f"{root.name}{number}" for number in range(train + valid)],
+    )
+    for name in names:
+        (root / name).mkdir(parents=True)
+        pattern = generator.uniform(0, 255, (2, 2, 3)).repeat(8, 0).repeat(8, 1)
+        for index in range(count):
+            pixels = (pattern + generator.normal(0, 50, pattern.shape)).clip(0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(root / name / f"{index:02}.png")
+    (root / "splits.json").write_text(json.dumps({"train": names[:train], "valid": names[train:]}))
+    return root
+
+
+def flags(**settings):
+    """`TINY` and `settings` as command-line words."""
+    given = {name: value for name, value in (TINY | settings).items() if name != "progress"}
+    words = [
+        (f"--{name.replace('_', '-')}", value if isinstance(value, str) else json.dumps(value))
+        for name, value in given.items()
+    ]
+    return ["--quiet", *(word for pair in words for word in pair)]
+
+
+def same_weights(first, second):
+    first, second = load_file(first), load_file(second)
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def logged(run, column):
+    """(stage, step, value) of each row of the run's log that has `column`."""
+    with (run / "log.csv").open() as file:
+        return [
+            (row["stage"], int(row["step"]), float(row[column]))
+            for row in csv.DictReader(file)
+            if row[column]
+        ]
