@@ -9,8 +9,9 @@ from gemd_plugin.heads.descriptors import RootAndMean
 from gemd_plugin.heads.linear import LinearClassifier
 from gemd_plugin.heads.reduction import ReductionKind, make_reduction
 from gemd_plugin.maths.landing import landing_step, relative_gradient
+from gemd_plugin.maths.landing_blocks import descend_in_blocks, summed_products, times_transpose
 from gemd_plugin.maths.moments import gram
-from gemd_plugin.maths.span import Sgd, SoftmaxDescent
+from gemd_plugin.maths.span import Sgd, softmax_descent
 from gemd_plugin.maths.symmetric import from_triangle, to_triangle, triangle_side, triangle_size
 
 
@@ -20,7 +21,7 @@ def gemd_t(
     dim: int | None = 192,
     iterations: int | None = 5,
     rotation: str | None = "shared",
-    landing_steps: int | None = 6,
+    landing_steps: int | None = 8,
     steps: int = 600,
     lr: float = 0.01,
     momentum: float = 0.9,
@@ -59,55 +60,21 @@ class ParametricEmd(LinearClassifier):
 
     def solve(self, supports: Tensor, onehot: Tensor) -> State:
         side = triangle_side(supports.shape[2] + 1) - 1  # p(p+1)/2 + p is the next triangle less one
+        size, shared = triangle_size(side), self.rotation != "classwise"
         identity = torch.eye(side, dtype=supports.dtype, device=supports.device)
-        rotations = identity.expand(
-            len(supports), len(onehot) if self.rotation == "classwise" else 1, side, side
-        )
+        rotations = identity.expand(len(supports), 1 if shared else len(onehot), side, side)
         if self.landing_steps is None:
             return self._step_for_step(supports, onehot, rotations)
-        return self._in_span(supports, onehot, rotations, 0 if self.rotation is None else self.landing_steps)
-
-    def _in_span(self, supports: Tensor, onehot: Tensor, rotations: Tensor, blocks: int) -> State:
-        """The same SGD on coefficients of the support. U moves slowly, so it is held within blocks of steps.
-
-        Turning U turns the weights learned so far out of the span. That small part is kept in `turned`.
-        """
-        sgd, (ways, _) = self.sgd, onehot.shape
-        roots = supports[..., : triangle_size(rotations.shape[-1])]
-        descent = SoftmaxDescent(gram(supports) + self.has_bias, onehot, sgd)
-        turned = roots.new_zeros(len(roots), ways, roots.shape[2])
-        done = 0
-        for block in range(1, blocks + 1):
-            edge = round(
-                sgd.steps * (block / blocks) ** 2
-            )  # short blocks first, where the gradients are large
-            summary = torch.cat(descent.advance(edge), 1) @ roots
-            summary[:, :ways] += turned
-            weights, gradients = from_triangle(summary).split(ways, 1)
-            pull = self._summed(gradients, weights)
-            landed = landing_step(rotations, (pull - pull.mT) / 2, sgd.lr)
-            change = self._turn(weights, (landed - rotations) @ rotations.mT)
-            decay = max(0.0, 1 - sgd.lr * sgd.weight_decay / (1 - sgd.momentum)) ** (edge - done)
-            turned = decay * turned + to_triangle(change + change.mT) / 2
-            rotations, done = landed, edge
-            if block < blocks:
-                descent.offset = turned @ roots.mT
-        descent.advance(sgd.steps)
-        weight = descent.coefficients @ supports
-        weight[..., : roots.shape[2]] += turned
-        return self._state(weight, descent.coefficients.sum(2), rotations)
-
-    def _summed(self, first: Tensor, second: Tensor) -> Tensor:
-        """A_k' B_k for [E, ways, p, p], summed over the classes that share a U."""
-        if self.rotation == "classwise":
-            return first.mT @ second
-        return (first.flatten(1, 2).mT @ second.flatten(1, 2))[:, None]
-
-    def _turn(self, matrices: Tensor, rotations: Tensor) -> Tensor:
-        """A_k U', as one product where U is shared."""
-        if self.rotation == "classwise":
-            return matrices @ rotations.mT
-        return (matrices.flatten(1, 2) @ rotations[:, 0].mT).view_as(matrices)
+        kernel = gram(supports) + self.has_bias
+        if self.rotation is None:
+            coefficients = softmax_descent(kernel, onehot, self.sgd)[0][-1]
+            return self._state(coefficients @ supports, coefficients.sum(2), rotations)
+        coefficients, outside, rotations = descend_in_blocks(
+            kernel, supports[..., :size], onehot, self.sgd, self.landing_steps, shared
+        )
+        weight = coefficients @ supports
+        weight[..., :size] += outside
+        return self._state(weight, coefficients.sum(2), rotations)
 
     def _step_for_step(self, supports: Tensor, onehot: Tensor, rotations: Tensor) -> State:
         """The paper's iteration. `matrices` holds each W_k transposed, so that (U W_k)' is one product."""
@@ -122,7 +89,7 @@ class ParametricEmd(LinearClassifier):
         direction = torch.zeros_like(rotations)
 
         def folded() -> Tensor:
-            product = self._turn(matrices, rotations)
+            product = times_transpose(matrices, rotations)
             return torch.cat([to_triangle(product + product.mT) / 2, vectors], 2)
 
         for _ in range(sgd.steps):
@@ -130,13 +97,13 @@ class ParametricEmd(LinearClassifier):
             pulled = residual @ supports
             for_folded = from_triangle(pulled[..., :size])
             gradients = (
-                self._turn(for_folded, rotations.mT),
+                times_transpose(for_folded, rotations.mT),
                 pulled[..., size:],
                 residual.sum(2, keepdim=True) * self.has_bias,
             )
             if self.rotation is not None:
                 direction = sgd.momentum * direction + relative_gradient(
-                    rotations, self._summed(for_folded, matrices)
+                    rotations, summed_products(for_folded, matrices, self.rotation != "classwise")
                 )
                 rotations = landing_step(rotations, direction, sgd.lr)
             for value, velocity, gradient in zip(

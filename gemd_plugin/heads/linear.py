@@ -63,9 +63,8 @@ class UnitNormClassifier(LinearClassifier):
     def solve(self, supports: Tensor, onehot: Tensor) -> State:
         supports = self._normalised(supports)
         if self.kind == "softmax":
-            descent = span.SoftmaxDescent(gram(supports) + 1, onehot, self.sgd)
-            descent.advance(self.sgd.steps)
-            return {"weight": descent.coefficients @ supports, "bias": descent.coefficients.sum(2)}
+            coefficients = span.softmax_descent(gram(supports) + 1, onehot, self.sgd)[0][-1]
+            return {"weight": coefficients @ supports, "bias": coefficients.sum(2)}
         centre = supports.mean(1, keepdim=True)
         centred = supports.sub_(centre)
         loss = span.CrossEntropy if self.kind == "logistic" else span.SquaredHinge

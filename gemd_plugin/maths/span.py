@@ -6,6 +6,7 @@ coefficients A [E, ways, N] and the Gram matrices FF' [E, N, N] of E episodes at
 """
 
 from dataclasses import dataclass
+from itertools import cycle, repeat
 
 import torch
 from torch import Tensor
@@ -29,35 +30,27 @@ class Sgd:
         check_number("weight_decay", self.weight_decay, zero=True)
 
 
-class SoftmaxDescent:
-    """SGD on the mean cross-entropy of the logits A gram + offset, which can be paused between steps."""
+def softmax_descent(
+    gram: Tensor, onehot: Tensor, sgd: Sgd, offsets: Tensor | None = None, *, record: bool = False
+) -> tuple[Tensor, Tensor]:
+    """SGD from A = 0 on the mean cross-entropy of the logits A gram + offsets[step].
 
-    def __init__(self, gram: Tensor, onehot: Tensor, sgd: Sgd) -> None:
-        self.gram, self.onehot, self.sgd = gram, onehot, sgd
-        self.coefficients = gram.new_zeros(len(gram), *onehot.shape)
-        self.offset = torch.zeros_like(self.coefficients)
-        self._velocity = torch.zeros_like(self.coefficients)  # times N
-        self._step = 0
-
-    def advance(self, until: int) -> tuple[Tensor, Tensor]:
-        """Run up to step `until`.
-
-        Returns these steps' mean coefficients, and the sum of their logit gradients, each weighted by how far
-        momentum will still carry it.
-        """
-        sgd, count, first = self.sgd, self.onehot.shape[-1], self._step
-        coefficients, velocity = self.coefficients, self._velocity
-        coefficient_sum, gradient_sum = torch.zeros_like(coefficients), torch.zeros_like(coefficients)
-        for step in range(first, until):
-            residual = torch.baddbmm(self.offset, coefficients, self.gram).softmax(1).sub_(self.onehot)
-            coefficient_sum.add_(coefficients)
-            gradient_sum.add_(residual, alpha=(1 - sgd.momentum ** (sgd.steps - step)) / (1 - sgd.momentum))
-            velocity = residual.add_(velocity, alpha=sgd.momentum).add_(
-                coefficients, alpha=sgd.weight_decay * count
-            )
-            coefficients.add_(velocity, alpha=-sgd.lr / count)
-        self._velocity, self._step = velocity, until
-        return coefficient_sum / max(until - first, 1), gradient_sum / count
+    Returns A before each step and after the last, [steps + 1, E, ways, N], and each step's probabilities less
+    `onehot`, [steps, E, ways, N]. Without `record`, each holds its last entry only.
+    """
+    count, shape = onehot.shape[1], (len(gram), *onehot.shape)
+    path = gram.new_zeros(sgd.steps + 1 if record else 1, *shape)
+    residuals = gram.new_empty(sgd.steps if record else 1, *shape)
+    points, slots = cycle(path.unbind()), cycle(residuals.unbind())
+    point, velocity = next(points), gram.new_zeros(shape)  # the velocity times N
+    for offset in repeat(None, sgd.steps) if offsets is None else offsets.unbind():
+        logits = torch.bmm(point, gram) if offset is None else torch.baddbmm(offset, point, gram)
+        residual = torch.sub(logits.softmax(1), onehot, out=next(slots))
+        torch.add(residual, velocity, alpha=sgd.momentum, out=velocity).add_(
+            point, alpha=sgd.weight_decay * count
+        )
+        point = torch.add(point, velocity, alpha=-sgd.lr / count, out=next(points))
+    return path, residuals
 
 
 def _total(values: Tensor) -> Tensor:

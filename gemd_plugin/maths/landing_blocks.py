@@ -1,0 +1,133 @@
+"""Learning GEMD-T's orthogonal matrix in a few blocks of steps, beside SGD in the span of the support.
+
+With M_k = U W_k, a landing step turns U, and with it M_k and its velocity, by -lr sum_k skew(G_k M_k'), where G_k
+is M_k's gradient. These turns are small. So the descent first runs without them; its steps are grouped into
+blocks of equal progress; each block gives one turn from its summed gradients and mean weights; and the descent
+runs again with what the turns add to the support's logits.
+
+Arrays over time have the steps first, as `softmax_descent` records them.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemd_plugin.maths.roots import nonzero
+from gemd_plugin.maths.span import Sgd, softmax_descent
+from gemd_plugin.maths.symmetric import from_triangle, to_triangle, triangle_side
+
+MAX_RECORD = 2**28
+"""Steps x ways x support size. Up to three arrays of this size are held: 3 GB."""
+
+_PROGRESS_POWER = 0.6  # between blocks of equal length (0) and blocks of equal summed gradient (1)
+
+
+class Blocks(NamedTuple):
+    """Per block, as coefficients of the support [blocks, E, ways, N]; and `ramps` [E, steps + 1, blocks]."""
+
+    gradient: Tensor  # summed, each step weighted by how far momentum will still carry it
+    weights: Tensor  # those that the gradients met
+    turned: Tensor  # those that the turn acts on: later ones, since U has momentum too, and velocity included
+    ramps: Tensor  # how much of the block's turn has reached the logits before each step
+
+
+def summed_products(first: Tensor, second: Tensor, shared: bool) -> Tensor:
+    """A_k' B_k for [E, ways, p, p], summed over the classes if they share one U."""
+    return (first.flatten(1, 2).mT @ second.flatten(1, 2))[:, None] if shared else first.mT @ second
+
+
+def times_transpose(matrices: Tensor, rotations: Tensor) -> Tensor:
+    """A_k U' for [E, ways, p, p] and U [E, 1 or ways, p, p]."""
+    if rotations.shape[1] > 1:
+        return matrices @ rotations.mT
+    return (matrices.flatten(1, 2) @ rotations[:, 0].mT).view_as(matrices)
+
+
+def descend_in_blocks(
+    gram: Tensor, roots: Tensor, onehot: Tensor, sgd: Sgd, count: int, shared: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Fit E episodes whose support has covariance roots [E, N, p(p+1)/2].
+
+    Returns the coefficients [E, ways, N], the part of the weights outside their span [E, ways, p(p+1)/2], and U.
+    """
+    episodes, ways, side = len(gram), len(onehot), triangle_side(roots.shape[2])
+    if sgd.steps * max(onehot.numel(), sgd.steps) > MAX_RECORD:
+        raise ValueError(
+            f"{ways} classes with {onehot.shape[1]} support images and {sgd.steps} steps are too many to learn U from. Set rotation=None, "
+            "which changes the logits very little, or use fewer images."
+        )
+    identity = torch.eye(side, dtype=gram.dtype, device=gram.device)
+    rotations = identity.expand(episodes, 1 if shared else ways, side, side)
+    outside = gram.new_zeros(episodes, ways, side, side)  # M_k', less its part in the span
+    effects = gram.new_zeros(episodes, count, onehot.numel())  # of each block's turn on the support's logits
+    ramps = gram.new_zeros(episodes, sgd.steps + 1, count)
+
+    def offsets() -> Tensor:
+        return (ramps[:, :-1] @ effects).unflatten(2, onehot.shape).transpose(0, 1)
+
+    path, residuals = softmax_descent(gram, onehot, sgd, record=True)
+    shares = _shares(residuals, count)
+    blocks = _summarise(gram, path, residuals, shares, sgd)
+    for block in range(count):
+        if (
+            block and block == count // 2
+        ):  # the later blocks follow the descent as the earlier turns have changed it
+            del path, residuals
+            path, residuals = softmax_descent(gram, onehot, sgd, offsets(), record=True)
+            blocks = _summarise(gram, path, residuals, shares, sgd)
+        coefficients = torch.cat([blocks.gradient[block], blocks.weights[block], blocks.turned[block]], 1)
+        gradient, weights, turned = from_triangle(coefficients @ roots).split(ways, 1)
+        pull = summed_products(gradient, weights.add_(outside), shared)
+        skew = (pull.mT - pull).mul_(sgd.lr / 2).nan_to_num_(0, 0, 0)
+        skew /= torch.linalg.matrix_norm(skew, keepdim=True).clamp_min(1)  # as landing bounds its step
+        turn = skew + skew @ skew / 2  # many small landing steps compose to exp(skew)
+        rotations = rotations + turn @ rotations
+        change = times_transpose(turned.add_(outside), turn)
+        ramps[..., block] = blocks.ramps[..., block]
+        outside.addcmul_(change, ramps[:, -1, block, None, None, None])
+        effects[:, block] = (to_triangle(change + change.mT) @ roots.mT).flatten(1) / 2
+    del path, residuals
+    coefficients = softmax_descent(gram, onehot, sgd, offsets())[0][-1]
+    return coefficients, to_triangle(outside + outside.mT) / 2, rotations
+
+
+def _shares(residuals: Tensor, count: int) -> Tensor:
+    """[E, blocks, steps]: the share of each step that falls in each block."""
+    progress = residuals.flatten(2).norm(dim=2).T.pow(_PROGRESS_POWER).add_(1e-12).double()[:, None]
+    progress *= count / progress.sum(2, keepdim=True)
+    ends = progress.cumsum(2) - torch.arange(count, device=progress.device)[:, None]
+    return ((ends.clamp(0, 1) - (ends - progress).clamp(0, 1)) / progress).to(residuals.dtype)
+
+
+@lru_cache(maxsize=2)
+def _carry(sgd: Sgd, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """[steps, steps]: how much of the row's gradient is in the column's velocity."""
+    steps = torch.arange(sgd.steps, dtype=dtype, device=device)
+    carry = (sgd.momentum ** (steps - steps[:, None]).clamp_min(0)).triu()
+    return carry * (carry > 1e-7)  # subnormal numbers are slow
+
+
+def _summarise(gram: Tensor, path: Tensor, residuals: Tensor, shares: Tensor, sgd: Sgd) -> Blocks:
+    carry = _carry(sgd, gram.dtype, gram.device)
+    shape, pending = path.shape[2:], 1 / (1 - sgd.momentum)
+    path, residuals = path.flatten(2).transpose(0, 1), residuals.flatten(2).transpose(0, 1)
+    before, after = path[:, :-1], path[:, 1:]
+
+    felt = shares * residuals.norm(dim=2)[:, None]
+    felt /= nonzero(felt.sum(2, keepdim=True))
+    acting = felt @ carry
+    acting /= nonzero(acting.sum(2, keepdim=True))
+    gradient = (shares * carry.sum(1) / shape[1]) @ residuals
+    turned = torch.lerp(acting @ before, acting @ after, pending)
+
+    # A turn of the weights shows in the logits at once, a turn of their velocity as momentum plays out.
+    sizes = (turned.unflatten(2, shape).flatten(1, 2) @ gram).view_as(turned) @ path.mT
+    whole, at_once = acting * torch.lerp(sizes[..., :-1], sizes[..., 1:], pending), acting * sizes[..., 1:]
+    arrived = (whole.cumsum(2) - (whole - at_once) @ carry) / nonzero(whole.sum(2, keepdim=True))
+    decayed = arrived * (-sgd.lr * sgd.weight_decay * pending * arrived.abs().cumsum(2)).exp()
+    ramps = torch.nn.functional.pad(decayed.clamp(-2, 2), (1, 0)).mT
+    return Blocks(
+        *(part.unflatten(2, shape).transpose(0, 1) for part in (gradient, felt @ before, turned)), ramps
+    )
