@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gemd_plugin.baselines.deepemd_nodes import Crops, Pyramid
@@ -14,10 +13,10 @@ from gemd_plugin.heads.prototypes import Gradients, Metric, PrototypeClassifier,
 from gemd_plugin.heads.reduction import ReductionKind, make_reduction
 from gemd_plugin.maths import transport
 from gemd_plugin.maths.chunks import in_chunks
-from gemd_plugin.maths.moments import unit_norm
+from gemd_plugin.maths.moments import one_hot, unit_norm
 
-# solver: (function, regularisation, iterations), as tuned in the GEMD paper
-_ITERATIVE = {"sinkhorn": (transport.sinkhorn, 0.03, 50), "ipot": (transport.ipot, 0.1, 40)}
+# solver: (regularisation, steps), as tuned in the GEMD paper
+_TUNED = {"sinkhorn": (0.03, 50), "ipot": (0.1, 40), "exact": (0.0, 0)}
 _WEIGHT_FLOOR = 1e-3 + 1e-5
 
 
@@ -31,6 +30,7 @@ def deepemd(
     grids: Sequence[int] = (2, 3),
     patches: int = 9,
     refine_steps: int = 100,
+    warm_steps: int | None = 10,
     lr: float = 100.0,
     batch_size: int = 4,
     scale: float = 12.5,
@@ -43,13 +43,14 @@ def deepemd(
     variant: the nodes are "fcn" (the map's positions), "pyramid" (those and pooled `grids`), "grid" (image
         crops around the cells of `grids`) or "sampling" (`patches` random crops).
     refine_steps: epochs of the structured layer, used above one shot; 0 keeps the plain prototypes.
+    warm_steps: Sinkhorn's steps there after the first epoch, from each pair's last solution. None starts afresh.
     """
     check_choice("variant", variant, ("fcn", "pyramid", "grid", "sampling"))
     layer = StructuredLayer(refine_steps, batch_size, lr, dampening=0.9, at_one_shot=False)
     return Head(
         in_channels,
         Pyramid(grids) if variant == "pyramid" else LocalFeatures(),
-        PrototypeClassifier(EarthMover(solver, regularisation, solver_steps, scale), layer),
+        PrototypeClassifier(EarthMover(solver, regularisation, solver_steps, warm_steps, scale), layer),
         reduction=make_reduction(in_channels, dim, reduction),
         views=Crops(variant, grids, patches) if variant in ("grid", "sampling") else None,
     )
@@ -72,9 +73,16 @@ class EarthMover(Metric):
     Gradients reach costs and weights: through the iterations, or for "exact" from the flow and the duals.
     """
 
-    def __init__(self, solver: str, regularisation: float | None, steps: int | None, scale: float) -> None:
+    def __init__(
+        self,
+        solver: str,
+        regularisation: float | None,
+        steps: int | None,
+        warm_steps: int | None,
+        scale: float,
+    ) -> None:
         super().__init__()
-        check_choice("solver", solver, (*_ITERATIVE, "exact"))
+        check_choice("solver", solver, _TUNED)
         check_number("scale", scale)
         if regularisation is not None:
             check_number("regularisation", regularisation)
@@ -84,53 +92,85 @@ class EarthMover(Metric):
                 )
         if steps is not None:
             check_integer("solver_steps", steps)
-        self.solver, self.regularisation, self.steps, self.scale = solver, regularisation, steps, scale
+        if warm_steps is not None:
+            check_integer("warm_steps", warm_steps)
+        self.solver, self.scale, self.warm_steps = solver, scale, warm_steps
+        self.regularisation, self.steps = regularisation or _TUNED[solver][0], steps or _TUNED[solver][1]
 
     def forward(self, prototypes: State, query: Tensor) -> Tensor:
-        return self._logits(prototypes["prototypes"], query, through_flow=True)
+        nodes = prototypes["prototypes"].to(query)
+        units = directions(nodes)
+
+        def match(chunk: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
+            cosines = _cosines(directions(chunk), units)
+            sources, targets = sources.flatten(0, 1), targets.flatten(0, 1)
+            if self.solver != "exact":
+                return (self._plan(cosines, sources, targets) * cosines).sum((1, 2)).view(len(chunk), -1)
+            plan, row_duals, column_duals = transport.network_simplex(1 - cosines, sources, targets)
+            dual_cost = (row_duals * sources).sum(1) + (column_duals * targets).sum(1)
+            return ((plan * cosines).sum((1, 2)) - (dual_cost - dual_cost.detach())).view(len(chunk), -1)
+
+        cost = 2 * nodes.shape[0] * nodes.shape[1] * query.shape[1]
+        return self.scale * in_chunks(match, query, *_weights(query, nodes), cost=cost)
 
     def gradients(self, support: Tensor, targets: Tensor, ways: int) -> Gradients:
-        """The structured layer holds each flow constant, as in the paper's evaluation."""
+        """The structured layer holds each flow constant, as in the paper's evaluation.
 
+        It meets every pair once an epoch, so Sinkhorn can go on from that pair's last scaling.
+        """
+        units, onehot = directions(support), one_hot(targets, ways, support).T
+        scalings = support.new_ones(len(support), ways, support.shape[1])
+        solved = 0
+
+        @torch.no_grad()
         def of_batch(trainable: State, batch: Tensor) -> Sequence[Tensor]:
-            nodes = trainable["prototypes"]
-            logits = self._logits(nodes, support[batch], through_flow=False)
-            return torch.autograd.grad(F.cross_entropy(logits, targets[batch]), nodes)
+            nonlocal solved
+            nodes, images = trainable["prototypes"], units[batch]
+            centred = nodes - nodes.mean(2, keepdim=True)
+            lengths = torch.linalg.vector_norm(centred, dim=2, keepdim=True).clamp_min_(1e-8)
+            prototypes = centred.div_(lengths)
+            cosines = _cosines(images, prototypes)
+            sources, targets = (side.flatten(0, 1) for side in _weights(support[batch], nodes))
+            if self.solver == "sinkhorn" and self.warm_steps is not None:
+                warm, steps = scalings[batch], self.steps if solved < len(support) else self.warm_steps
+                plan = transport.sinkhorn(
+                    1 - cosines, sources, targets, self.regularisation, steps, warm.flatten(0, 1)
+                )
+                scalings[batch], solved = warm, solved + len(batch)
+            else:
+                plan = self._plan(cosines, sources, targets)
+            matched = cosines.mul_(plan).sum(1).unflatten(0, (-1, ways))  # [batch, ways, m]
+            residuals = ((self.scale * matched.sum(2)).softmax(1) - onehot[batch]) * (self.scale / len(batch))
+            # A cosine's gradient for a node: the other direction less its part along the node's own, over its length.
+            slopes = residuals[:, :, None] / lengths[:, :, 0]
+            pulls = (
+                (plan.unflatten(0, (-1, ways)) * slopes[:, :, None]).transpose(1, 2).flatten(2).flatten(0, 1)
+            )
+            along = prototypes.mul_(-(matched * slopes).sum(0)[:, :, None])
+            return [along.flatten(0, 1).addmm(pulls.T, images.flatten(0, 1)).view_as(nodes)]
 
         return of_batch
 
     def flow(self, first: Tensor, second: Tensor) -> Tensor:
         """The optimal flow [n, m] between two images' nodes [n, C] and [m, C]."""
-        weights = cross_reference(first[None], second[None])[0], cross_reference(second[None], first[None])[0]
-        return self._plan(1 - directions(first[None]) @ directions(second[None]).mT, *weights)[0]
+        source, target = _weights(first[None], second[None])
+        return self._plan(_cosines(directions(first[None]), directions(second[None])), source[0], target[0])[
+            0
+        ]
 
-    def _plan(self, cost: Tensor, source: Tensor, target: Tensor) -> Tensor:
+    def _plan(self, cosines: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
         if self.solver == "exact":
-            return transport.network_simplex(cost, source, target)[0]
-        solve, regularisation, steps = _ITERATIVE[self.solver]
-        return solve(cost, source, target, self.regularisation or regularisation, self.steps or steps)
+            return transport.network_simplex(1 - cosines, sources, targets)[0]
+        solve = transport.sinkhorn if self.solver == "sinkhorn" else transport.ipot
+        return solve(1 - cosines, sources, targets, self.regularisation, self.steps)
 
-    def _logits(self, prototypes: Tensor, query: Tensor, *, through_flow: bool) -> Tensor:
-        prototypes = prototypes.to(query)
-        ways, nodes, _ = prototypes.shape
-        columns = directions(prototypes).flatten(0, 1).T
 
-        def match(chunk: Tensor, source: Tensor, target: Tensor) -> Tensor:
-            cosines = (directions(chunk) @ columns).unflatten(2, (ways, nodes)).transpose(1, 2).flatten(0, 1)
-            source, target = source.flatten(0, 1), target.flatten(0, 1)
-            if not through_flow:
-                with torch.no_grad():
-                    plan = self._plan(1 - cosines, source, target)
-                return (plan * cosines).sum((1, 2)).view(-1, ways)
-            if self.solver != "exact":
-                return (self._plan(1 - cosines, source, target) * cosines).sum((1, 2)).view(-1, ways)
-            plan, row_duals, column_duals = transport.network_simplex(1 - cosines, source, target)
-            dual_cost = (row_duals * source).sum(1) + (column_duals * target).sum(1)
-            return ((plan * cosines).sum((1, 2)) - (dual_cost - dual_cost.detach())).view(-1, ways)
+def _weights(images: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
+    """Each pair's node weights on the image's side [Q, ways, n] and on the prototype's [Q, ways, m]."""
+    return cross_reference(images, prototypes), cross_reference(prototypes, images).transpose(0, 1)
 
-        with torch.set_grad_enabled(through_flow and torch.is_grad_enabled()):
-            sources, targets = (
-                cross_reference(query, prototypes),
-                cross_reference(prototypes, query).transpose(0, 1),
-            )
-        return self.scale * in_chunks(match, query, sources, targets, cost=2 * ways * nodes * query.shape[1])
+
+def _cosines(images: Tensor, prototypes: Tensor) -> Tensor:
+    """[Q * ways, n, m], for directions [Q, n, C] and [ways, m, C], by one product."""
+    products = images @ prototypes.flatten(0, 1).T
+    return products.unflatten(2, prototypes.shape[:2]).transpose(1, 2).contiguous().flatten(0, 1)

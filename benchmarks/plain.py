@@ -141,11 +141,14 @@ def deepbdc_stl(support, targets, query):
     return logistic(bdc(support), targets, bdc(query), 2.0)
 
 
-def emd_problem(first, second):
-    """For two images' nodes [n, C]: the cosines and both weights."""
-    a, b = ((x @ y.mean(0)).relu() + 1e-3 + 1e-5 for x, y in ((first, second), (second, first)))
-    first, second = (F.normalize(x - x.mean(1, keepdim=True)) for x in (first, second))
-    return first @ second.T, a / a.sum(), b / b.sum()
+def emd_problems(query, prototypes):
+    """For nodes [Q, n, C] and [K, m, C]: each pair's cosines and both its weights, query by query."""
+    units = F.normalize(prototypes - prototypes.mean(2, keepdim=True), dim=2)
+    for nodes in query:
+        a = (prototypes.mean(1) @ nodes.T).relu() + 1e-3 + 1e-5
+        b = (prototypes @ nodes.mean(0)).relu() + 1e-3 + 1e-5
+        cosines = F.normalize(nodes - nodes.mean(1, keepdim=True)) @ units.mT
+        yield from zip(cosines, F.normalize(a, p=1).detach(), F.normalize(b, p=1).detach(), strict=True)
 
 
 def sinkhorn(cost, a, b):
@@ -158,11 +161,7 @@ def sinkhorn(cost, a, b):
 
 def emd_logits(prototypes, query, solve=sinkhorn):
     """One pair at a time, for nodes [K, n, C] and [Q, n, C]. The flows are constants."""
-    logits = []
-    for nodes in query:
-        for prototype in prototypes:
-            cosines, a, b = emd_problem(nodes, prototype)
-            logits.append(12.5 * (solve(1 - cosines.detach(), a.detach(), b.detach()) * cosines).sum())
+    logits = [12.5 * (solve(1 - s.detach(), a, b) * s).sum() for s, a, b in emd_problems(query, prototypes)]
     return torch.stack(logits).view(len(query), -1)
 
 

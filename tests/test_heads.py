@@ -136,10 +136,16 @@ def test_gemd_m_shortlist_keeps_listed_distances_and_the_winner():
 
 def test_deepemd_structured_layer_equals_plain_sgd():
     support, targets, query = episode()
-    head = gp.create_head("deepemd", 10, refine_steps=3, lr=100.0)
+    head = gp.create_head("deepemd", 10, refine_steps=3, warm_steps=None)
     batches = list(head.classifier.layer.batches(head.describe(support)))
     assert [len(batch) for batch in batches] == [4, 4, 1] * 3
     assert_close(head.fit_(support, targets)(query), plain.deepemd(support, targets, query, batches=batches))
+
+
+def test_deepemd_warm_start_stays_near_the_cold_one():
+    run = partial(ours, "deepemd", *episode(scale=10), refine_steps=10)
+    cold = run(warm_steps=None)
+    assert (run() - cold).abs().max() < 0.1 * (run(refine_steps=0) - cold).abs().max()
 
 
 @pytest.mark.parametrize("c", [0.05, 1.0, 30.0, 1000.0])

@@ -105,18 +105,20 @@ class Embedder:
                 batch = list(pool.map(lambda image: self.preprocessing(self.images.load(image)), ids))
         return self.store.backbone.prepared(torch.stack(batch))
 
-    def maps(self, ids: Sequence[ImageId], head: Head) -> dict[Stage, Tensor]:
-        """The maps [N, C, H, W] of the stages that `head` reads."""
-        key = partial(digest, self._prefix, repr(head.views))
+    def maps(
+        self, ids: Sequence[ImageId], stages: Sequence[Stage], views: nn.Module | None = None
+    ) -> dict[Stage, Tensor]:
+        """The maps [N, C, H, W] of `stages`."""
+        key = partial(digest, self._prefix, repr(views))
         rows = {
-            image: {stage: self.store.get(key(stage, self.content_key(image))) for stage in head.stages}
+            image: {stage: self.store.get(key(stage, self.content_key(image))) for stage in stages}
             for image in ids
         }
-        missing = [image for image, stages in rows.items() if any(maps is None for maps in stages.values())]
-        size = self.batch_size if head.views is None else max(1, self.batch_size // 8)
+        missing = [image for image, row in rows.items() if any(maps is None for maps in row.values())]
+        size = self.batch_size if views is None else max(1, self.batch_size // 8)
         for first in range(0, len(missing), size):
             batch = missing[first : first + size]
-            for stage, maps in run_backbone(self.store.backbone, self.pixels(batch), head.views).items():
+            for stage, maps in run_backbone(self.store.backbone, self.pixels(batch), views).items():
                 if stage not in self._kept:
                     continue
                 maps = maps.to("cpu", torch.promote_types(maps.dtype, torch.float32)).permute(0, 2, 3, 1)
@@ -128,7 +130,7 @@ class Embedder:
             stage: torch.stack([found[image][stage] for image in ids])
             .to(self.store.device)
             .permute(0, 3, 1, 2)
-            for stage in head.stages
+            for stage in stages
         }
 
 
@@ -146,7 +148,9 @@ class Describer:
         size = 2 * self.embedder.batch_size
         for first in range(0, len(missing), size):
             batch = missing[first : first + size]
-            described = self.head.describe(maps_for(self.head, self.embedder.maps(batch, self.head)))
+            described = self.head.describe(
+                maps_for(self.head, self.embedder.maps(batch, self.head.stages, self.head.views))
+            )
             for image, row in zip(batch, described, strict=True):
                 known[image] = row
                 _remember(self._memory, image, row)

@@ -95,10 +95,13 @@ class StructuredLayer:
             gradients = gradients_of(state, batch)
             with torch.no_grad():
                 for (name, value), gradient in zip(state.items(), gradients, strict=True):
-                    gradient = gradient.add(value, alpha=self.weight_decay)
+                    if self.weight_decay:
+                        gradient = gradient.add(value, alpha=self.weight_decay)
                     if name in velocities:
                         velocities[name].mul_(self.momentum).add_(gradient, alpha=1 - self.dampening)
-                    value.sub_(velocities.setdefault(name, gradient), alpha=self.lr)
+                    else:
+                        velocities[name] = gradient.clone()
+                    value.sub_(velocities[name], alpha=self.lr)
         return {name: value.detach() for name, value in state.items()}
 
 

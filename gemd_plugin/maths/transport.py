@@ -1,50 +1,59 @@
-"""Discrete optimal transport, batched: costs [B, n, m], and weights [B, n] and [B, m] of equal totals."""
+"""Discrete optimal transport, batched: costs [B, n, m] from 0 to 2, and weights [B, n] and [B, m] of equal totals."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 MIN_REGULARISATION = 0.003
-"""Below this, exp(-cost / regularisation) underflows float64 for costs up to 2."""
+"""Below this, exp(-cost / regularisation) underflows float64."""
 
 _FLOAT32_REGULARISATION = 0.025
 
 
-def sinkhorn(cost: Tensor, source: Tensor, target: Tensor, regularisation: float, iterations: int) -> Tensor:
-    """The entropic plan diag(u) K diag(v), K = exp(-cost / regularisation): from u = 1, v = b/K'u, u = a/Kv."""
+def _kernel(cost: Tensor, regularisation: float, *, precise: bool) -> Tensor:
+    """exp(-cost / regularisation), times a constant that the scalings absorb and that centres its range on 1."""
+    if precise or regularisation < _FLOAT32_REGULARISATION:
+        cost = cost.double()
+    return torch.rsub(cost, 1 / regularisation, alpha=1 / regularisation).exp_()
+
+
+def sinkhorn(
+    cost: Tensor,
+    source: Tensor,
+    target: Tensor,
+    regularisation: float,
+    iterations: int,
+    warm: Tensor | None = None,
+) -> Tensor:
+    """The entropic plan diag(u) K diag(v), K = exp(-cost / regularisation): from u = 1, v = b/K'u, u = a/Kv.
+
+    `warm` [B, n] gives another first u, and receives the last.
+    """
     # The backward pass squares the scalings, which overflows float32 at any usual regularisation.
-    if (regularisation < _FLOAT32_REGULARISATION or cost.requires_grad) and cost.dtype != torch.float64:
-        return sinkhorn(cost.double(), source.double(), target.double(), regularisation, iterations).to(
-            cost.dtype
-        )
-    # v absorbs a shift of each column, which keeps the kernel's entries away from underflow.
-    kernel = (cost.detach().amin(-2, keepdim=True) - cost).div_(regularisation).exp_()
-    transposed = kernel.mT.contiguous()  # row vector times matrix is the fast product
-    source, target = source[:, None], target[:, None]
-    rows, columns = torch.ones_like(source), target
+    kernel = _kernel(cost, regularisation, precise=cost.requires_grad or source.requires_grad)
+    transposed, source, target = kernel.mT, source[:, None].to(kernel), target[:, None].to(kernel)
+    rows, columns = torch.ones_like(source) if warm is None else warm[:, None].to(kernel), target
     for _ in range(iterations):
         columns = target / torch.bmm(rows, kernel)
         rows = source / torch.bmm(columns, transposed)
-    return rows.mT * kernel * columns
+    if warm is not None:
+        warm.copy_((rows / rows.amax(2, keepdim=True))[:, 0])
+    return (rows.mT * kernel * columns).to(cost.dtype)
 
 
 def ipot(cost: Tensor, source: Tensor, target: Tensor, regularisation: float, iterations: int) -> Tensor:
     """The inexact proximal point plan: Q = P * exp(-cost / beta), u = a/Qv, v = b/Q'u, P = diag(u) Q diag(v)."""
-    if regularisation < _FLOAT32_REGULARISATION and cost.dtype != torch.float64:
-        return ipot(cost.double(), source.double(), target.double(), regularisation, iterations).to(
-            cost.dtype
-        )
-    kernel = (cost.detach().amin(-1, keepdim=True) - cost).div_(regularisation).exp_()
-    source, target = source[:, None], target[:, None]
-    plan, columns = torch.ones_like(cost), torch.ones_like(target)
+    kernel = _kernel(cost, regularisation, precise=regularisation < 0.1)
+    source, target = source[:, None].to(kernel), target[:, None].to(kernel)
+    plan, columns = torch.ones_like(kernel), torch.ones_like(target)
     # Entries off the optimal plan shrink geometrically, and subnormal numbers are very slow on a CPU.
-    floor = torch.finfo(cost.dtype).tiny ** 0.6
+    floor = torch.finfo(kernel.dtype).tiny ** 0.6
     for _ in range(iterations):
         proximal = plan * kernel
         rows = source / torch.bmm(columns, proximal.mT)
         columns = target / torch.bmm(rows, proximal)
         plan = (rows.mT * proximal * columns).clamp_min(floor)
-    return plan
+    return plan.to(cost.dtype)
 
 
 def network_simplex(cost: Tensor, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:

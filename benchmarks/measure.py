@@ -1,0 +1,96 @@
+"""Timing, peak memory and real feature maps, for the benchmarks."""
+
+import contextlib
+import ctypes
+import gc
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import gemd_plugin as gp
+from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
+from gemd_plugin.evaluation.disk_cache import DiskCache
+from gemd_plugin.evaluation.features import Embedder, MapStore
+from gemd_plugin.models.backbones import DEFAULT_BACKBONE
+
+
+@dataclass
+class Measured:
+    value: object
+    seconds: float
+    megabytes: float  # the peak, above what was in use before
+
+
+def resident_megabytes(field):
+    """VmRSS or VmHWM of this process. NaN off Linux."""
+    try:
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    except OSError:
+        return float("nan")
+
+
+def _reset_peak(device):
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        return torch.cuda.memory_allocated(device) / 2**20
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    return resident_megabytes("VmRSS")
+
+
+def _clock(device):
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def measure(work, device, budget=1.5):
+    """Call `work` until `budget` seconds are spent (at most 50 times), and keep its best time."""
+    before, times = _reset_peak(device), []
+    while not times or (sum(times) < budget and len(times) < 50):
+        started = _clock(device)
+        value = work()
+        times.append(_clock(device) - started)
+        if len(times) == 1:
+            on_gpu = device.type == "cuda"
+            peak = torch.cuda.max_memory_allocated(device) / 2**20 if on_gpu else resident_megabytes("VmHWM")
+    return Measured(value, min(times), max(peak - before, 0))
+
+
+def measure_sampled(work, query, sample, device):
+    """`work(query)`, timed on one query and on `sample` of them, and extended in proportion to all."""
+    if sample is None:
+        return measure(lambda: work(query), device)
+    one, some = (measure(lambda count=count: work(query[:count]), device, 0.5) for count in (1, sample))
+    each = max(some.seconds - one.seconds, 0) / (sample - 1)
+    return Measured(some.value, one.seconds + each * (len(query) - 1), some.megabytes)
+
+
+def real_episode(folder, device, ways=20, shots=10, queries=10, size=168, stages=(-1,)):
+    """(support, targets, query, targets) of the default backbone; 168 px gives 11x11. Queries are shuffled."""
+    images = gp.open_dataset(folder, "all")
+    episode = EpisodeSampler(images, default_protocol(images, ways, shots, queries))[0]
+    backbone = gp.create_backbone(DEFAULT_BACKBONE, image_size=size).eval()
+    backbone.place(device)
+    embedder = Embedder(
+        images, backbone.preprocessing, MapStore(backbone, device, DiskCache(), 0), set(stages)
+    )
+    order = torch.randperm(len(episode.query), generator=torch.Generator().manual_seed(0)).tolist()
+    support, query = (
+        embedder.maps(ids, stages) for ids in (episode.support, [episode.query[i] for i in order])
+    )
+    targets = (
+        torch.tensor(values, device=device) for values in (episode.support_targets, episode.query_targets)
+    )
+    return support, next(targets), query, next(targets)[order]
+
+
+def print_table(columns, rows):
+    for row in (columns, ["---"] * len(columns), *rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+    print()

@@ -1,0 +1,241 @@
+"""Every head beside a plain implementation of its paper and the installable peers, on this machine.
+
+python -m benchmarks.speed cub40 cifar100
+"""
+
+import argparse
+import os
+import platform
+import tempfile
+from functools import partial
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+
+import gemd_plugin as gp
+from benchmarks import peers, plain, pretraining_step
+from benchmarks.measure import measure, measure_sampled, print_table, real_episode
+from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
+from gemd_plugin.models.assembly import parse_spec
+from gemd_plugin.models.backbones import DEFAULT_BACKBONE
+from gemd_plugin.models.devices import choose_device
+
+# head: [(rival, function, queries that it is timed on; None for all)]
+RIVALS = {
+    "gemd_multi": [],
+    "gemd_t": [("plain", plain.gemd_t, None)],
+    "gemd_m:refine_steps=0": [("plain", plain.gemd_m, None), ("POT", peers.pot_bures, 50)],
+    "gemd_m": [],
+    "deepemd:refine_steps=0": [
+        ("plain", plain.deepemd, 50),
+        ("POT per pair", peers.pot_sinkhorn, 20),
+        ("POT batched", peers.pot_batched, 50),
+    ],
+    "deepbdc": [("plain", plain.deepbdc, None)],
+    "deepbdc_stl": [("plain", plain.deepbdc_stl, None), ("scikit-learn", peers.scikit_stl, None)],
+    "rfs": [("plain", plain.rfs, None), ("scikit-learn", peers.scikit_rfs, None)],
+    "protonet": [
+        ("plain", plain.protonet, None),
+        ("easyfsl", peers.easyfsl_protonet, None),
+        ("learn2learn", peers.learn2learn_protonet, None),
+    ],
+    "covnet": [("plain", plain.covnet, None)],
+    "frn": [("plain", plain.frn, None)],
+    "adm": [("plain", plain.adm, 10)],
+    "gjsd:dim=128": [("plain", plain.gjsd, 20)],
+}
+COLUMNS = ("Head", "Code", "Seconds", "Peak MB", "Ours is faster by", "Same predictions", "Largest logit gap")
+
+
+def make_head(spec, channels, device):
+    name, options = parse_spec(spec)
+    return gp.create_head(name, channels, **options).to(device).eval()
+
+
+def compare(spec, rivals, episode, device, title=None):
+    """Table rows for one head, from maps to logits, and its (seconds, accuracy)."""
+    support, targets, query, answers = episode
+    stages = (-2, -1) if spec == "gemd_multi" else (-1,)
+    head = make_head(spec, [support[stage].shape[1] for stage in stages], device)
+    inputs = [[maps[stage] for stage in stages] if len(stages) > 1 else maps[-1] for maps in (support, query)]
+    ours = measure(lambda: head.fit_(inputs[0], targets)(inputs[1]), device)
+    rows = [(f"`{spec}`{title or ''}", "ours", f"{ours.seconds:.3g}", f"{ours.megabytes:.0f}", "", "", "")]
+    for name, function, sample in rivals:
+
+        def work(maps, function=function):
+            return function(head.reduction(support[-1]), targets, head.reduction(maps))
+
+        try:
+            other = measure_sampled(work, query[-1], sample, device)
+        except ImportError:
+            rows.append(("", f"{name} (not installed)", *[""] * 5))
+            continue
+        mine = ours.value[: len(other.value)]
+        same = (mine.argmax(1) == other.value.argmax(1)).float().mean()
+        gap = (mine - other.value).abs().max()
+        label = name if sample is None else f"{name} ({sample} queries)"
+        ratio = f"{other.seconds / ours.seconds:.1f}x"
+        rows.append(
+            ("", label, f"{other.seconds:.3g}", f"{other.megabytes:.0f}", ratio, f"{same:.1%}", f"{gap:.0e}")
+        )
+    return rows, (ours.seconds, 100 * (ours.value.argmax(1) == answers).float().mean().item())
+
+
+def heads(arguments, device):
+    episode, rows, points = real_episode(arguments.data, device, stages=(-2, -1)), [], {}
+    for spec, rivals in RIVALS.items():
+        found, points[spec] = compare(spec, rivals, episode, device)
+        rows += found
+    spec = "deepemd:refine_steps=0"
+    rows += compare(spec, RIVALS[spec], real_episode(arguments.data, device, size=80), device, ", 25 nodes")[
+        0
+    ]
+    print_table(COLUMNS, rows)
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for (spec, point), marker in zip(points.items(), "*oDdsv^<>PXph", strict=True):
+        axes.scatter(*point, marker=marker, s=70, label=spec)
+    axes.set(xscale="log", xlabel="seconds from maps to logits", ylabel="accuracy in this one episode (%)")
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(arguments.plot, dpi=110)
+
+
+def shortlist(arguments, device):
+    support, targets, query, _ = real_episode(arguments.many_classes, device, ways=50)
+    full, listed = (
+        make_head(f"gemd_m:refine_steps=0,shortlist={n}", 512, device) for n in (None, arguments.shortlist)
+    )
+    ours = measure(lambda: listed.fit_(support[-1], targets)(query[-1]), device)
+    other = measure_sampled(
+        lambda maps: plain.gemd_m(full.reduction(support[-1]), targets, full.reduction(maps)),
+        query[-1],
+        40,
+        device,
+    )
+    same = (ours.value.argmax(1) == full.fit_(support[-1], targets)(query[-1]).argmax(1)).float().mean()
+    row = (
+        arguments.shortlist,
+        f"{ours.seconds:.3g}",
+        f"{other.seconds:.3g}",
+        f"{other.seconds / ours.seconds:.1f}x",
+    )
+    print_table(
+        ("Shortlist, 50 ways", "Seconds", "Plain (40 queries)", "Ratio", "Same predictions"),
+        [(*row, f"{same:.1%}")],
+    )
+
+
+def fits(arguments, device):
+    """The logistic regressions alone, once described. Both are held against a fully converged fit."""
+    support, targets, query, _ = real_episode(arguments.data, device)
+    rows = []
+    for name, c in (("rfs", 1.0), ("deepbdc_stl", 2.0)):
+        head = make_head(name, 512, device)
+        vectors, unseen = head.describe(support[-1]), head.describe(query[-1])
+        ours = measure(partial(head.fit_described_, vectors, targets), device)
+        other = measure(partial(peers.scikit_fit, vectors, targets, c), device)
+        best = peers.scikit_logits(peers.scikit_fit(vectors.double(), targets, c, 1e-10), unseen).softmax(1)
+        gaps = [
+            (z.softmax(1) - best).abs().max()
+            for z in (head.score_described(unseen), peers.scikit_logits(other.value, unseen))
+        ]
+        times = (f"{1000 * run.seconds:.3g}" for run in (ours, other))
+        rows.append(
+            (f"`{name}`", *times, f"{other.seconds / ours.seconds:.1f}x", *(f"{gap:.0e}" for gap in gaps))
+        )
+    print_table(("Fit", "Ours, ms", "scikit-learn, ms", "Ratio", "Our probabilities' error", "Theirs"), rows)
+
+
+def layers(arguments, device):
+    """The structured layers at 5 ways and 5 shots; DeepEMD's for 10 of its 100 epochs."""
+    support, targets, query, answers = real_episode(arguments.data, device, 5, 5, 1)
+    order = make_head("deepemd:refine_steps=10", 512, device)
+    batches = list(order.classifier.layer.batches(order.describe(support[-1])))
+    rivals = {
+        "gemd_m": partial(plain.gemd_m, epochs=5),
+        "deepemd:refine_steps=10": partial(plain.deepemd, batches=batches),
+    }
+    episode = support, targets, query, answers
+    found = [
+        compare(spec, [("plain", rival, None)], episode, device, ", 5 ways, 5 shots")
+        for spec, rival in rivals.items()
+    ]
+    print_table(COLUMNS, [row for rows, _ in found for row in rows])
+
+
+def whole_run(arguments, device, episodes=600):
+    """`gemd eval DATA --head gemd_t` with an empty cache: 5 ways, 5 shots, 15 queries."""
+    images = gp.open_dataset(arguments.data)
+    sampler = EpisodeSampler(images, default_protocol(images))
+    backbone, head = gp.create_backbone(DEFAULT_BACKBONE).eval(), make_head("gemd_t", 512, device)
+    backbone.place(device)
+
+    def load(ids):
+        return backbone.prepared(torch.stack([backbone.preprocessing(images.load(image)) for image in ids]))
+
+    def embed(pixels):
+        return torch.cat([backbone(batch) for batch in pixels.split(8 if device.type == "cpu" else 128)])
+
+    def anew(episode):
+        support, query = (head.reduction(embed(load(ids))) for ids in (episode.support, episode.query))
+        logits = plain.gemd_t(support, torch.tensor(episode.support_targets, device=device), query)
+        return F.cross_entropy(logits, torch.tensor(episode.query_targets, device=device)).item()
+
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, GEMD_CACHE=cache):
+        ours = measure(
+            lambda: gp.evaluate(images, "gemd_t", backbone, episodes=episodes, device=device, progress=False),
+            device,
+            0,
+        )
+    distinct = load(
+        sorted(
+            {image for index in range(episodes) for image in sampler[index].support + sampler[index].query}
+        )
+    )
+    floor = measure(lambda: embed(distinct), device, 0).seconds
+    plainly = measure(lambda: [anew(sampler[index]) for index in range(2)], device, 0).seconds * episodes / 2
+    rows = [
+        ("ours", f"{ours.seconds:.1f}", ""),
+        (
+            "each episode embedded anew, plain head (2 episodes)",
+            f"{plainly:.0f}",
+            f"{plainly / ours.seconds:.0f}x slower",
+        ),
+        (
+            f"the backbone alone, on the {len(distinct)} distinct images",
+            f"{floor:.1f}",
+            f"ours takes {ours.seconds / floor:.2f}x",
+        ),
+    ]
+    print_table((f"{episodes} episodes of `gemd_t`", "Seconds", "Ratio"), rows)
+
+
+def training(arguments, device):
+    with torch.enable_grad():
+        found = pretraining_step.measure(device=device)
+    times = (f"{seconds:.3g}" for seconds in found["seconds_per_step"].values())
+    print_table(
+        ("Pre-training step, average pooling", "GEMD's descriptor", "Ratio"),
+        [(*times, f"{found['ratio']:.2f}x")],
+    )
+
+
+PARTS = {part.__name__: part for part in (heads, shortlist, fits, layers, whole_run, training)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="class folders: 20 classes of 20 images, 5 of them test classes")
+    parser.add_argument("many_classes", help="class folders: 50 classes of 20 images")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--shortlist", type=int, default=3)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--plot", default="speed.png")
+    arguments = parser.parse_args()
+    device = choose_device(arguments.device)
+    machine = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    print(f"{machine}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+    with torch.no_grad():
+        for name in arguments.only:
+            PARTS[name](arguments, device)
