@@ -20,7 +20,7 @@ def deepbdc(
     dim: int | None = 640,
     similarity: str = "auto",
     scale: float = 1.0,
-    reduction: ReductionKind = "orthogonal",
+    reduction: ReductionKind = "groups",
 ) -> Head:
     """Meta DeepBDC: the nearest class mean of Brownian distance covariance matrices.
 
@@ -43,7 +43,7 @@ def deepbdc_stl(
     classifier: str = "logistic",
     c: float | None = None,
     lr: float = 1.0,
-    reduction: ReductionKind = "orthogonal",
+    reduction: ReductionKind = "groups",
 ) -> Head:
     """STL DeepBDC: logistic regression on Brownian distance covariance matrices of unit length.
 
