@@ -9,6 +9,7 @@ from them. The fitting is the classifier's own.
 """
 
 import argparse
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -35,7 +36,6 @@ from gemd_plugin.plugins import list_heads, open_dataset
 
 CLASSES = 10
 PHOTOS = {"train": 12, "test": 16}
-QUERIES = 6
 REJECT = 0.05
 
 
@@ -66,8 +66,8 @@ def tasks(pool: Tensor, ways: int, shots: int, count: int) -> Iterator[Task]:
         yield Task(
             pool[classes[:ways], places[:ways, :shots]].flatten(0, 1),
             torch.arange(ways).repeat_interleave(shots),
-            pool[classes[:ways], places[:ways, shots : shots + QUERIES]].flatten(0, 1),
-            torch.arange(ways).repeat_interleave(QUERIES),
+            pool[classes[:ways], places[:ways, shots:]].flatten(0, 1),
+            torch.arange(ways).repeat_interleave(pool.shape[1] - shots),
             pool[classes[ways:], places[ways:, :3]].flatten(0, 1),
         )
 
@@ -141,7 +141,9 @@ def quality(arguments: argparse.Namespace) -> None:
         "known lost", "other classes kept", "other data kept")  # fmt: skip
     for backbone in arguments.backbone or [DEFAULT_BACKBONE]:
         for head, model in models(backbone, arguments.head or [DEFAULT_HEAD]):
-            pools = {Path(location).name: sample(model, location, "test") for location in arguments.data}
+            pools = {
+                Path(location).name: sample(model, location, arguments.split) for location in arguments.data
+            }
             for shots in arguments.shots:
                 lines = []
                 for name, pool in pools.items():
@@ -167,7 +169,8 @@ def judge(model: FewShotModel, drawn: Iterator[Task], foreign: list[Tensor]) -> 
             if len(photos):
                 found[kind].append(decision.distances(head, photos) <= limit)
         if interval := fit_report(entries(task.targets), classes, decision.held_out).interval:
-            found["holds"].append(torch.tensor([interval[0] <= percent(hits) / 100 <= interval[1]]))
+            low, high = math.floor(100 * interval[0]), math.ceil(100 * interval[1])  # as printed
+            found["holds"].append(torch.tensor([low <= percent(hits) <= high]))
         if len(task.targets) > 2 * len(classes):  # the first photo gets the second class's label
             wrong = torch.cat([torch.ones(1, dtype=torch.long), task.targets[1:]])
             suspects = fit_report(
@@ -194,6 +197,7 @@ def main() -> None:
     parser.add_argument("--backbone", nargs="+")
     parser.add_argument("--head", nargs="+")
     parser.add_argument("--tasks", type=int, default=30, help="per dataset and number of photos")
+    parser.add_argument("--split", choices=PHOTOS, default="test", help="of `quality`")
     parser.add_argument("--ways", type=int, default=5, help="of `quality`")
     parser.add_argument("--shots", type=int, nargs="+", default=[1, 2, 5, 10], help="of `quality`")
     arguments = parser.parse_args()

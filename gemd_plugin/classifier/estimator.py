@@ -146,7 +146,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         """The classifier in a file. If it was made of your own modules, pass them to be filled."""
         fitted, saved = read_classifier(Path(path).expanduser(), choose_device(device), backbone, head)
         modules = {name: part for name, part in (("backbone", backbone), ("head", head)) if part is not None}
-        settings = {name: saved[name] for name in _SAVED_SETTINGS if name in saved} | modules
+        settings: dict[str, Any] = {name: saved[name] for name in _SAVED_SETTINGS if name in saved} | modules
         return cls(**settings, device=device, verbose=verbose)._adopt(fitted)
 
     def __sklearn_is_fitted__(self) -> bool:

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from gemd_plugin.errors import DataError
 from gemd_plugin.files import check_writable
 
 
@@ -67,7 +68,6 @@ def run(arguments: argparse.Namespace) -> None:
 def _check_replaceable(out: Path) -> None:
     """A training run's result is called model.safetensors too, and costs far more than a classifier."""
     from gemd_plugin.classifier.storage import KIND
-    from gemd_plugin.errors import DataError
     from gemd_plugin.models.tensor_files import file_kind
 
     check_writable(out)
