@@ -16,9 +16,7 @@ class Digits(ImageSet):
         pixels = np.rint(digits.images * (255 / 16)).astype(np.uint8)
         self.name, self.split = "digits", split
         self.unsplit, self.split_file = split_file is None, None if split_file is None else str(split_file)
-        self.class_names = classes_for(
-            [str(digit) for digit in range(10)], split, split_file, Path(self.name)
-        )
+        self.class_names = classes_for([str(digit) for digit in range(10)], split, split_file, Path(self.name))
         self._pixels = [pixels[digits.target == int(name)] for name in self.class_names]
         self.class_sizes = [len(own) for own in self._pixels]
 

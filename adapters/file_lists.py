@@ -32,9 +32,7 @@ def open_file_lists(root: Path, lists: Mapping[str, Path], split: str) -> FileSe
     """Classes and files are sorted, so the order of the rows changes nothing."""
     classes: dict[str, dict[str, list[str]]] = {part: {} for part in lists}
     for part, path in lists.items():
-        rows = (
-            _read_json(path) if path.suffix.lower() == ".json" else read_columns(path, ("filename", "label"))
-        )
+        rows = _read_json(path) if path.suffix.lower() == ".json" else read_columns(path, ("filename", "label"))
         if not rows:
             raise DataError(f"{path} lists no images. Fill or remove it.")
         for label, file in sorted((plain_name(label), file) for file, label in rows):

@@ -35,9 +35,7 @@ def open_cub(root: Path, split: str, split_file: Path | None) -> FileSet:
     """Whole images, in the 100/50/50 split of Chen et al. (2019) unless a split file replaces it."""
     folders = cub_folders(root)
     if split_file is None:
-        parts = {
-            part: [name for name in folders if _CHEN_SPLIT[int(name[:3]) % 4] == part] for part in _CHEN_SPLIT
-        }
+        parts = {part: [name for name in folders if _CHEN_SPLIT[int(name[:3]) % 4] == part] for part in _CHEN_SPLIT}
         names = select_classes(parts, split, root)
     else:
         names = classes_for(list(folders), split, split_file, root)
@@ -103,9 +101,7 @@ def open_cars(root: Path, split: str, split_file: Path | None) -> FileSet:
             raise DataError(f"{root} has cars_annos.mat but no car_ims folder. Unpack the images there.")
         names = root / "devkit" / "cars_meta.mat"
         rows = [
-            row
-            for folder, name in present.items()
-            for row in _read_cars(root / name, names, "fname", f"{folder}/")
+            row for folder, name in present.items() for row in _read_cars(root / name, names, "fname", f"{folder}/")
         ]
     images = FileSet(root, split, _chosen(root, rows, split, split_file), split_file)
     images.unsplit = split_file is None
@@ -118,9 +114,7 @@ def _read_cars(path: Path, names_path: Path, file_field: str, prefix: str) -> li
     try:
         return [(f"{prefix}{row[file_field]}", str(names[int(row["class"])])) for row in annotations]
     except (LookupError, TypeError, ValueError) as error:
-        raise DataError(
-            f"{path} does not give each image a file name and a known class ({error})."
-        ) from error
+        raise DataError(f"{path} does not give each image a file name and a known class ({error}).") from error
 
 
 def _read_matlab(path: Path, variable: str) -> Any:
@@ -129,14 +123,10 @@ def _read_matlab(path: Path, variable: str) -> Any:
     try:
         return loadmat(path, squeeze_me=True, variable_names=[variable])[variable].reshape(-1)
     except Exception as error:  # a damaged file can raise anything
-        raise DataError(
-            f"{path} is not a MATLAB file with {variable} ({error}). Download it again."
-        ) from error
+        raise DataError(f"{path} is not a MATLAB file with {variable} ({error}). Download it again.") from error
 
 
-def _chosen(
-    root: Path, rows: Iterable[tuple[str, str]], split: str, split_file: Path | None
-) -> dict[str, list[str]]:
+def _chosen(root: Path, rows: Iterable[tuple[str, str]], split: str, split_file: Path | None) -> dict[str, list[str]]:
     """Rows of (file, class) to the files of each class in the split."""
     files: dict[str, list[str]] = {}
     for file, name in sorted(set(rows)):

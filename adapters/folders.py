@@ -7,10 +7,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from gemd_plugin.adapters.splits import a_few, by_split, classes_for, named_path, select_classes, split_of
+from gemd_plugin.adapters.splits import by_split, classes_for, named_path, select_classes, split_of
 from gemd_plugin.data.images import find_folders, find_images, load_image, read_image_file
 from gemd_plugin.data.source import ImageId, ImageSet
-from gemd_plugin.errors import DataError
+from gemd_plugin.errors import DataError, a_few
 from gemd_plugin.files import digest
 
 
@@ -60,26 +60,20 @@ def class_folders(parent: Path) -> dict[str, Path]:
     folders = {folder.name: folder for folder in find_folders(parent)}
     filled = {name: folder for name, folder in folders.items() if holds_images(folder)}
     if filled and (empty := [name for name in folders if name not in filled]):
-        warnings.warn(
-            f"These folders of {parent} hold no images and are not classes: {a_few(empty)}.", stacklevel=2
-        )
+        warnings.warn(f"These folders of {parent} hold no images and are not classes: {a_few(empty)}.", stacklevel=2)
     return filled
 
 
 def list_files(root: Path, folders: Mapping[str, Path], names: Iterable[str]) -> dict[str, list[str]]:
     """The images of the named classes, as paths from `root`."""
     skip = len(root.parts)
-    return {
-        name: ["/".join(path.parts[skip:]) for path in find_images(folders[name], True)] for name in names
-    }
+    return {name: ["/".join(path.parts[skip:]) for path in find_images(folders[name], True)] for name in names}
 
 
 def split_folders(root: Path) -> dict[str, Path]:
     """The train, val and test folders of `root`, if it has that layout. A class may be called "train" too."""
     folders = find_folders(root)
-    named = [
-        folder for folder in folders if split_of(folder.name) and any(map(holds_images, find_folders(folder)))
-    ]
+    named = [folder for folder in folders if split_of(folder.name) and any(map(holds_images, find_folders(folder)))]
     others = [folder for folder in folders if not split_of(folder.name)]
     return by_split(named) if len(named) > 1 or not any(map(holds_images, others)) else {}
 

@@ -36,9 +36,7 @@ def split_task(images: Tensor, labels: Tensor, shots: int) -> tuple[Tensor, Tens
     if labels.ndim == 2 and len(labels) == len(images) == 1:  # from a DataLoader over the task set
         images, labels = images[0], labels[0]
     if labels.shape != (len(images),):
-        raise ValueError(
-            f"A task needs one label per image, not {list(labels.shape)} for {len(images)} images."
-        )
+        raise ValueError(f"A task needs one label per image, not {list(labels.shape)} for {len(images)} images.")
     same = labels[:, None] == labels
     sizes = same.sum(1)
     if sizes.min() <= shots:
@@ -88,9 +86,7 @@ def _lightning_module() -> type:
         base: Any = import_module("learn2learn.algorithms.lightning").LightningPrototypicalNetworks
         import_module("pytorch_lightning")
     except (ImportError, AttributeError) as error:
-        raise ImportError(
-            f"learn2learn's Lightning modules need: pip install pytorch-lightning ({error})"
-        ) from error
+        raise ImportError(f"learn2learn's Lightning modules need: pip install pytorch-lightning ({error})") from error
 
     class LightningPrototypicalNetworks(base):
         """learn2learn's module of this name, with `head=`. `features` is a backbone's name or a module.
@@ -111,9 +107,7 @@ def _lightning_module() -> type:
             super().__init__(model.backbone, loss, **kwargs)
             self.classifier = model.head
 
-        def meta_learn(
-            self, batch: Any, batch_idx: int, ways: int, shots: int, queries: int
-        ) -> tuple[Tensor, Tensor]:
+        def meta_learn(self, batch: Any, batch_idx: int, ways: int, shots: int, queries: int) -> tuple[Tensor, Tensor]:
             return fast_adapt(FewShotModel(self.features, self.classifier), batch, shots, loss=self.loss)
 
     # So that pickle, and with it spawned processes, find the class by name.

@@ -42,17 +42,13 @@ def open_omniglot(root: Path, split: str, split_file: Path | None) -> OmniglotSe
     }
     official = {
         part: [
-            (f"{alphabet.name}-{name}", folder)
-            for alphabet in own
-            for name, folder in class_folders(alphabet).items()
+            (f"{alphabet.name}-{name}", folder) for alphabet in own for name, folder in class_folders(alphabet).items()
         ]
         for part, own in alphabets.items()
     }
     folders = {name: folder for classes in official.values() for name, folder in classes}
     if split_file is None:
-        names = select_classes(
-            {part: [name for name, _ in own] for part, own in official.items()}, split, root
-        )
+        names = select_classes({part: [name for name, _ in own] for part, own in official.items()}, split, root)
     else:
         names = classes_for(list(folders), split, split_file, root)
     groups: dict[str, list[int]] = {}

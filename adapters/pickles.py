@@ -43,9 +43,7 @@ def find_pickles(location: Path) -> tuple[str, dict[str, Path]] | None:
     if not location.is_dir():
         found = {name: files for name, files in found.items() if location in files.values()}
     if len(found) > 1:
-        raise DataError(
-            f"{location} holds {' and '.join(found)}. Give any one pickle of the dataset you mean."
-        )
+        raise DataError(f"{location} holds {' and '.join(found)}. Give any one pickle of the dataset you mean.")
     return next(iter(found.items()), None)
 
 
@@ -64,9 +62,7 @@ def open_pickles(location: Path, name: str, files: Mapping[str, Path], split: st
     return PickledSet(name, split, {key: pictures[key] for key in select_classes(classes, split, location)})
 
 
-def _read_split(
-    name: str, path: Path, part: str, with_images: bool
-) -> tuple[list[str], dict[str, list[Any]]]:
+def _read_split(name: str, path: Path, part: str, with_images: bool) -> tuple[list[str], dict[str, list[Any]]]:
     content = read_pickle(path)
     if name == "mini-imagenet":
         members, images = content["class_dict"], content["image_data"]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from gemd_plugin.adapters.text import read_json_object
-from gemd_plugin.errors import DataError
+from gemd_plugin.errors import DataError, a_few
 
 SPLITS = ("train", "valid", "test")
 _SPELLINGS = {
@@ -37,13 +37,7 @@ def by_split(paths: Iterable[Path]) -> dict[str, Path]:
     return {split: found[split] for split in SPLITS if split in found}
 
 
-def a_few(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-
-
-def select_classes(
-    classes: Mapping[str, Iterable[str]], split: str, origin: Path, remedy: str = ""
-) -> list[str]:
+def select_classes(classes: Mapping[str, Iterable[str]], split: str, origin: Path, remedy: str = "") -> list[str]:
     """The class names of one split, or of all in the order train, valid, test. No class may be in two."""
     homes: dict[str, str] = {}
     for home in SPLITS:
@@ -62,9 +56,7 @@ def select_classes(
 
 def empty_split(origin: Path, split: str, others: Iterable[str]) -> EmptySplitError:
     choices = ", ".join(dict.fromkeys(others)) or "none"
-    return EmptySplitError(
-        f"{origin} has no classes in the {split} split. The splits that have some: {choices}."
-    )
+    return EmptySplitError(f"{origin} has no classes in the {split} split. The splits that have some: {choices}.")
 
 
 def named_path(folder: Path) -> Path:
@@ -75,13 +67,9 @@ def named_path(folder: Path) -> Path:
 def find_split_file(folder: Path) -> Path | None:
     """`<folder>_splits.json` beside the folder, or `splits.json` inside it."""
     absolute = named_path(folder)
-    found = [
-        path for path in (Path(f"{absolute}_splits.json"), absolute / "splits.json") if os.path.lexists(path)
-    ]
+    found = [path for path in (Path(f"{absolute}_splits.json"), absolute / "splits.json") if os.path.lexists(path)]
     if len(found) > 1:
-        raise DataError(
-            f"Both {found[0]} and {found[1]} split {folder}. Remove one, or name the split file to use."
-        )
+        raise DataError(f"Both {found[0]} and {found[1]} split {folder}. Remove one, or name the split file to use.")
     return found[0] if found else None
 
 
@@ -102,9 +90,7 @@ def classes_for(names: Sequence[str], split: str, split_file: Path | None, origi
         return [present[key] for key in every if key in present] + unlisted
     wanted = select_classes(listed, split, split_file)
     if missing := [key for key in wanted if key not in present]:
-        raise DataError(
-            f"{split_file} names classes that {origin} lacks: {a_few(missing)}. Correct or remove them."
-        )
+        raise DataError(f"{split_file} names classes that {origin} lacks: {a_few(missing)}. Correct or remove them.")
     if unlisted:
         warnings.warn(
             f"{split_file} puts these classes in no split, so they are unused: {a_few(unlisted)}.",

@@ -59,9 +59,7 @@ def read_columns(path: Path, names: tuple[str, ...]) -> list[tuple[str, ...]]:
         raise DataError(f"{path}, line {reader.line_num}, is not valid CSV: {error}.") from error
     header = [cell.lower() for cell in rows[0][1]] if rows else []
     if any(header.count(name) != 1 for name in names):
-        raise DataError(
-            f"{path} must start with a header that names the columns {' and '.join(names)}, once each."
-        )
+        raise DataError(f"{path} must start with a header that names the columns {' and '.join(names)}, once each.")
     columns = [header.index(name) for name in names]
     for line, row in rows[1:]:
         if any(row[len(header) :]):

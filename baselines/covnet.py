@@ -14,9 +14,7 @@ def covnet(
 ) -> Head:
     """CovNet: the nearest class mean of signed-root second-moment matrices."""
     classifier = PrototypeClassifier(VectorMetric("euclidean", scale))
-    return Head(
-        in_channels, SecondMoment(), classifier, reduction=make_reduction(in_channels, dim, reduction)
-    )
+    return Head(in_channels, SecondMoment(), classifier, reduction=make_reduction(in_channels, dim, reduction))
 
 
 class SecondMoment(nn.Module):

@@ -87,9 +87,7 @@ class EarthMover(Metric):
         if regularisation is not None:
             check_number("regularisation", regularisation)
             if regularisation < transport.MIN_REGULARISATION:
-                raise ValueError(
-                    f"regularisation must be at least {transport.MIN_REGULARISATION}. Use solver='exact'."
-                )
+                raise ValueError(f"regularisation must be at least {transport.MIN_REGULARISATION}. Use solver='exact'.")
         if steps is not None:
             check_integer("solver_steps", steps)
         if warm_steps is not None:
@@ -133,9 +131,7 @@ class EarthMover(Metric):
             sources, targets = (side.flatten(0, 1) for side in _weights(support[batch], nodes))
             if self.solver == "sinkhorn" and self.warm_steps is not None:
                 warm, steps = scalings[batch], self.steps if solved < len(support) else self.warm_steps
-                plan = transport.sinkhorn(
-                    1 - cosines, sources, targets, self.regularisation, steps, warm.flatten(0, 1)
-                )
+                plan = transport.sinkhorn(1 - cosines, sources, targets, self.regularisation, steps, warm.flatten(0, 1))
                 scalings[batch], solved = warm, solved + len(batch)
             else:
                 plan = self._plan(cosines, sources, targets)
@@ -143,9 +139,7 @@ class EarthMover(Metric):
             residuals = ((self.scale * matched.sum(2)).softmax(1) - onehot[batch]) * (self.scale / len(batch))
             # A cosine's gradient for a node: the other direction less its part along the node's own, over its length.
             slopes = residuals[:, :, None] / lengths[:, :, 0]
-            pulls = (
-                (plan.unflatten(0, (-1, ways)) * slopes[:, :, None]).transpose(1, 2).flatten(2).flatten(0, 1)
-            )
+            pulls = (plan.unflatten(0, (-1, ways)) * slopes[:, :, None]).transpose(1, 2).flatten(2).flatten(0, 1)
             along = prototypes.mul_(-(matched * slopes).sum(0)[:, :, None])
             return [along.flatten(0, 1).addmm(pulls.T, images.flatten(0, 1)).view_as(nodes)]
 
@@ -154,9 +148,7 @@ class EarthMover(Metric):
     def flow(self, first: Tensor, second: Tensor) -> Tensor:
         """The optimal flow [n, m] between two images' nodes [n, C] and [m, C]."""
         source, target = _weights(first[None], second[None])
-        return self._plan(_cosines(directions(first[None]), directions(second[None])), source[0], target[0])[
-            0
-        ]
+        return self._plan(_cosines(directions(first[None]), directions(second[None])), source[0], target[0])[0]
 
     def _plan(self, cosines: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
         if self.solver == "exact":

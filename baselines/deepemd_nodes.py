@@ -74,16 +74,10 @@ class Crops(nn.Module):
         return torch.where(mirror[:, None] < 0.5, boxes[:, [2, 1, 0, 3]], boxes)
 
     def forward(self, images: Tensor) -> Tensor:
-        boxes = (
-            torch.stack([self.boxes() for _ in images])
-            if self.training
-            else self.boxes().repeat(len(images), 1, 1)
-        )
+        boxes = torch.stack([self.boxes() for _ in images]) if self.training else self.boxes().repeat(len(images), 1, 1)
         left, top, right, bottom = boxes.flatten(0, 1).to(images).unbind(1)
         zero = torch.zeros_like(left)
         affine = torch.stack([right - left, zero, left + right - 1, zero, bottom - top, top + bottom - 1], 1)
         repeated = images.repeat_interleave(boxes.shape[1], 0)
         grid = F.affine_grid(affine.view(-1, 2, 3), list(repeated.shape), align_corners=False)
-        return F.grid_sample(repeated, grid, padding_mode="border", align_corners=False).unflatten(
-            0, boxes.shape[:2]
-        )
+        return F.grid_sample(repeated, grid, padding_mode="border", align_corners=False).unflatten(0, boxes.shape[:2])

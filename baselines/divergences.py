@@ -71,12 +71,8 @@ class Divergence(Metric):
         self.divergence, self.ridge, self.matrix_per_pair = divergence, ridge, matrix_per_pair
 
     def prototypes(self, support: Tensor, targets: Tensor, ways: int) -> State:
-        densities = [
-            fit_density(shots.flatten(0, 1)[None], self.ridge) for shots in by_class(support, targets, ways)
-        ]
-        return {
-            name: torch.cat([getattr(density, name) for density in densities]) for name in Density._fields
-        }
+        densities = [fit_density(shots.flatten(0, 1)[None], self.ridge) for shots in by_class(support, targets, ways)]
+        return {name: torch.cat([getattr(density, name) for density in densities]) for name in Density._fields}
 
     def trainable(self, prototypes: State) -> None:
         return None

@@ -24,9 +24,7 @@ def frn(
     normalise: divide features by the root of their width, as the paper does for ResNets.
     """
     classifier = PrototypeClassifier(Reconstruction(normalise))
-    return Head(
-        in_channels, LocalFeatures(), classifier, reduction=make_reduction(in_channels, dim, reduction)
-    )
+    return Head(in_channels, LocalFeatures(), classifier, reduction=make_reduction(in_channels, dim, reduction))
 
 
 class Reconstruction(Metric):
@@ -50,9 +48,7 @@ class Reconstruction(Metric):
             features = shots.flatten(0, 1).double()
             scatter = features.T @ features / (width if self.normalise else 1)
             ridge = len(features) / width * self.alpha.double().exp() + 1e-6
-            ridge = torch.maximum(
-                ridge, 1e-12 * trace(scatter).detach()
-            )  # or rounding loses it on huge features
+            ridge = torch.maximum(ridge, 1e-12 * trace(scatter).detach())  # or rounding loses it on huge features
             hat = identity - ridge * torch.cholesky_inverse(torch.linalg.cholesky(scatter + ridge * identity))
             error = (self.beta.double().exp() * hat - identity).to(support.dtype)
             errors.append(error @ error)

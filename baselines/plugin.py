@@ -12,6 +12,4 @@ def gemd_heads() -> dict[str, HeadFactory]:
     from gemd_plugin.baselines.frn import frn
     from gemd_plugin.baselines.pooled import protonet, rfs
 
-    return {
-        head.__name__: head for head in (adm, covnet, deepbdc, deepbdc_stl, deepemd, frn, gjsd, protonet, rfs)
-    }
+    return {head.__name__: head for head in (adm, covnet, deepbdc, deepbdc_stl, deepemd, frn, gjsd, protonet, rfs)}

@@ -6,6 +6,7 @@ import gc
 import re
 import time
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -75,22 +76,16 @@ def real_episode(folder, device, ways=20, shots=10, queries=10, size=168, stages
     """(support, targets, query, targets) of the default backbone; 168 px gives 11x11. Queries are shuffled."""
     images = gp.open_dataset(folder, "all")
     episode = EpisodeSampler(images, default_protocol(images, ways, shots, queries))[0]
-    backbone = gp.create_backbone(DEFAULT_BACKBONE, image_size=size).eval()
+    backbone = gp.create_backbone(DEFAULT_BACKBONE, image_size=size).eval().requires_grad_(False)
     backbone.place(device)
-    embedder = Embedder(
-        images, backbone.preprocessing, MapStore(backbone, device, DiskCache(), 0), set(stages)
-    )
+    embedder = Embedder(images, backbone.preprocessing, MapStore(backbone, device, DiskCache(), 0), set(stages))
     order = torch.randperm(len(episode.query), generator=torch.Generator().manual_seed(0)).tolist()
-    support, query = (
-        embedder.maps(ids, stages) for ids in (episode.support, [episode.query[i] for i in order])
-    )
-    targets = (
-        torch.tensor(values, device=device) for values in (episode.support_targets, episode.query_targets)
-    )
+    support, query = (embedder.maps(ids, stages) for ids in (episode.support, [episode.query[i] for i in order]))
+    targets = (torch.tensor(values, device=device) for values in (episode.support_targets, episode.query_targets))
     return support, next(targets), query, next(targets)[order]
 
 
 def print_table(columns, rows):
-    for row in (columns, ["---"] * len(columns), *rows):
+    for row in chain([columns, ["---"] * len(columns)], rows):
         print("|", " | ".join(map(str, row)), "|", flush=True)
     print()

@@ -52,9 +52,7 @@ def scikit_fit(vectors, targets, c, tolerance=1e-4):
 
 
 def scikit_logits(model, vectors):
-    return torch.from_numpy(np.asarray(model.decision_function(F.normalize(vectors).cpu().numpy()))).to(
-        vectors
-    )
+    return torch.from_numpy(np.asarray(model.decision_function(F.normalize(vectors).cpu().numpy()))).to(vectors)
 
 
 def scikit_rfs(support, targets, query):

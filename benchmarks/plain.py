@@ -69,16 +69,12 @@ def gemd_m(support, targets, query, epochs=0):
     if epochs:
         values, vectors = torch.linalg.eigh(covariances.double())
         factors = (vectors * values.clamp_min(0).sqrt()[:, None] @ vectors.mT).to(means).requires_grad_()
-        optimizer = torch.optim.SGD(
-            [means.requires_grad_(), factors], lr=1e-3, momentum=0.9, weight_decay=1e-4
-        )
+        optimizer = torch.optim.SGD([means.requires_grad_(), factors], lr=1e-3, momentum=0.9, weight_decay=1e-4)
         with torch.enable_grad():
             for _ in range(epochs):
                 for images, labels in zip(support.split(64), targets.split(64), strict=True):
                     optimizer.zero_grad()
-                    for image, label in zip(
-                        images, labels, strict=True
-                    ):  # one graph at a time fits in memory
+                    for image, label in zip(images, labels, strict=True):  # one graph at a time fits in memory
                         logits = -gaussian_emd(image[None], means, factors @ factors.mT)
                         (F.cross_entropy(logits, label[None]) / len(images)).backward()
                     optimizer.step()
@@ -200,9 +196,7 @@ def gjsd(support, targets, query, alpha=0.9, dual=False):
         covariance = torch.linalg.inv(sum(precisions))
         mean = covariance @ (precisions[0] @ x.mean + precisions[1] @ y.mean)
         middle = torch.distributions.MultivariateNormal(mean, (covariance + covariance.T) / 2)
-        to_x, to_y = (
-            torch.distributions.kl_divergence(*((middle, z) if dual else (z, middle))) for z in (x, y)
-        )
+        to_x, to_y = (torch.distributions.kl_divergence(*((middle, z) if dual else (z, middle))) for z in (x, y))
         return (1 - alpha) * to_x + alpha * to_y
 
     return by_divergence(divergence, support, targets, query)
@@ -215,7 +209,5 @@ def frn(support, targets, query):
         features = positions(support[targets == k]).flatten(0, 1) / math.sqrt(width)
         scatter = features.T @ features
         ridge = (len(features) / width + 1e-6) * torch.eye(width).to(scatter)
-        columns.append(
-            -(query @ torch.linalg.solve(scatter + ridge, scatter) - query).square().sum(2).mean(1)
-        )
+        columns.append(-(query @ torch.linalg.solve(scatter + ridge, scatter) - query).square().sum(2).mean(1))
     return torch.stack(columns, 1)

@@ -77,9 +77,7 @@ def compare(spec, rivals, episode, device, title=None):
         gap = (mine - other.value).abs().max()
         label = name if sample is None else f"{name} ({sample} queries)"
         ratio = f"{other.seconds / ours.seconds:.1f}x"
-        rows.append(
-            ("", label, f"{other.seconds:.3g}", f"{other.megabytes:.0f}", ratio, f"{same:.1%}", f"{gap:.0e}")
-        )
+        rows.append(("", label, f"{other.seconds:.3g}", f"{other.megabytes:.0f}", ratio, f"{same:.1%}", f"{gap:.0e}"))
     return rows, (ours.seconds, 100 * (ours.value.argmax(1) == answers).float().mean().item())
 
 
@@ -89,9 +87,7 @@ def heads(arguments, device):
         found, points[spec] = compare(spec, rivals, episode, device)
         rows += found
     spec = "deepemd:refine_steps=0"
-    rows += compare(spec, RIVALS[spec], real_episode(arguments.data, device, size=80), device, ", 25 nodes")[
-        0
-    ]
+    rows += compare(spec, RIVALS[spec], real_episode(arguments.data, device, size=80), device, ", 25 nodes")[0]
     print_table(COLUMNS, rows)
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
@@ -104,9 +100,7 @@ def heads(arguments, device):
 
 def shortlist(arguments, device):
     support, targets, query, _ = real_episode(arguments.many_classes, device, ways=50)
-    full, listed = (
-        make_head(f"gemd_m:refine_steps=0,shortlist={n}", 512, device) for n in (None, arguments.shortlist)
-    )
+    full, listed = (make_head(f"gemd_m:refine_steps=0,shortlist={n}", 512, device) for n in (None, arguments.shortlist))
     ours = measure(lambda: listed.fit_(support[-1], targets)(query[-1]), device)
     other = measure_sampled(
         lambda maps: plain.gemd_m(full.reduction(support[-1]), targets, full.reduction(maps)),
@@ -142,9 +136,7 @@ def fits(arguments, device):
             for z in (head.score_described(unseen), peers.scikit_logits(other.value, unseen))
         ]
         times = (f"{1000 * run.seconds:.3g}" for run in (ours, other))
-        rows.append(
-            (f"`{name}`", *times, f"{other.seconds / ours.seconds:.1f}x", *(f"{gap:.0e}" for gap in gaps))
-        )
+        rows.append((f"`{name}`", *times, f"{other.seconds / ours.seconds:.1f}x", *(f"{gap:.0e}" for gap in gaps)))
     print_table(("Fit", "Ours, ms", "scikit-learn, ms", "Ratio", "Our probabilities' error", "Theirs"), rows)
 
 
@@ -159,8 +151,7 @@ def layers(arguments, device):
     }
     episode = support, targets, query, answers
     found = [
-        compare(spec, [("plain", rival, None)], episode, device, ", 5 ways, 5 shots")
-        for spec, rival in rivals.items()
+        compare(spec, [("plain", rival, None)], episode, device, ", 5 ways, 5 shots") for spec, rival in rivals.items()
     ]
     print_table(COLUMNS, [row for rows, _ in found for row in rows])
 
@@ -190,9 +181,7 @@ def whole_run(arguments, device, episodes=600):
             0,
         )
     distinct = load(
-        sorted(
-            {image for index in range(episodes) for image in sampler[index].support + sampler[index].query}
-        )
+        sorted({image for index in range(episodes) for image in sampler[index].support + sampler[index].query})
     )
     floor = measure(lambda: embed(distinct), device, 0).seconds
     plainly = measure(lambda: [anew(sampler[index]) for index in range(2)], device, 0).seconds * episodes / 2

@@ -111,9 +111,7 @@ class Head(nn.Module):
         """Descriptions [N, ...] of maps [N, C, H, W], in float32 or float64."""
         stages = self._checked(maps)
         with full_precision(stages[0].device):
-            return self.descriptor(
-                self.reduction(stages if isinstance(self.in_channels, tuple) else stages[0])
-            )
+            return self.descriptor(self.reduction(stages if isinstance(self.in_channels, tuple) else stages[0]))
 
     def vector(self, descriptions: Tensor) -> Tensor:
         """Descriptions as vectors [N, D], which pre-training puts a linear layer on."""
@@ -125,9 +123,7 @@ class Head(nn.Module):
         """Fit on maps [N, C, H, W] with any integer labels [N], in any order and any number per class."""
         return self.fit_described_(self.describe(support), labels)
 
-    def fit_described_(
-        self, support: Tensor, labels: Tensor | Sequence[int], state: State | None = None
-    ) -> "Head":
+    def fit_described_(self, support: Tensor, labels: Tensor | Sequence[int], state: State | None = None) -> "Head":
         """`fit_` on descriptions. A given `state`, from fine-tuning or a file, is adopted as it is."""
         classes, targets = encode_labels(labels, len(support), support.device)
         if state is None:
@@ -184,9 +180,7 @@ class Head(nn.Module):
                 )
             checked.append(stage)
         if len({len(stage) for stage in checked}) > 1:
-            raise ValueError(
-                f"The stages hold different numbers of images: {[len(stage) for stage in checked]}."
-            )
+            raise ValueError(f"The stages hold different numbers of images: {[len(stage) for stage in checked]}.")
         return checked
 
 
@@ -197,9 +191,7 @@ def encode_labels(labels: Tensor | Sequence[int], count: int, device: torch.devi
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"labels must be integers, one per support image: {error}") from error
     if labels.shape != (count,):
-        raise ValueError(
-            f"labels must have shape [{count}], one per support image, not {list(labels.shape)}."
-        )
+        raise ValueError(f"labels must have shape [{count}], one per support image, not {list(labels.shape)}.")
     if labels.is_floating_point() or labels.is_complex():
         raise ValueError(f"labels must be integers, not {labels.dtype}. Convert them with labels.long().")
     check_support_size(count)
@@ -209,9 +201,7 @@ def encode_labels(labels: Tensor | Sequence[int], count: int, device: torch.devi
 
 def check_support_size(count: int) -> None:
     if count > MAX_SUPPORT:
-        raise ValueError(
-            f"A support set holds at most {MAX_SUPPORT:,} images, not {count:,}. Use fewer per class."
-        )
+        raise ValueError(f"A support set holds at most {MAX_SUPPORT:,} images, not {count:,}. Use fewer per class.")
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from difflib import get_close_matches
+from itertools import islice
 from numbers import Integral, Real
 
 
@@ -32,6 +33,12 @@ def unknown(kind: str, name: object, choices: Iterable[object]) -> ValueError:
     nearest = get_close_matches(str(name), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return ValueError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(names) or '(none)'}.")
+
+
+def a_few(names: Iterable[object]) -> str:
+    """The first names of a long list, for a message."""
+    first = [repr(str(name)) for name in islice(names, 6)]
+    return ", ".join(first[:5]) + (" and more" if first[5:] else "")
 
 
 def check_choice(name: str, value: object, choices: Iterable[object]) -> None:

@@ -71,9 +71,7 @@ def _registry() -> _Registry:
     manager.add_hookspecs(Hooks)
     registry = _Registry(manager)
     for entry in entry_points(group=_GROUP):
-        label = (
-            f"{entry.name} ({entry.value}, from {entry.dist.name if entry.dist else 'an unknown package'})"
-        )
+        label = f"{entry.name} ({entry.value}, from {entry.dist.name if entry.dist else 'an unknown package'})"
         try:
             plugin = entry.load()
             if manager.is_registered(plugin):
@@ -94,9 +92,7 @@ def _registry() -> _Registry:
         if len(owners) > 1:
             registry.report(_duplicate(name, owners))
     if not manager.get_plugins() and not registry.faults:
-        raise PluginError(
-            "gemd-plugin's entry points are missing. Install it: pip install -e . in the checkout."
-        )
+        raise PluginError("gemd-plugin's entry points are missing. Install it: pip install -e . in the checkout.")
     return registry
 
 
@@ -125,9 +121,7 @@ def head_factory(name: str) -> HeadFactory:
 
 def head_summary(name: str) -> str:
     """The head in one line."""
-    summaries = [
-        (inspect.getdoc(factory) or "").partition("\n")[0] for factory in _registry().heads[name].values()
-    ]
+    summaries = [(inspect.getdoc(factory) or "").partition("\n")[0] for factory in _registry().heads[name].values()]
     return " / ".join(summaries)
 
 
@@ -183,7 +177,5 @@ def open_dataset(location: PathLike, split: str = "test", split_file: PathLike |
     )
     if images is None:
         found = "holds no layout that gemd reads" if Path(location).exists() else "does not exist"
-        raise DataError(
-            f"{location} {found}. Give a folder with one sub-folder of images per class, or 'digits'."
-        )
+        raise DataError(f"{location} {found}. Give a folder with one sub-folder of images per class, or 'digits'.")
     return images

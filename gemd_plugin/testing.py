@@ -15,9 +15,7 @@ __all__ = ["check_head"]
 _LABELS = (7, -2, 40, 7, 40, 7)  # ragged, unsorted and not contiguous
 
 
-def check_head(
-    name: str, in_channels: int | Sequence[int] = 12, *, device: str = "cpu", **options: Any
-) -> None:
+def check_head(name: str, in_channels: int | Sequence[int] = 12, *, device: str = "cpu", **options: Any) -> None:
     """Raise AssertionError, naming the broken rule, unless the installed head `name` keeps the contract."""
     for rule in _RULES:
         case = _Case(create_head(name, in_channels, **options).eval().to(device), device)
@@ -40,9 +38,7 @@ class _Case:
         """Each class is active in its own third of the channels."""
         several = isinstance(self.head.in_channels, tuple)
         stages = []
-        for width in (
-            self.head.in_channels if isinstance(self.head.in_channels, tuple) else [self.head.in_channels]
-        ):
+        for width in self.head.in_channels if isinstance(self.head.in_channels, tuple) else [self.head.in_channels]:
             shape = (len(labels), width, *size)
             noise = torch.rand(shape, generator=self._generator, dtype=torch.float64, device="cpu")
             thirds = torch.tensor([sorted(set(_LABELS)).index(label) for label in labels], device="cpu")
@@ -118,9 +114,7 @@ def _works_in_float32(case: _Case) -> None:
     _require(case.logits().dtype == torch.float64, "float64 maps gave other logits")
     case.head.float()
     logits = case.logits(Tensor.float)
-    _require(
-        logits.dtype == torch.float32 and logits.argmax(1).tolist() == [0, 1, 2], f"the logits are {logits}"
-    )
+    _require(logits.dtype == torch.float32 and logits.argmax(1).tolist() == [0, 1, 2], f"the logits are {logits}")
     with torch.autocast(torch.device(case.device).type, torch.bfloat16):
         _same(case.logits(Tensor.float), logits)
 
@@ -137,10 +131,7 @@ def _stays_finite(case: _Case) -> None:
         "huge": lambda maps: maps * 1e6,
     }
     for kind, change in changes.items():
-        maps = [
-            _each(_each(part, change), lambda m: m.float().requires_grad_())
-            for part in (case.support, case.query)
-        ]
+        maps = [_each(_each(part, change), lambda m: m.float().requires_grad_()) for part in (case.support, case.query)]
         logits = case.head.fit_(maps[0], case.labels)(maps[1])
         _require(logits.isfinite().all(), f"{kind} maps gave {logits}")
         if logits.requires_grad:

@@ -42,9 +42,7 @@ def test_the_resnets_are_timm_models():
     gp.create_backbone  # noqa: B018 (its import registers them)
     network = timm.create_model("resnet18_meta_dataset", num_classes=0)
     assert sum(parameter.numel() for parameter in network.parameters()) == 11_171_904
-    stages = timm.create_model("resnet12", features_only=True, widths=(4, 8, 12, 16))(
-        torch.rand(1, 3, 32, 32)
-    )
+    stages = timm.create_model("resnet12", features_only=True, widths=(4, 8, 12, 16))(torch.rand(1, 3, 32, 32))
     assert [maps.shape[1] for maps in stages] == [4, 8, 12, 16]
 
 
@@ -71,9 +69,7 @@ def test_pretrained_weights_come_with_their_preprocessing():
     backbone = gp.create_backbone("resnet18.a1_in1k")
     settings = backbone.preprocessing
     assert (settings.size, settings.crop_fraction, settings.mean) == (224, 0.95, (0.485, 0.456, 0.406))
-    assert_close(
-        backbone.network.conv1.weight, timm.create_model("resnet18.a1_in1k", pretrained=True).conv1.weight
-    )
+    assert_close(backbone.network.conv1.weight, timm.create_model("resnet18.a1_in1k", pretrained=True).conv1.weight)
 
 
 @pytest.mark.parametrize("name", ["resnet18.a1_in1k", "facebook/dinov2-small"])
@@ -144,8 +140,6 @@ def test_a_trained_reduction_passes_to_other_heads():
     backbone = tiny()
     trained = build_head("gemd_t:dim=6,reduction=conv_bn,iterations=3", backbone)
     for spec in ("gemd_t", "gemd_m", "deepbdc:dim=6"):
-        assert_close(
-            build_head(spec, backbone, trained).reduction.state_dict(), trained.reduction.state_dict()
-        )
+        assert_close(build_head(spec, backbone, trained).reduction.state_dict(), trained.reduction.state_dict())
     assert build_head("gemd_t", backbone, trained).options["iterations"] == 3
     assert build_head("gemd_t:dim=8", backbone, trained).options["reduction"] == "orthogonal"

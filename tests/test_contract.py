@@ -71,9 +71,7 @@ class Deviceless(PrototypeClassifier):
 
 @pytest.mark.parametrize(("kind", "rule"), [(Transductive, "same alone"), (Deviceless, "input's device")])
 def test_the_check_names_the_broken_rule(kind, rule, monkeypatch):
-    monkeypatch.setattr(
-        testing, "create_head", lambda _, width: gp.Head(width, MeanPool(), kind(VectorMetric()))
-    )
+    monkeypatch.setattr(testing, "create_head", lambda _, width: gp.Head(width, MeanPool(), kind(VectorMetric())))
     with pytest.raises(AssertionError, match=rule):
         check_head("faulty")
 

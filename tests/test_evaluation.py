@@ -1,7 +1,9 @@
 import csv
 import json
 import os
+import shutil
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -74,13 +76,10 @@ def test_equals_a_plain_loop_over_the_model(folder, head, device):
     expected = []
     for episode in map(sampler.__getitem__, range(5)):
         support, query = (
-            torch.stack([model.preprocessing(images.load(i)) for i in ids])
-            for ids in (episode.support, episode.query)
+            torch.stack([model.preprocessing(images.load(i)) for i in ids]) for ids in (episode.support, episode.query)
         )
         logits = model.eval().fit_(support, episode.support_targets)(query)
-        expected.append(
-            100 * (logits.argmax(1) == torch.tensor(episode.query_targets)).double().mean().item()
-        )
+        expected.append(100 * (logits.argmax(1) == torch.tensor(episode.query_targets)).double().mean().item())
     for _ in ("cold", "cached"):
         assert run(folder, head, episodes=5, device=device)[0][0] == pytest.approx(expected)
 
@@ -112,9 +111,7 @@ def test_damaged_entries_are_recomputed_and_the_cache_clears(folder, gemd):
     expected, _ = run(folder)
     for number, path in enumerate(DiskCache().folder.glob("*/*")):
         content = path.read_bytes()
-        path.write_bytes(
-            [b"", content[:50], content[:40] + bytes([content[40] ^ 1]) + content[41:]][number % 3]
-        )
+        path.write_bytes([b"", content[:50], content[:40] + bytes([content[40] ^ 1]) + content[41:]][number % 3])
     assert run(folder) == (expected, 20)
     assert "40 feature maps" in gemd("cache", "clear")[1]
     assert DiskCache().usage() == (0, 0)
@@ -177,9 +174,7 @@ def test_the_command_writes_results_and_predictions(folder, tmp_path, gemd):
     assert rows[0]["ci95"] == pytest.approx(1.96 * np.std(rows[0]["accuracies"]) / 2)
     with answers.open(encoding="utf-8") as file:
         lines = [line for line in csv.DictReader(file) if line["head"] == "protonet"]
-    assert 100 * np.mean([line["label"] == line["true_label"] for line in lines]) == pytest.approx(
-        rows[0]["mean"]
-    )
+    assert 100 * np.mean([line["label"] == line["true_label"] for line in lines]) == pytest.approx(rows[0]["mean"])
     assert {line["true_label"] for line in lines} == {"'=cmd", "b", "c", "é"}
     assert all(line["path"].endswith(".png") for line in lines)
 
@@ -230,3 +225,15 @@ def test_real_birds_are_told_apart(real_images):
     options = {"protocol": {"ways": 5, "shots": 1, "queries": 2}, "episodes": 3, "image_size": 128}
     rows = gp.evaluate(real_images("cub40"), ["gemd_t", "gemd_multi"], progress=False, **options)["results"]
     assert all(row["mean"] > 60 for row in rows)
+
+
+def test_a_checkpoint_meets_omniglot_in_the_colours_that_it_was_trained_on(folder, tmp_path, gemd):
+    for alphabet in ("images_background/Greek", "images_background/Tagalog", "images_evaluation/Keble"):
+        shutil.copytree(folder, tmp_path / "omniglot" / alphabet)
+    assert gemd("convert", tmp_path / "omniglot", tmp_path / "records" / "omniglot", "--lossless")[0] == 0
+    model = gp.FewShotModel(gp.create_backbone("resnet12", widths=(4, 4, 8, 8), image_size=16), "protonet")
+    gp.save_checkpoint(model, tmp_path / "model.safetensors", {"omniglot_strokes": "black"})
+    score = partial(gp.evaluate, checkpoint=tmp_path / "model.safetensors", protocol=COUNTS, episodes=8, progress=False)
+    expected = score(tmp_path / "omniglot")["results"][0]["accuracies"]
+    with pytest.warns(UserWarning, match="negatives"):
+        assert score(tmp_path / "records" / "omniglot")["results"][0]["accuracies"] == expected

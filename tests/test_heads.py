@@ -16,10 +16,12 @@ from torch.testing import assert_close
 
 import gemd_plugin as gp
 from benchmarks import plain
+from benchmarks.measure import real_episode
 from gemd_plugin.baselines.deepemd_nodes import Crops
 from gemd_plugin.heads.reduction import Projection
 from gemd_plugin.maths import moments, ridge, roots, transport
 from gemd_plugin.maths.gaussians import gaussian_emd
+from gemd_plugin.maths.precision import full_precision
 from gemd_plugin.maths.symmetric import from_triangle, to_triangle
 
 TARGETS = torch.tensor([0, 1, 2, 3, 0, 1, 2, 0, 0])
@@ -84,9 +86,7 @@ def test_the_plain_gemd_t_is_equation_8_under_autograd():
 @pytest.mark.parametrize("rotation", ["shared", "classwise"])
 def test_fast_gemd_t_still_learns_the_rotation(rotation):
     support, targets, query = episode(width=24, side=4)
-    expected, turned = plain.gemd_t(
-        support, targets, query, classwise=rotation == "classwise", with_rotation=True
-    )
+    expected, turned = plain.gemd_t(support, targets, query, classwise=rotation == "classwise", with_rotation=True)
     head = gp.create_head("gemd_t", 24, rotation=rotation).fit_(support, targets)
     error = (head(query) - expected).abs().max()
     assert error < 5e-4
@@ -110,9 +110,7 @@ def test_exact_gemd_m_is_the_bures_wasserstein_distance(side):
     for row, mean, covariance in zip(logits, *(part.numpy() for part in plain.gaussians(query)), strict=True):
         for logit, centre, spread in zip(row, means, covariances, strict=True):
             cross = np.sqrt(scipy.linalg.eigvals(covariance @ spread).real.clip(0)).sum()
-            assert -logit == pytest.approx(
-                np.trace(covariance + spread) - 2 * cross + ((mean - centre) ** 2).sum()
-            )
+            assert -logit == pytest.approx(np.trace(covariance + spread) - 2 * cross + ((mean - centre) ** 2).sum())
             if side == 5:  # POT needs full rank
                 assert -logit == pytest.approx(
                     ot.gaussian.bures_wasserstein_distance(mean, centre, covariance, spread) ** 2
@@ -228,9 +226,7 @@ def test_exact_root_equals_scipys_and_has_the_right_gradient():
         scipy.linalg.sqrtm((factors.mT @ factors)[0].detach().numpy()),
     )
     for rows in (9, 2):
-        assert torch.autograd.gradcheck(
-            lambda x, rows=rows: roots.covariance_root(x[:, :rows], None), factors
-        )
+        assert torch.autograd.gradcheck(lambda x, rows=rows: roots.covariance_root(x[:, :rows], None), factors)
 
 
 def test_the_largest_iteration_count_stays_finite_on_singular_float32():
@@ -275,7 +271,22 @@ def test_deepemd_variants_have_the_papers_nodes():
         assert model.describe(images).shape == (2, nodes, 8)
         assert_close(model.describe(images[1:]), model.describe(images)[1:])
     crops = Crops("grid", (2,), 1).eval()(images)
-    corner = F.interpolate(
-        images[:, :, :18, 6:], 24, mode="bilinear"
-    )  # the top right cell, doubled and clipped
+    corner = F.interpolate(images[:, :, :18, 6:], 24, mode="bilinear")  # the top right cell, doubled and clipped
     assert_close(crops[:, 1, :, 1:-1, 1:-1], corner[:, :, 1:-1, 1:-1])
+
+
+def test_tf32_is_off_inside_a_head_and_back_afterwards():
+    torch.set_float32_matmul_precision("high")
+    try:
+        with full_precision(torch.device("cuda")):
+            assert not torch.backends.cuda.matmul.allow_tf32
+        assert torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_fast_gemd_t_follows_the_papers_iteration_on_real_maps(real_images):
+    support, targets, query, _ = real_episode(real_images("cub40"), torch.device("cpu"), 5, 5, 2, 112)
+    head = gp.create_head("gemd_t", 512, dim=96).fit_(support[-1], targets)
+    expected = plain.gemd_t(head.reduction(support[-1]), targets, head.reduction(query[-1]))
+    assert (head(query[-1]) - expected).abs().max() < 5e-4

@@ -29,9 +29,7 @@ def task():
 @pytest.fixture
 def taskset():
     data = adapter.import_learn2learn().data
-    dataset = data.MetaDataset(
-        torch.utils.data.TensorDataset(torch.rand(36, 3, 24, 24), torch.arange(36) % 6)
-    )
+    dataset = data.MetaDataset(torch.utils.data.TensorDataset(torch.rand(36, 3, 24, 24), torch.arange(36) % 6))
     steps = data.transforms
     return data.Taskset(dataset, [steps.NWays(dataset, 3), steps.KShots(dataset, 4), steps.LoadData(dataset)])
 
@@ -97,16 +95,12 @@ def test_heads_survive_maml(head, taskset):
 def test_lightning_module(head, taskset):
     lightning = pytest.importorskip("pytorch_lightning")
     counts = {
-        f"{stage}_{name}": n
-        for stage in ("train", "test")
-        for name, n in {"ways": 3, "shots": 2, "queries": 2}.items()
+        f"{stage}_{name}": n for stage in ("train", "test") for name, n in {"ways": 3, "shots": 2, "queries": 2}.items()
     }
     module = adapter.LightningPrototypicalNetworks(model_with("rfs").backbone, head=head, **counts)
     before = copy.deepcopy(module.features.network.layer1[0].conv1.weight)
     tasks = torch.utils.data.DataLoader([taskset.sample() for _ in range(2)])
-    trainer = lightning.Trainer(
-        max_epochs=1, logger=False, enable_checkpointing=False, enable_progress_bar=False
-    )
+    trainer = lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
     trainer.fit(module, tasks)
     assert not torch.equal(module.features.network.layer1[0].conv1.weight, before)
     assert 0 <= trainer.test(module, tasks, verbose=False)[0]["test_accuracy"] <= 1

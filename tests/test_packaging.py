@@ -37,13 +37,9 @@ def test_an_install_from_a_git_url_is_whole_and_runs_elsewhere(tmp_path):
     assert {"gemd_plugin" / file for file in files(site / "gemd_plugin")} == expected
     script = "import gemd_plugin.baselines as b, gemd_plugin as gp; print(b.__file__, *gp.list_heads())"
     environment = os.environ | {"PYTHONPATH": str(site)}
-    printed = subprocess.check_output(
-        [sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True
-    )
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
     assert printed.startswith(str(site)) and "deepemd" in printed
 
 
 def test_ci_runs_the_readmes_test_command():
-    assert (ROOT / ".ci" / "run").read_text().splitlines()[-1] in (ROOT / "README.md").read_text(
-        encoding="utf-8"
-    )
+    assert (ROOT / ".ci" / "run").read_text().splitlines()[-1] in (ROOT / "README.md").read_text(encoding="utf-8")

@@ -31,9 +31,7 @@ def install(site, name, source):
 
 def test_the_example_package_installs_and_keeps_the_contract(site, tmp_path, gemd):
     source = shutil.copytree(Path(__file__).parents[1] / "examples" / "cosine_head", tmp_path / "source")
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True
-    )
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
     assert gp.list_heads() == sorted([*BUILT_IN, "cosine"])
     check_head("cosine")
     assert "max-pooled" in gemd("heads")[1]
@@ -84,8 +82,7 @@ for words in [[], *([name] for name in _COMMANDS)]:
 assert "torch" not in sys.modules
 """
     assert (
-        "metatrain"
-        in subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
+        "metatrain" in subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
     )
 
 

@@ -60,9 +60,7 @@ def test_logits(reference, shots):
     frn.classifier.metric.alpha.data, frn.classifier.metric.beta.data = reference["frn_alpha_beta"]
     close(logits(frn), reference[f"frn_{shots}shot"])
     support, targets = episode(reference, shots)
-    similarities = image_to_class_similarity(
-        local_features(reference["query"]), local_features(support), targets, 5
-    )
+    similarities = image_to_class_similarity(local_features(reference["query"]), local_features(support), targets, 5)
     close(similarities, reference[f"adm_i2c_{shots}shot"])
 
 
@@ -119,9 +117,7 @@ def test_ipot(reference):
     close(transport.ipot(cost, a, b, 0.1, 40)[0], reference["ipot_plan"])
 
 
-@pytest.mark.parametrize(
-    ("name", "lr", "momentum"), [("plain", 0.01, 0), ("clipped", 1, 0), ("momentum", 0.01, 0.9)]
-)
+@pytest.mark.parametrize(("name", "lr", "momentum"), [("plain", 0.01, 0), ("clipped", 1, 0), ("momentum", 0.01, 0.9)])
 def test_landing(reference, name, lr, momentum):
     matrix, direction = (
         reference["landing_start"],

@@ -7,10 +7,10 @@ from PIL import Image
 from gemd_plugin.adapters.meta_dataset.example import parse_example
 from gemd_plugin.adapters.meta_dataset.record_file import damaged, read_record
 from gemd_plugin.adapters.meta_dataset.spec import FILE_PATTERN, SPEC_NAME, read_spec
-from gemd_plugin.adapters.splits import SPLITS, a_few, empty_split
+from gemd_plugin.adapters.splits import SPLITS, empty_split
 from gemd_plugin.data.images import load_image
 from gemd_plugin.data.source import Hierarchy, ImageId, ImageSet
-from gemd_plugin.errors import DataError
+from gemd_plugin.errors import DataError, a_few
 from gemd_plugin.files import digest
 
 
@@ -33,12 +33,8 @@ class RecordSet(ImageSet):
             labels = {number: label for label, number in enumerate(self.class_ids)}
             groups = [tuple(labels[number] for number in own) for part in parts for own in spec.groups[part]]
             self.hierarchy = Hierarchy(spec.hierarchy, tuple(groups))
-        if missing := [
-            path.name for path in map(self._path, range(len(self.class_ids))) if not path.is_file()
-        ]:
-            raise DataError(
-                f"{folder} lacks {a_few(missing)}, which its {SPEC_NAME} lists. Copy or convert it again."
-            )
+        if missing := [path.name for path in map(self._path, range(len(self.class_ids))) if not path.is_file()]:
+            raise DataError(f"{folder} lacks {a_few(missing)}, which its {SPEC_NAME} lists. Copy or convert it again.")
 
     def _path(self, label: int) -> Path:
         return self.folder / FILE_PATTERN.format(self.class_ids[label])

@@ -54,9 +54,7 @@ class Episodes(Dataset[EpisodeBatch]):
         several = [sources] if isinstance(sources, str | os.PathLike | ImageSet) else sources
         if not (sets := [_open(source, split) for source in several]):
             raise ValueError("sources is empty. Give at least one folder.")
-        self._samplers = [
-            EpisodeSampler(images, default_protocol(images, **protocol), seed) for images in sets
-        ]
+        self._samplers = [EpisodeSampler(images, default_protocol(images, **protocol), seed) for images in sets]
         self._count, self._seed, self._transform = episodes, seed, transform or Preprocessing()
 
     def __len__(self) -> int:

@@ -52,9 +52,7 @@ def fold_numbers(targets: Tensor, folds: int) -> Tensor:
     return numbers
 
 
-def held_out_logits(
-    classifier: Classifier, support: Tensor, targets: Tensor, ways: int, folds: int
-) -> Tensor:
+def held_out_logits(classifier: Classifier, support: Tensor, targets: Tensor, ways: int, folds: int) -> Tensor:
     """[N, ways]: each photo's logits over the lead, from a fit without its fold; NaN if it has no fold."""
     if type(classifier) is PrototypeClassifier:  # a structured layer is most of its time and changes little
         classifier = PrototypeClassifier(classifier.metric)
@@ -64,9 +62,7 @@ def held_out_logits(
         out = numbers == fold
         kept = support[~out]
         state = classifier.fit(kept, targets[~out], ways)
-        logits[out.cpu()] = finite_logits(classifier, state, support[out]) / support_lead(
-            classifier, state, kept
-        )
+        logits[out.cpu()] = finite_logits(classifier, state, support[out]) / support_lead(classifier, state, kept)
     return logits
 
 

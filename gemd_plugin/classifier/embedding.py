@@ -39,9 +39,7 @@ def frozen_model(
             raise ValueError("Give a backbone or a checkpoint, not both: a checkpoint holds its own.")
         loaded = load_checkpoint(checkpoint)
         backbone, trained, metadata = loaded.backbone, loaded.head, loaded.metadata
-    network = frozen_backbone(
-        DEFAULT_BACKBONE if backbone is None else copy.deepcopy(backbone), image_size=image_size
-    )
+    network = frozen_backbone(DEFAULT_BACKBONE if backbone is None else copy.deepcopy(backbone), image_size=image_size)
     if head is None:
         head = DEFAULT_HEAD if trained is None else trained
     with torch.random.fork_rng(devices=[]):

@@ -88,9 +88,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         model = frozen_model(self.backbone, self.head, self.checkpoint, self.image_size, self.device)
         return self._learn(model, collect(model, photos, labels, None, self.verbose))
 
-    def partial_fit(
-        self, X: Any, y: Iterable[Label] | None = None, classes: object = None
-    ) -> "ImageClassifier":
+    def partial_fit(self, X: Any, y: Iterable[Label] | None = None, classes: object = None) -> "ImageClassifier":
         """Add photos, of old classes or new ones, without embedding or needing the old photos again.
 
         A photo that is held already takes its new label. `classes` need not be declared and is ignored.
@@ -154,9 +152,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
 
     def _require_fitted(self) -> Fitted:
         if not self.__sklearn_is_fitted__():
-            raise _NotFittedError(
-                "The classifier is not fitted. Call fit(folder) or ImageClassifier.load(file)."
-            )
+            raise _NotFittedError("The classifier is not fitted. Call fit(folder) or ImageClassifier.load(file).")
         return self._fitted
 
     def _check_settings(self) -> None:
@@ -165,9 +161,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             check_number("reject (the share of known photos to lose, such as 0.05)", self.reject, below=1)
 
     def _learn(self, model: FewShotModel, gallery: Gallery) -> "ImageClassifier":
-        self._adopt(
-            Fitted(model, gallery, decide(model.head, gallery.descriptions, gallery.targets, self.folds))
-        )
+        self._adopt(Fitted(model, gallery, decide(model.head, gallery.descriptions, gallery.targets, self.folds)))
         if self.verbose:
             print(self.report_)
         return self
@@ -193,9 +187,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
                 rows = decision.probabilities(model.head, descriptions).numpy()
                 labels: list[Label | None] = [classes[row.argmax()] for row in rows]
                 if limit is not None:
-                    for place in (
-                        (decision.distances(model.head, descriptions) > limit).nonzero()[:, 0].tolist()
-                    ):
+                    for place in (decision.distances(model.head, descriptions) > limit).nonzero()[:, 0].tolist():
                         labels[place] = None
                 answers = list(zip(labels, rows, strict=True))[::-1]
             for photo, error in outcomes:

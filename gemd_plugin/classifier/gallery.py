@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from gemd_plugin.classifier.embedding import described
-from gemd_plugin.classifier.photos import Label, Photo, a_few, plain_labels
+from gemd_plugin.classifier.photos import Label, Photo, plain_labels
 from gemd_plugin.contract import check_support_size
-from gemd_plugin.errors import DataError
+from gemd_plugin.errors import DataError, a_few
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.progress import progress_bar
 
@@ -53,14 +53,10 @@ def collect(
         except DataError as error:
             faults.append(error)
     _refuse(faults)
-    entries = _merged(
-        before, [Entry(*entry) for entry in zip(labels, keys, (p.name for p in photos), strict=True)]
-    )
+    entries = _merged(before, [Entry(*entry) for entry in zip(labels, keys, (p.name for p in photos), strict=True)])
     check_support_size(len(entries))
     if entries[0].label == entries[-1].label:
-        raise ValueError(
-            f"A classifier needs at least two classes, but all photos are of {entries[0].label!r}."
-        )
+        raise ValueError(f"A classifier needs at least two classes, but all photos are of {entries[0].label!r}.")
 
     rows = {} if held is None else dict(zip((entry.key for entry in before), held.descriptions, strict=True))
     fresh = {key: photo for key, photo in zip(keys, photos, strict=True) if key not in rows}

@@ -68,8 +68,6 @@ def fit_familiarity(head: Head, support: Tensor, targets: Tensor, ways: int) -> 
     cosines, targets = (vectors @ centres.T).cpu().double(), targets.cpu()
     sizes, own = targets.bincount()[targets], cosines.gather(1, targets[:, None])[:, 0]
     between = 1 - float((cosines.sum(1) - own).mean()) / (ways - 1)
-    left_out = (sizes * own - torch.linalg.vector_norm(vectors, dim=1).square().cpu()) / (
-        sizes - 1
-    ).clamp_min(1)
+    left_out = (sizes * own - torch.linalg.vector_norm(vectors, dim=1).square().cpu()) / (sizes - 1).clamp_min(1)
     distances = 1 - cosines.scatter(1, targets[:, None], left_out[:, None]).amax(1)
     return Familiarity(centres, distances[sizes > 1].sort().values, len(targets) - ways, between)

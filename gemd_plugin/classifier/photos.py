@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from PIL import Image
 
 from gemd_plugin.data.images import find_folders, find_images, load_image, read_image_file
 from gemd_plugin.data.source import ImageId, ImageSet
-from gemd_plugin.errors import DataError
+from gemd_plugin.errors import DataError, a_few
 from gemd_plugin.files import digest
 from gemd_plugin.plugins import open_dataset
 
@@ -76,18 +75,11 @@ def plain_labels(labels: Any) -> list[Label]:
     """Python's own strings or numbers, from a list, an array, a tensor or a data frame's column."""
     plain = [label.item() if getattr(label, "ndim", None) == 0 else label for label in _items(labels)]
     for label in plain:
-        if not isinstance(label, str | int | float) or (
-            isinstance(label, float) and not math.isfinite(label)
-        ):
+        if not isinstance(label, str | int | float) or (isinstance(label, float) and not math.isfinite(label)):
             raise ValueError(f"A label must be a string or a finite number, not {label!r}.")
     if len({isinstance(label, str) for label in plain}) > 1:
         raise ValueError("The labels mix strings and numbers. Use one kind for all classes.")
     return plain
-
-
-def a_few(names: Iterable[str]) -> str:
-    first = list(islice(names, 4))
-    return ", ".join(first[:3]) + (", ..." if first[3:] else "")
 
 
 def _is_path(item: object) -> bool:
@@ -138,14 +130,10 @@ def _unreadable(name: str, fault: str) -> Photo:
 
 def _of_set(images: ImageSet, folder: str) -> tuple[list[Photo], list[Label]]:
     ids = [ImageId(label, place) for label, size in enumerate(images.class_sizes) for place in range(size)]
-    photos = [
-        Photo(str(Path(folder, images.image_name(image))), partial(images.read, image)) for image in ids
-    ]
+    photos = [Photo(str(Path(folder, images.image_name(image))), partial(images.read, image)) for image in ids]
     return photos, [images.class_names[image.label] for image in ids]
 
 
 def _warn_of_loose_photos(folder: Path) -> None:
     if folder.is_dir() and (loose := a_few(path.name for path in find_images(folder))):
-        warnings.warn(
-            f"These photos of {folder} lie in no class folder and are left out: {loose}.", stacklevel=4
-        )
+        warnings.warn(f"These photos of {folder} lie in no class folder and are left out: {loose}.", stacklevel=4)

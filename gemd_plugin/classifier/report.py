@@ -43,9 +43,7 @@ class FitReport:
     def __str__(self) -> str:
         lines = [f"Fitted {self.classes} classes on {self.photos} photos."]
         if self.interval is None:
-            remedy = (
-                "a class needs two photos for that" if self.photos == self.classes else "it is switched off"
-            )
+            remedy = "a class needs two photos for that" if self.photos == self.classes else "it is switched off"
             return f"{lines[0]}\nThere is no cross-validated accuracy: {remedy}."
         low, high = math.floor(100 * self.interval[0]), math.ceil(100 * self.interval[1])
         right = self.tested - len(self.suspects)
@@ -80,6 +78,4 @@ def fit_report(entries: Sequence[Entry], classes: Sequence[Label], held_out: Ten
     suspects.sort(key=lambda suspect: suspect.probability)
     test = binomtest(len(tested) - len(suspects), len(tested))
     low, high = map(float, test.proportion_ci(0.95, "exact"))
-    return FitReport(
-        len(entries), len(classes), len(tested), float(test.statistic), (low, high), tuple(suspects)
-    )
+    return FitReport(len(entries), len(classes), len(tested), float(test.statistic), (low, high), tuple(suspects))

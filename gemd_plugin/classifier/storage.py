@@ -68,14 +68,10 @@ def _restored(
     gallery = Gallery([Entry(*entry) for entry in description["photos"]], tensors["descriptions"].to(device))
     count, ways = len(gallery.entries), len(plain_labels(gallery.classes))
     state = {
-        name.removeprefix("state."): value.to(device)
-        for name, value in tensors.items()
-        if name.startswith("state.")
+        name.removeprefix("state."): value.to(device) for name, value in tensors.items() if name.startswith("state.")
     }
     between = float(description["distance_between_classes"])
-    familiarity = Familiarity(
-        tensors["centres"].to(device), tensors["known_distances"], count - ways, between
-    )
+    familiarity = Familiarity(tensors["centres"].to(device), tensors["known_distances"], count - ways, between)
     decision = Decision(state, float(description["scale"]), tensors["held_out"], familiarity)
     # A head from another package may have changed since the file was written.
     with evaluating(model):

@@ -6,31 +6,45 @@ import sys
 from gemd_plugin.evaluation.disk_cache import DEFAULT_DISK_GB, DEFAULT_MEMORY_GB
 
 _COUNTS = ("ways", "shots", "queries", "sampler", "min_class_size")
-_PASSED_ON = (
-    "checkpoint", "image_size", "decoding", "split", "split_file", "images_per_class", "episodes", "seed",
-    "finetune", "device", "cache", "disk_gb", "memory_gb", "out", "predictions",
-)  # fmt: skip
+_NOT_PASSED_ON = ("command", "run", "data", "quiet", "head", "sampler_options", "devices", "nodes", *_COUNTS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "data", nargs="+", metavar="DATA", help="a folder, whose layout is detected, or the built-in 'digits'"
-    )
+    add("data", nargs="+", metavar="DATA", help="a folder, whose layout is detected, or the built-in 'digits'")
     add("--out", default="results.json", metavar="FILE", help="default: %(default)s")
     add("--predictions", metavar="FILE", help="also write every query's answer, as CSV")
     add("--quiet", action="store_true", help="no progress bars")
 
     add = parser.add_argument_group("model").add_argument
-    add("--head", nargs="+", action="extend", metavar="NAME",
-        help="NAME or NAME:option=value,... (see `gemd heads`); default: the checkpoint's, or gemd_t")  # fmt: skip
+    add(
+        "--head",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="NAME or NAME:option=value,... (see `gemd heads`); default: the checkpoint's, or gemd_t",
+    )
     add("--backbone", metavar="NAME", help="a timm name; default: resnet18.a1_in1k")
     add("--checkpoint", metavar="FILE", help="trained weights or a run's folder, instead of --backbone")
     add("--image-size", type=int, metavar="N", help="default: the backbone's own")
-    add("--decoding", choices=("auto", "official", "backbone"), default="auto",
-        help="resize as Meta-Dataset does, or as the backbone does; auto: official for records without a checkpoint")  # fmt: skip
-    add("--finetune", nargs="+", action="extend", metavar="STRATEGY",
-        help="per episode: frozen, all, second_conv or tsa, each optionally with :option=value,...")  # fmt: skip
+    add(
+        "--downsample",
+        choices=("dilate", "remove", "keep"),
+        help="a ResNet's last down-sampling; default: dilate if pretrained, else remove",
+    )
+    add(
+        "--decoding",
+        choices=("auto", "official", "backbone"),
+        default="auto",
+        help="resize as Meta-Dataset or as the backbone does; auto: official for records, unless with a checkpoint",
+    )
+    add(
+        "--finetune",
+        nargs="+",
+        action="extend",
+        metavar="STRATEGY",
+        help="per episode: frozen, all, second_conv or tsa, each optionally with :option=value,...",
+    )
 
     add = parser.add_argument_group("episodes").add_argument
     add("--split", default="test", help="train, valid, test (default) or all")
@@ -38,13 +52,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ways", type=int, metavar="N", help="classes per episode; fixed sampler's default: 5")
     add("--shots", type=int, metavar="K", help="support images per class; fixed sampler's default: 5")
     add("--queries", type=int, metavar="Q", help="queries per class; fixed sampler's default: 15")
-    add("--sampler", choices=("auto", "official", "fixed"), default="auto",
-        help="official draws the counts as Meta-Dataset does; auto: official for records when no count is given")  # fmt: skip
+    add(
+        "--sampler",
+        choices=("auto", "official", "fixed"),
+        default="auto",
+        help="official draws the counts as Meta-Dataset does; auto: official for records when no count is given",
+    )
     add("--sampler-options", default="", metavar="OPTION=VALUE,...", help="the official sampler's constants")
     add("--min-class-size", type=int, metavar="N", help="leave out classes with fewer images")
-    add(
-        "--images-per-class", type=int, metavar="N", help="draw episodes from at most this many of each class"
-    )
+    add("--images-per-class", type=int, metavar="N", help="draw episodes from at most this many of each class")
     add("--episodes", type=int, default=600, metavar="N", help="default: %(default)s")
     add("--seed", type=int, default=0, help="default: %(default)s")
 
@@ -83,11 +99,10 @@ def run(arguments: argparse.Namespace) -> None:
     results = evaluate(
         arguments.data,
         arguments.head,
-        arguments.backbone,
         protocol=protocol,
         fabric=fabric,
         progress=not arguments.quiet,
-        **{name: given[name] for name in _PASSED_ON},
+        **{name: value for name, value in given.items() if name not in _NOT_PASSED_ON},
     )
     if fabric is None or fabric.is_global_zero:
         print(format_results([results]))

@@ -70,9 +70,7 @@ def _painters(arguments: argparse.Namespace) -> Iterator[Callable[["Photo"], lis
     explain = partial(answer_panels, label=arguments.label, draw=arguments.draw, patches=arguments.patches)
     if support.is_dir():
         for head in arguments.head or [None]:
-            yield partial(
-                explain, ImageClassifier(head=head, verbose=False, **model).fit(support), title=head
-            )
+            yield partial(explain, ImageClassifier(head=head, verbose=False, **model).fit(support), title=head)
     elif support.suffix == ".safetensors" or _is_classifier(support):
         refuse_model_arguments(arguments, arguments.support)
         yield partial(explain, ImageClassifier.load(support, device=arguments.device), title=None)
@@ -82,9 +80,7 @@ def _painters(arguments: argparse.Namespace) -> Iterator[Callable[["Photo"], lis
         photo = file_photo(arguments.support)
         photo.load()
         for head in arguments.head or ["gemd_m"]:
-            yield partial(
-                pair_panels, frozen_model(head=head, **model), photo, patches=arguments.patches, title=head
-            )
+            yield partial(pair_panels, frozen_model(head=head, **model), photo, patches=arguments.patches, title=head)
 
 
 def _is_classifier(path: Path) -> bool:

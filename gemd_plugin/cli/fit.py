@@ -21,9 +21,7 @@ def add_model_arguments(group: Any) -> None:
 def refuse_model_arguments(arguments: argparse.Namespace, file: str) -> None:
     for name in ("head", "backbone", "checkpoint", "image_size"):
         if getattr(arguments, name) is not None:
-            raise ValueError(
-                f"{file} holds its own model, so --{name.replace('_', '-')} cannot apply. Leave it out."
-            )
+            raise ValueError(f"{file} holds its own model, so --{name.replace('_', '-')} cannot apply. Leave it out.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,10 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
         classifier = ImageClassifier.load(arguments.add_to, device=arguments.device)
     else:
         classifier = ImageClassifier(
-            **{
-                name: getattr(arguments, name)
-                for name in ("backbone", "head", "checkpoint", "image_size", "device")
-            }
+            **{name: getattr(arguments, name) for name in ("backbone", "head", "checkpoint", "image_size", "device")}
         )
     if arguments.folds is not None:
         classifier.set_params(folds=arguments.folds)
@@ -76,6 +71,4 @@ def _check_replaceable(out: Path) -> None:
     except DataError:  # a damaged file, which fitting again is the remedy for
         replaceable = True
     if not replaceable:
-        raise ValueError(
-            f"{out} exists and is not a classifier, so it is not replaced. Choose another --out."
-        )
+        raise ValueError(f"{out} exists and is not a classifier, so it is not replaced. Choose another --out.")

@@ -80,9 +80,7 @@ def _check_replaceable(out: Path) -> None:
         with out.open("rb") as file:
             start = file.read(4096)
         if b"\0" in start and not start.startswith((b"\xff\xfe", b"\xfe\xff")):  # UTF-16 text has such bytes
-            raise ValueError(
-                f"{out} exists and is not a text file, so it is not replaced. Choose another --out."
-            )
+            raise ValueError(f"{out} exists and is not a text file, so it is not replaced. Choose another --out.")
 
 
 @contextmanager

@@ -53,9 +53,7 @@ class Protocol:
         check_integer("min_class_size", self.min_class_size, 0)
         check_choice("ignore_hierarchy", self.ignore_hierarchy, (False, True))
         if self.ignore_hierarchy_probability != 1:
-            check_number(
-                "ignore_hierarchy_probability", self.ignore_hierarchy_probability, zero=True, below=1
-            )
+            check_number("ignore_hierarchy_probability", self.ignore_hierarchy_probability, zero=True, below=1)
         low, high = self.min_log_weight, self.max_log_weight
         if not (isinstance(low, Real) and isinstance(high, Real) and -100 <= low <= high <= 100):
             raise ValueError(f"The log weights must be in order, from -100 to 100, not {low!r} and {high!r}.")
@@ -95,9 +93,7 @@ def default_protocol(
     for name in other_fields:
         if name not in known:
             raise unknown("protocol field", name, known)
-    if sampler == "official" or (
-        sampler == "auto" and images.official and (ways, shots, queries) == (None,) * 3
-    ):
+    if sampler == "official" or (sampler == "auto" and images.official and (ways, shots, queries) == (None,) * 3):
         return Protocol(ways, shots, queries, **other_fields)
     ways = 5 if ways is None else ways
     fixed = {"min_ways": ways, "max_ways": ways, "ignore_hierarchy": True, **other_fields}
@@ -110,16 +106,11 @@ def support_budget(remaining: Sequence[int], beta: float, protocol: Protocol) ->
     return min(protocol.max_support, sum(shares))
 
 
-def share_shots(
-    sizes: Sequence[int], remaining: Sequence[int], budget: int, alphas: Sequence[float]
-) -> list[int]:
+def share_shots(sizes: Sequence[int], remaining: Sequence[int], budget: int, alphas: Sequence[float]) -> list[int]:
     """k_c = min(r_c, floor((B - N) w_c / sum w) + 1), with w_c = n_c exp(alpha_c)."""
     weights = [size * math.exp(alpha) for size, alpha in zip(sizes, alphas, strict=True)]
     total, spare = math.fsum(weights), budget - len(sizes)
-    return [
-        min(most, math.floor(weight / total * spare) + 1)
-        for weight, most in zip(weights, remaining, strict=True)
-    ]
+    return [min(most, math.floor(weight / total * spare) + 1) for weight, most in zip(weights, remaining, strict=True)]
 
 
 class EpisodeSampler:
@@ -132,9 +123,7 @@ class EpisodeSampler:
         check_integer("seed", seed, 0)
         self.images, self.protocol, self.seed = images, protocol, int(seed)
         self._where = f"{images.name} ({images.split} split)"
-        self._classes = [
-            label for label, size in enumerate(images.class_sizes) if size >= protocol.min_class_size
-        ]
+        self._classes = [label for label, size in enumerate(images.class_sizes) if size >= protocol.min_class_size]
         self._require_classes(protocol.min_ways)
         self._hierarchy = None if protocol.ignore_hierarchy else images.hierarchy
         self._groups = self._eligible_groups()
@@ -175,9 +164,7 @@ class EpisodeSampler:
         protocol, surviving = self.protocol, set(self._classes)
         remedy = "Ignore the hierarchy (ignore_hierarchy), as the fixed sampler does."
         if protocol.ways is not None:
-            raise ValueError(
-                f"The hierarchy of {self._where} decides the ways, so they cannot be fixed. {remedy}"
-            )
+            raise ValueError(f"The hierarchy of {self._where} decides the ways, so they cannot be fixed. {remedy}")
         groups = [[label for label in group if label in surviving] for group in self._hierarchy.groups]
         if self._hierarchy.kind == "dag":
             groups = [group for group in groups if protocol.min_ways <= len(group) <= _MAX_LEAVES]
@@ -189,8 +176,7 @@ class EpisodeSampler:
             raise ValueError(f"min_class_size cannot be used with the alphabets of {self._where}. {remedy}")
         elif (fewest := min(map(len, groups))) < protocol.min_ways:
             raise DataError(
-                f"An alphabet of {self._where} has {fewest} classes, but an episode needs "
-                f"{protocol.min_ways}. {remedy}"
+                f"An alphabet of {self._where} has {fewest} classes, but an episode needs {protocol.min_ways}. {remedy}"
             )
         return groups
 
@@ -220,9 +206,7 @@ class EpisodeSampler:
             queries = protocol.queries or min(protocol.max_queries, smallest - most_shots)
             return [rng.randint(*shot_range)] * len(sizes), queries
         if protocol.max_support < len(sizes):
-            raise ValueError(
-                f"max_support is {protocol.max_support}, too few for {len(sizes)} ways. Raise it."
-            )
+            raise ValueError(f"max_support is {protocol.max_support}, too few for {len(sizes)} ways. Raise it.")
         queries = protocol.queries or min(protocol.max_queries, smallest // 2)
         remaining = [size - queries for size in sizes]
         budget = support_budget(remaining, rng.random(), protocol)

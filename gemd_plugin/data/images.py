@@ -23,9 +23,7 @@ _SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
     | {".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif"}
 )
-_SYSTEM_FOLDERS = frozenset(
-    {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
-)
+_SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
 _ORIENTATION_TAG = 0x0112
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -72,9 +70,7 @@ def load_image(
             "WebP, PNM). Convert, replace or remove it."
         ) from error
     except Exception as error:  # decoders raise nearly every kind of exception on damaged input
-        raise DataError(
-            f"{name} is damaged and cannot be decoded ({error}). Replace or remove it."
-        ) from error
+        raise DataError(f"{name} is damaged and cannot be decoded ({error}). Replace or remove it.") from error
 
 
 def read_image_file(path: PathLike) -> bytes:
@@ -84,9 +80,7 @@ def read_image_file(path: PathLike) -> bytes:
         if not file.is_file():
             raise DataError(f"{path} {'is not a file' if file.exists() else 'does not exist'}.")
         if file.stat().st_size > MAX_FILE_BYTES:
-            raise DataError(
-                f"{path} is too large: the limit is {MAX_FILE_BYTES >> 20} MiB. Shrink or remove it."
-            )
+            raise DataError(f"{path} is too large: the limit is {MAX_FILE_BYTES >> 20} MiB. Shrink or remove it.")
         return file.read_bytes()
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from error
@@ -112,9 +106,7 @@ def find_folders(folder: PathLike) -> list[Path]:
 
 def _visible_entries(folder: PathLike) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        visible = [
-            entry for entry in entries if not entry.name.startswith(".") and entry.name not in _SYSTEM_FOLDERS
-        ]
+        visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name not in _SYSTEM_FOLDERS]
     return sorted(visible, key=lambda entry: entry.name)
 
 
@@ -159,9 +151,7 @@ def _rgb(picture: Image.Image) -> Image.Image:
             from PIL import ImageCms
 
             srgb = ImageCms.createProfile("sRGB")
-            picture = (
-                ImageCms.profileToProfile(picture, io.BytesIO(profile), srgb, outputMode="RGB") or picture
-            )
+            picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), srgb, outputMode="RGB") or picture
     if picture.has_transparency_data:
         straight = picture.convert("LA") if picture.mode == "La" else picture
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), straight.convert("RGBA"))

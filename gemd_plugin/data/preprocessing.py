@@ -1,6 +1,6 @@
 """From a picture to a backbone's input."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -42,6 +42,10 @@ class Preprocessing:
     def __call__(self, picture: Image.Image) -> Tensor:
         """An RGB picture to [3, size, size]."""
         return self.normalise(self.resized(picture))
+
+    def negative(self) -> "Preprocessing":
+        """What gives a picture's negative the input that this gives the picture."""
+        return replace(self, mean=tuple(1 - mean for mean in self.mean), std=tuple(-std for std in self.std))
 
     def resized(self, picture: Image.Image) -> Tensor:
         """An RGB picture to [3, size, size], with values from 0 to 1."""

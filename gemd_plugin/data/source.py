@@ -41,6 +41,13 @@ class ImageSet(ABC):
     split_file: str | None = None
     """The file that assigned the classes to splits, whether it was given or found."""
 
+    @property
+    def omniglot_strokes(self) -> Literal["black", "white"] | None:
+        """Omniglot, the one set with alphabets, is drawn in black and stored in records as its negative."""
+        if self.hierarchy is None or self.hierarchy.kind != "bilevel":
+            return None
+        return "white" if self.official else "black"
+
     @abstractmethod
     def read(self, image: ImageId) -> bytes | Image.Image:
         """The encoded file, or the picture itself where there is no file."""

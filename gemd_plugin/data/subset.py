@@ -45,9 +45,7 @@ def limit_images(images: ImageSet, per_class: int, seed: int = 0) -> ImageSet:
     for name, size in zip(images.class_names, images.class_sizes, strict=True):
         rng = random.Random(int(digest(seed, images.name, name), 16))
         kept: set[int] = set()
-        while len(kept) < min(
-            per_class, size
-        ):  # one stream of draws, cut short, is what makes the limits nest
+        while len(kept) < min(per_class, size):  # one stream of draws, cut short, is what makes the limits nest
             kept.add(rng.randrange(size))
         positions.append(sorted(kept))
     return _Limited(images, positions)

@@ -44,9 +44,7 @@ class _TorchSet(ImageSet):
         if isinstance(item, Mapping):
             item = (item.get("image", item.get("img")), item.get("label"))
         if not isinstance(item, tuple | list) or len(item) < 2 or (label := _label(item[1])) is None:
-            raise DataError(
-                f"{self.name}[{index}] is not an (image, label) pair with an integer or text label."
-            )
+            raise DataError(f"{self.name}[{index}] is not an (image, label) pair with an integer or text label.")
         return item[0], label
 
     def image_name(self, image: ImageId) -> str:
@@ -103,9 +101,7 @@ def _listed_labels(dataset: Any) -> list[Any] | None:
     if isinstance(dataset, Subset):
         whole = _listed_labels(dataset.dataset)
         return None if whole is None else [whole[index] for index in dataset.indices]
-    for attribute in (
-        ("indices_to_labels", "targets", "labels", "_labels", "y") if _keeps_labels(dataset) else ()
-    ):
+    for attribute in ("indices_to_labels", "targets", "labels", "_labels", "y") if _keeps_labels(dataset) else ():
         listed = getattr(dataset, attribute, None)
         if isinstance(listed, list | tuple | dict | Tensor | np.ndarray) and len(listed) == len(dataset):
             values = map(listed.get, range(len(listed))) if isinstance(listed, dict) else listed
@@ -121,7 +117,5 @@ def from_torch_dataset(dataset: Any, name: str | None = None, split: str = "test
     `name` and `split` label the results and seed the episodes; they select nothing.
     """
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
-        raise ValueError(
-            f"A dataset needs a length above 0 and indexing, unlike this {type(dataset).__name__}."
-        )
+        raise ValueError(f"A dataset needs a length above 0 and indexing, unlike this {type(dataset).__name__}.")
     return _TorchSet(dataset, name or type(dataset).__name__, split)

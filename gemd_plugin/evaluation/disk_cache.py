@@ -57,9 +57,7 @@ class DiskCache:
             pass  # cleared by another process meanwhile
         except (OSError, ValueError) as error:
             self.writable = False
-            warnings.warn(
-                f"Going on without the disk cache: {error}. Set GEMD_CACHE to move it.", stacklevel=2
-            )
+            warnings.warn(f"Going on without the disk cache: {error}. Set GEMD_CACHE to move it.", stacklevel=2)
 
     def usage(self) -> tuple[int, int]:
         """The number of entries, and their bytes."""

@@ -40,9 +40,7 @@ def run_episodes(
     if finetune is None or finetune.strategy == "frozen":
         scored = _frozen(episodes, Describer(embedder, head, memory_gb))
     else:
-        scored = _finetuned(
-            episodes, embedder, FewShotModel(embedder.store.backbone, head, finetune=finetune)
-        )
+        scored = _finetuned(episodes, embedder, FewShotModel(embedder.store.backbone, head, finetune=finetune))
     for index, episode, logits, seconds in scored:
         if logits.isnan().any():
             raise GemdError(f"The head {head.name} gave NaN scores in episode {index}. Check its options.")
@@ -76,9 +74,7 @@ def _frozen(episodes: Iterator[tuple[int, Episode]], describer: Describer) -> It
                 yield index, episode, logits, fitting + _clock(device) - started
 
 
-def _finetuned(
-    episodes: Iterator[tuple[int, Episode]], embedder: Embedder, model: FewShotModel
-) -> Iterator[Scored]:
+def _finetuned(episodes: Iterator[tuple[int, Episode]], embedder: Embedder, model: FewShotModel) -> Iterator[Scored]:
     device = embedder.store.device
     for index, episode in episodes:
         support, query = embedder.pixels(episode.support), embedder.pixels(episode.query)

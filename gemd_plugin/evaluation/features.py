@@ -52,9 +52,7 @@ def _remember(cache: "LRUCache[Any, Tensor]", key: object, tensor: Tensor) -> No
 class MapStore:
     """A backbone's maps, on disk where possible and otherwise in memory. The backbone is in evaluation mode."""
 
-    def __init__(
-        self, backbone: Backbone, device: torch.device, disk: DiskCache | None, memory_gb: float
-    ) -> None:
+    def __init__(self, backbone: Backbone, device: torch.device, disk: DiskCache | None, memory_gb: float) -> None:
         self.backbone, self.device, self.disk = backbone, device, disk
         self.weights = weights_fingerprint(backbone)
         self.identity = [self.weights, backbone.config, device.type, timm.__version__, PIL.__version__]
@@ -86,9 +84,7 @@ class MapStore:
 class Embedder:
     """One image set's maps under one preprocessing. Entries are keyed by content, so none can be stale."""
 
-    def __init__(
-        self, images: ImageSet, preprocessing: Preprocessing, store: MapStore, wanted: set[Stage]
-    ) -> None:
+    def __init__(self, images: ImageSet, preprocessing: Preprocessing, store: MapStore, wanted: set[Stage]) -> None:
         self.images, self.preprocessing, self.store, self.wanted = images, preprocessing, store, wanted
         self.batch_size = max(1, _PIXELS_PER_BATCH[store.device.type] // preprocessing.size**2)
         self.content_key = lru_cache(_REMEMBERED_KEYS)(images.content_key)
@@ -111,8 +107,7 @@ class Embedder:
         """The maps [N, C, H, W] of `stages`."""
         key = partial(digest, self._prefix, repr(views))
         rows = {
-            image: {stage: self.store.get(key(stage, self.content_key(image))) for stage in stages}
-            for image in ids
+            image: {stage: self.store.get(key(stage, self.content_key(image))) for stage in stages} for image in ids
         }
         missing = [image for image, row in rows.items() if any(maps is None for maps in row.values())]
         size = self.batch_size if views is None else max(1, self.batch_size // 8)
@@ -127,9 +122,7 @@ class Embedder:
                     rows[image][stage] = row
         found: Any = rows
         return {
-            stage: torch.stack([found[image][stage] for image in ids])
-            .to(self.store.device)
-            .permute(0, 3, 1, 2)
+            stage: torch.stack([found[image][stage] for image in ids]).to(self.store.device).permute(0, 3, 1, 2)
             for stage in stages
         }
 

@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch import nn
 
 from gemd_plugin.contract import Head, evaluating
 from gemd_plugin.data.episodes import EpisodeSampler, Protocol, default_protocol
+from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.data.source import ImageSet
 from gemd_plugin.data.subset import limit_images
 from gemd_plugin.data.torch_dataset import from_torch_dataset
@@ -55,6 +57,7 @@ def evaluate(
     checkpoint: PathLike | None = None,
     trained: Head | None = None,
     image_size: int | None = None,
+    downsample: str | None = None,
     decoding: str = "auto",
     split: str = "test",
     split_file: PathLike | None = None,
@@ -103,7 +106,9 @@ def evaluate(
         for sampler in samplers:
             warn_if_trained_on(model, sampler.images)
     network = frozen_backbone(
-        copy.deepcopy(DEFAULT_BACKBONE if backbone is None else backbone), image_size=image_size
+        copy.deepcopy(DEFAULT_BACKBONE if backbone is None else backbone),
+        image_size=image_size,
+        downsample=downsample,
     )
     network.place(place)
     entrants = _entrants(heads, finetune, network, trained, place)
@@ -116,32 +121,29 @@ def evaluate(
         store = MapStore(network, place, DiskCache(disk_gb) if on_disk else None, memory_gb)
         wanted = {stage for entrant in entrants for stage in entrant.head.stages}
         for sampler in samplers:
-            preprocessing = network.preprocessing
-            if decoding == "official" or (decoding == "auto" and sampler.images.official and trained is None):
-                preprocessing = replace(
-                    preprocessing, resize="stretch", crop_fraction=1.0, interpolation="bilinear"
-                )
+            official = decoding == "official" or (decoding == "auto" and sampler.images.official and trained is None)
+            preprocessing = _preprocessing(network.preprocessing, sampler.images, official, metadata or {})
             embedder = Embedder(sampler.images, preprocessing, store, wanted)
             context = _context(sampler, embedder)
             for entrant in entrants:
                 row = context | _identity(entrant)
                 job = digest(row, store.identity, weights_fingerprint(entrant.head), __version__)
                 share = range(rank, episodes, world)
-                outcomes = _run(
-                    sampler, share, embedder, entrant, journal, job, memory_gb, progress and rank == 0
-                )
+                outcomes = _run(sampler, share, embedder, entrant, journal, job, memory_gb, progress and rank == 0)
                 outcomes = _gathered(outcomes, world)
                 rows.append(_summary(row, outcomes))
                 if predictions is not None:
                     answers.append((sampler, entrant.label, outcomes))
 
+    protocols = {sampler.protocol for sampler in samplers}
     tunings = [entrant.finetune for entrant in entrants if entrant.finetune is not None]
     settings = {
         "backbone": network.name if checkpoint is None else Path(checkpoint).name,
         "backbone_config": network.config,
         "weights": store.weights,
-        "checkpoint": metadata
-        and {key: value for key, value in metadata.items() if key != "training_classes"},
+        "checkpoint": metadata and {key: value for key, value in metadata.items() if key != "training_classes"},
+        "image_size": network.preprocessing.size,
+        **{name: getattr(samplers[0].protocol, name) for name in ("ways", "shots", "queries") if len(protocols) == 1},
         "split": split,
         "episodes": episodes,
         "seed": seed,
@@ -208,9 +210,16 @@ def _require_distinct(kind: str, names: list[str]) -> None:
     if not names:
         raise ValueError(f"Give at least one {kind}.")
     if repeated := [name for name in names if names.count(name) > 1]:
-        raise ValueError(
-            f"The {kind} name {repeated[0]!r} occurs twice, so its results could not be told apart."
-        )
+        raise ValueError(f"The {kind} name {repeated[0]!r} occurs twice, so its results could not be told apart.")
+
+
+def _preprocessing(own: Preprocessing, images: ImageSet, official: bool, metadata: dict[str, Any]) -> Preprocessing:
+    if official:
+        own = replace(own, resize="stretch", crop_fraction=1.0, interpolation="bilinear")
+    if {metadata.get("omniglot_strokes"), images.omniglot_strokes} == {"black", "white"}:
+        warnings.warn(f"The checkpoint was trained on negatives of {images.name}; inverting it to match.", stacklevel=3)
+        return own.negative()
+    return own
 
 
 def _context(sampler: EpisodeSampler, embedder: Embedder) -> dict[str, Any]:
@@ -222,9 +231,7 @@ def _context(sampler: EpisodeSampler, embedder: Embedder) -> dict[str, Any]:
         "protocol": asdict(sampler.protocol),
         "preprocessing": asdict(embedder.preprocessing),
         "data_fingerprint": data,
-        "episodes_fingerprint": digest(
-            data, images.name, images.split, asdict(sampler.protocol), sampler.seed
-        ),
+        "episodes_fingerprint": digest(data, images.name, images.split, asdict(sampler.protocol), sampler.seed),
     }
 
 

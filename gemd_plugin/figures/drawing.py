@@ -78,6 +78,4 @@ def save_sheet(rows: Sequence[Sequence[Panel]], path: PathLike) -> None:
 def _fitted(caption: str) -> str:
     """Two lines that fit over a picture. A file name that is not valid Unicode is shown escaped."""
     lines = caption.encode("utf-8", "backslashreplace").decode().split("\n", 1)
-    return "\n".join(line if len(line) <= 42 else f"{line[:20]}…{line[-21:]}" for line in lines).replace(
-        "\r", " "
-    )
+    return "\n".join(line if len(line) <= 42 else f"{line[:20]}…{line[-21:]}" for line in lines).replace("\r", " ")

@@ -36,7 +36,7 @@ class HeatMap:
 
 def heat_map(model: FewShotModel, image: Source, label: int | None = None) -> HeatMap:
     """The heat map of `label`, by default the predicted class, on a path, bytes or a PIL image."""
-    model = model._adapted[0] if model._adapted else model  # fine-tuning fitted a private copy
+    model = model.fitted
     with looking(model):
         picture, maps = see(model, image)
         activations, label = class_activations(model.head, maps, label)

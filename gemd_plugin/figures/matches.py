@@ -68,9 +68,7 @@ def has_flow(head: Head) -> bool:
 
 def require_flow(head: Head) -> None:
     if not has_flow(head):
-        raise UndefinedFigureError(
-            f"{head_label(head)} matches no patches. Use gemd_m or deepemd, or draw a heat map."
-        )
+        raise UndefinedFigureError(f"{head_label(head)} matches no patches. Use gemd_m or deepemd, or draw a heat map.")
 
 
 def match_patches(model: FewShotModel, support: Source, query: Source) -> Matches:

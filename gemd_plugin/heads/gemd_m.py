@@ -40,9 +40,7 @@ def gemd_m(
     """
     layer = StructuredLayer(refine_steps, batch_size, lr, weight_decay=weight_decay)
     classifier = PrototypeClassifier(GaussianEmd(iterations, shortlist, scale), layer)
-    return Head(
-        in_channels, GaussianFeatures(), classifier, reduction=make_reduction(in_channels, dim, reduction)
-    )
+    return Head(in_channels, GaussianFeatures(), classifier, reduction=make_reduction(in_channels, dim, reduction))
 
 
 class GaussianEmd(Metric):
@@ -59,8 +57,7 @@ class GaussianEmd(Metric):
     def prototypes(self, support: Tensor, targets: Tensor, ways: int) -> State:
         means, factors = mean_and_factor(support)
         covariances = [
-            shots.flatten(0, 1).T @ shots.flatten(0, 1) / len(shots)
-            for shots in by_class(factors, targets, ways)
+            shots.flatten(0, 1).T @ shots.flatten(0, 1) / len(shots) for shots in by_class(factors, targets, ways)
         ]
         return {"mean": class_means(means, targets, ways), "covariance": torch.stack(covariances)}
 
@@ -86,18 +83,14 @@ class GaussianEmd(Metric):
         others = listed.amin(1, keepdim=True) - (bounds - nearest.values[:, -1:])
         return others.scatter(1, nearest.indices, listed)
 
-    def logits(
-        self, gaussians: tuple[Tensor, Tensor], prototypes: State, rows: Tensor, classes: Tensor
-    ) -> Tensor:
+    def logits(self, gaussians: tuple[Tensor, Tensor], prototypes: State, rows: Tensor, classes: Tensor) -> Tensor:
         """-scale * distance from each image in `rows` to the matching one of `classes`."""
         (means, factors), centres, covariances = gaussians, prototypes["mean"], prototypes["covariance"]
 
         def distances(row: Tensor, k: Tensor) -> Tensor:
             return gaussian_emd(means[row], factors[row], centres[k], covariances[k], self.iterations)
 
-        return -self.scale * in_chunks(
-            distances, rows, classes, cost=2 * factors.shape[2] ** 2, threaded=True
-        )
+        return -self.scale * in_chunks(distances, rows, classes, cost=2 * factors.shape[2] ** 2, threaded=True)
 
     def gradients(self, support: Tensor, targets: Tensor, ways: int) -> Gradients:
         return _SparseGradients(self, support, targets, ways)
@@ -119,9 +112,7 @@ def _gaussians(features: Tensor) -> tuple[Tensor, Tensor]:
 def _upper_bounds(query: Tensor, prototypes: State) -> Tensor:
     """Proposition 2 at U = I, [Q, ways]: |S_x^1/2 - S_y^1/2|^2 + |mu_x - mu_y|^2."""
     roots = to_triangle(matrix_root(prototypes["covariance"], _BOUND_ITERATIONS))
-    return squared_distances(
-        root_and_mean(query, _BOUND_ITERATIONS), torch.cat([roots, prototypes["mean"]], 1)
-    )
+    return squared_distances(root_and_mean(query, _BOUND_ITERATIONS), torch.cat([roots, prototypes["mean"]], 1))
 
 
 class _SparseGradients:
@@ -168,7 +159,7 @@ class _SparseGradients:
         """Measure every pair at the first step, and how far each prototype has moved at the others."""
         place = torch.cat([value.flatten(1) for value in trainable.values()], 1)
         if self.place is None:
-            logits = self.metric.logits(self.gaussians, prototypes, *all_pairs(*self.own.shape, place.device))
+            logits = self.metric.logits(self.gaussians, prototypes, *all_pairs(len(self.own), len(place), place.device))
             self.known = (-logits).clamp_min(0).sqrt().view(self.own.shape)
         else:
             self.doubt += self.metric.scale**0.5 * (place - self.place).norm(dim=1)

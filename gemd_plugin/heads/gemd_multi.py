@@ -59,9 +59,7 @@ class StageParts(nn.Module):
             raise ValueError("gemd_multi needs a stage of maps beside the class token.")
         dims = [dim and dim * 3 // 4] * (len(spatial) - 1) + [dim]
         self.reductions = nn.ModuleList(map(make_reduction, spatial, dims))
-        self.sizes = [
-            triangle_size(min(width, kept or width)) for width, kept in zip(spatial, dims, strict=True)
-        ]
+        self.sizes = [triangle_size(min(width, kept or width)) for width, kept in zip(spatial, dims, strict=True)]
         self.sizes.append(widths[-1])
         earlier, whole = (1.0, 1.0) if class_token else (2.0, 0.3)
         self.priors = [earlier] * (len(spatial) - 1) + [1.0, whole]
@@ -74,17 +72,14 @@ class StageParts(nn.Module):
         parts = []
         for number, reduction in enumerate(self.reductions, 1):
             reduced = reduction(stages[number - 1])
-            weights = (
-                torch.ones_like(response) if number == len(self.reductions) else _focus(response, reduced)
-            )
+            weights = torch.ones_like(response) if number == len(self.reductions) else _focus(response, reduced)
             weights = local_features(weights / nonzero(weights.sum((2, 3), keepdim=True)))
             features = local_features(reduced)
             factors = (features - (weights * features).sum(1, keepdim=True)) * safe_sqrt(weights)
             root = root_triangles(factors, self.iterations)
             # A constant map leaves only rounding, which must not be blown up to unit length.
             parts.append(
-                root
-                / (root.norm(dim=1, keepdim=True) + 1e-5 * features.mean(1).norm(dim=1, keepdim=True) + 1e-12)
+                root / (root.norm(dim=1, keepdim=True) + 1e-5 * features.mean(1).norm(dim=1, keepdim=True) + 1e-12)
             )
         flat = self.class_token or last.shape[2:] == (1, 1)  # signs matter where there is one position
         parts.append(unit_norm(stages[-1].mean((2, 3)) if flat else safe_sqrt(energy.mean((2, 3)))))
@@ -94,8 +89,7 @@ class StageParts(nn.Module):
 def _focus(response: Tensor, maps: Tensor) -> Tensor:
     """The last stage's `response` at the size of `maps`, times a Gaussian window: [N, 1, H, W]."""
     rows, columns = (
-        (2 * torch.arange(side, dtype=maps.dtype, device=maps.device) + 1) / side - 1
-        for side in maps.shape[2:]
+        (2 * torch.arange(side, dtype=maps.dtype, device=maps.device) + 1) / side - 1 for side in maps.shape[2:]
     )
     window = (-(rows[:, None].square() + columns.square()) / (2 * _WINDOW**2)).exp()
     return nn.functional.interpolate(response, maps.shape[2:], mode="bilinear") * window
@@ -104,9 +98,7 @@ def _focus(response: Tensor, maps: Tensor) -> Tensor:
 class WeightedRidge(Classifier):
     """Ridge regression on one-hot labels with one linear kernel per part. Closed-form, so fully differentiable."""
 
-    def __init__(
-        self, sizes: list[int], priors: list[float], penalty: float, steps: int, scale: float
-    ) -> None:
+    def __init__(self, sizes: list[int], priors: list[float], penalty: float, steps: int, scale: float) -> None:
         super().__init__()
         check_number("penalty", penalty)
         check_integer("weighting_steps", steps, 0)

@@ -106,9 +106,7 @@ class ParametricEmd(LinearClassifier):
                     rotations, summed_products(for_folded, matrices, self.rotation != "classwise")
                 )
                 rotations = landing_step(rotations, direction, sgd.lr)
-            for value, velocity, gradient in zip(
-                (matrices, vectors, bias), velocities, gradients, strict=True
-            ):
+            for value, velocity, gradient in zip((matrices, vectors, bias), velocities, gradients, strict=True):
                 velocity.mul_(sgd.momentum).add_(gradient).add_(value, alpha=sgd.weight_decay)
                 value.sub_(velocity, alpha=sgd.lr)
         return self._state(folded(), bias[..., 0], rotations)

@@ -21,9 +21,7 @@ class LinearClassifier(Classifier):
     def fit_many(self, supports: Tensor, targets: Tensor, ways: int) -> list[State]:
         with torch.inference_mode():  # the solvers' steps are so small that autograd's bookkeeping shows
             stacked = self.solve(supports.detach(), one_hot(targets, ways, supports))
-        return [
-            {name: value[index].clone() for name, value in stacked.items()} for index in range(len(supports))
-        ]
+        return [{name: value[index].clone() for name, value in stacked.items()} for index in range(len(supports))]
 
     def fit(self, support: Tensor, targets: Tensor, ways: int) -> State:
         return self.fit_many(support[None], targets, ways)[0]

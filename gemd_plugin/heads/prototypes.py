@@ -119,14 +119,10 @@ class PrototypeClassifier(Classifier):
             return prototypes
         with learning():
             support, targets = support.detach().clone(), targets.clone()
-            start = self.metric.trainable(
-                {name: value.detach().clone() for name, value in prototypes.items()}
-            )
+            start = self.metric.trainable({name: value.detach().clone() for name, value in prototypes.items()})
             if start is None:
                 return prototypes
-            trained = layer.train(
-                start, self.metric.gradients(support, targets, ways), layer.batches(support)
-            )
+            trained = layer.train(start, self.metric.gradients(support, targets, ways), layer.batches(support))
         refined = self.metric.settled(trained)
         return {name: refined[name] + (plain - plain.detach()) for name, plain in prototypes.items()}
 

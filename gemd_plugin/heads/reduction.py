@@ -41,9 +41,7 @@ class Projection(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
         """[N, C, H, W] to [N, dim, H, W], channels last. Neither memory layout is copied first."""
         weight, features = self.weight.to(maps).T, maps.flatten(2).mT
-        reduced = (
-            features @ weight if features.is_contiguous() else features.bmm(weight.expand(len(maps), -1, -1))
-        )
+        reduced = features @ weight if features.is_contiguous() else features.bmm(weight.expand(len(maps), -1, -1))
         return reduced.mT.unflatten(2, maps.shape[2:])
 
 

@@ -14,7 +14,7 @@ GPU_BUDGET = 2**26
 def in_chunks(work: Callable[..., Tensor], *rows: Tensor, cost: int, threaded: bool = False) -> Tensor:
     """`work(*rows)`, for work that treats rows independently and needs `cost` elements for each.
 
-    `threaded` gives each CPU thread its own chunks, for LAPACK routines that walk a batch on one core.
+    `threaded` gives each CPU thread its own chunks, for small products and for LAPACK, which use one core well.
     """
     on_cpu = rows[0].device.type == "cpu"
     size = max(1, (CPU_BUDGET if on_cpu else GPU_BUDGET) // max(cost, 1))

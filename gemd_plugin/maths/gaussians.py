@@ -54,9 +54,7 @@ def gaussian_emd(
         cross = trace(newton_schulz(factor @ covariance @ factor.mT, iterations))
     else:
         cross = trace(newton_schulz(factor.mT @ factor @ covariance, iterations))
-    return (
-        (mean_x - mean_y).square().sum(-1) + trace_x + trace_y - 2 * root_x * root_y * cross.to(trace_x.dtype)
-    )
+    return (mean_x - mean_y).square().sum(-1) + trace_x + trace_y - 2 * root_x * root_y * cross.to(trace_x.dtype)
 
 
 def square_factor(factors: Tensor) -> Tensor:
@@ -133,10 +131,7 @@ def geometric_jsd(x: Density, y: Density, alpha: float, *, dual: bool = False) -
     log_ratio = _log_det(lower) - alpha * x.log_det[:, None] - beta * y.log_det
     if dual:
         return (alpha * beta * (gap * solved).sum((-2, -1)) + log_ratio) / 2
-    traces = (
-        x.covariance.flatten(1) @ y.precision.flatten(1).T
-        + x.precision.flatten(1) @ y.covariance.flatten(1).T
-    )
+    traces = x.covariance.flatten(1) @ y.precision.flatten(1).T + x.precision.flatten(1) @ y.covariance.flatten(1).T
     from_x = ((y.precision @ gap) * (x.covariance[:, None] @ solved)).sum((-2, -1))
     from_y = ((x.precision[:, None] @ gap) * (y.covariance @ solved)).sum((-2, -1))
     return (alpha * beta * (traces - 2 * gap.shape[-2] + alpha * from_x + beta * from_y) - log_ratio) / 2

@@ -24,7 +24,5 @@ def landing_step(matrix: Tensor, direction: Tensor, lr: float) -> Tensor:
     distance = torch.linalg.matrix_norm(deviation, keepdim=True)
     speed = torch.linalg.matrix_norm(field, keepdim=True).square()
     pull = _ATTRACTION * distance * (1 - distance)
-    safe = (pull + (pull.square() + (speed * (_SAFE_DISTANCE - distance)).clamp_min(0)).sqrt()) / (
-        speed + 1e-7
-    )
+    safe = (pull + (pull.square() + (speed * (_SAFE_DISTANCE - distance)).clamp_min(0)).sqrt()) / (speed + 1e-7)
     return matrix - safe.nan_to_num(0).clamp_max(min(lr, 1 / (2 * _ATTRACTION))) * field

@@ -55,8 +55,8 @@ def descend_in_blocks(
     episodes, ways, side = len(gram), len(onehot), triangle_side(roots.shape[2])
     if sgd.steps * max(onehot.numel(), sgd.steps) > MAX_RECORD:
         raise ValueError(
-            f"{ways} classes with {onehot.shape[1]} support images and {sgd.steps} steps are too many to learn U from. Set rotation=None, "
-            "which changes the logits very little, or use fewer images."
+            f"{ways} classes, {onehot.shape[1]} support images and {sgd.steps} steps are too many to learn U from. "
+            "Set rotation=None, which changes the logits very little, or use fewer images."
         )
     identity = torch.eye(side, dtype=gram.dtype, device=gram.device)
     rotations = identity.expand(episodes, 1 if shared else ways, side, side)
@@ -71,9 +71,7 @@ def descend_in_blocks(
     shares = _shares(residuals, count)
     blocks = _summarise(gram, path, residuals, shares, sgd)
     for block in range(count):
-        if (
-            block and block == count // 2
-        ):  # the later blocks follow the descent as the earlier turns have changed it
+        if block and block == count // 2:  # the later blocks follow the descent as the earlier turns have changed it
             del path, residuals
             path, residuals = softmax_descent(gram, onehot, sgd, offsets(), record=True)
             blocks = _summarise(gram, path, residuals, shares, sgd)
@@ -128,6 +126,5 @@ def _summarise(gram: Tensor, path: Tensor, residuals: Tensor, shares: Tensor, sg
     arrived = (whole.cumsum(2) - (whole - at_once) @ carry) / nonzero(whole.sum(2, keepdim=True))
     decayed = arrived * (-sgd.lr * sgd.weight_decay * pending * arrived.abs().cumsum(2)).exp()
     ramps = torch.nn.functional.pad(decayed.clamp(-2, 2), (1, 0)).mT
-    return Blocks(
-        *(part.unflatten(2, shape).transpose(0, 1) for part in (gradient, felt @ before, turned)), ramps
-    )
+    gradient, weights, turned = (part.unflatten(2, shape).transpose(0, 1) for part in (gradient, felt @ before, turned))
+    return Blocks(gradient, weights, turned, ramps)

@@ -1,7 +1,7 @@
 """Keeping matrix iterations out of reduced precision."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -10,17 +10,14 @@ import torch
 def full_precision(device: torch.device) -> Iterator[None]:
     """Switch off autocast and TF32 products: Newton-Schulz diverges on singular matrices under either."""
     matmul = torch.backends.cuda.matmul
-    # Newer releases of torch refuse to read the old flag once the new one has been set.
-    flag, strict = (
-        ("fp32_precision", "ieee") if hasattr(torch.backends, "fp32_precision") else ("allow_tf32", False)
-    )
-    before = getattr(matmul, flag) if device.type == "cuda" else strict
-    relaxed = before in (True, "tf32")
-    if relaxed:
-        setattr(matmul, flag, strict)
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        if relaxed:
-            setattr(matmul, flag, before)
+    with ExitStack() as restore:
+        if torch.amp.is_autocast_available(device.type):
+            restore.enter_context(torch.autocast(device.type, enabled=False))
+        try:
+            if (before := torch.get_float32_matmul_precision()) != "highest":
+                restore.callback(torch.set_float32_matmul_precision, before)
+                torch.set_float32_matmul_precision("highest")
+        except RuntimeError:  # torch refuses that question once its newer flags are in use
+            restore.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "ieee"
+        yield

@@ -27,14 +27,18 @@ def trace(matrices: Tensor) -> Tensor:
 
 def _inverse_root(matrices: Tensor, iterations: int) -> Tensor:
     """Z of: Y = A, Z = I; repeat T = (3I - ZY)/2, Y <- YT, Z <- TZ. For A [B, p, p] of unit trace; Y = AZ."""
-    identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
-    step = inverse = torch.add(1.5 * identity, matrices, alpha=-0.5)
-    root = matrices
+    root = matrices * -0.5  # -Y/2, so that T is a product plus a diagonal
+    step = inverse = _plus_identity(root.clone(), 1.5)
     for _ in range(iterations - 1):
         root = torch.bmm(root, step)
-        step = torch.baddbmm(identity, inverse, root, beta=1.5, alpha=-0.5)
+        step = _plus_identity(torch.bmm(inverse, root), 1.5)
         inverse = torch.bmm(step, inverse)
     return inverse
+
+
+def _plus_identity(matrices: Tensor, amount: float) -> Tensor:
+    matrices.diagonal(dim1=1, dim2=2).add_(amount)
+    return matrices
 
 
 def newton_schulz(matrices: Tensor, iterations: int) -> Tensor:
@@ -48,11 +52,7 @@ def newton_schulz(matrices: Tensor, iterations: int) -> Tensor:
 
 def _significant(eigenvalues: Tensor) -> Tensor:
     """Eigenvalues [..., p] with those at the level of rounding set to 0: their roots would be far above it."""
-    floor = (
-        eigenvalues.detach().amax(-1, keepdim=True)
-        * eigenvalues.shape[-1]
-        * torch.finfo(eigenvalues.dtype).eps
-    )
+    floor = eigenvalues.detach().amax(-1, keepdim=True) * eigenvalues.shape[-1] * torch.finfo(eigenvalues.dtype).eps
     return eigenvalues * (eigenvalues > floor)
 
 

@@ -46,9 +46,7 @@ def softmax_descent(
     for offset in repeat(None, sgd.steps) if offsets is None else offsets.unbind():
         logits = torch.bmm(point, gram) if offset is None else torch.baddbmm(offset, point, gram)
         residual = torch.sub(logits.softmax(1), onehot, out=next(slots))
-        torch.add(residual, velocity, alpha=sgd.momentum, out=velocity).add_(
-            point, alpha=sgd.weight_decay * count
-        )
+        torch.add(residual, velocity, alpha=sgd.momentum, out=velocity).add_(point, alpha=sgd.weight_decay * count)
         point = torch.add(point, velocity, alpha=-sgd.lr / count, out=next(points))
     return path, residuals
 
@@ -123,9 +121,7 @@ def minimise(
         running &= norm > goal
         if (gram.is_cpu or iteration % 8 == 7) and not running.any():
             break
-        carry = (
-            ((norm - _total(previous * pushed)) / previous_norm).clamp_min_(0).where(running, 0)
-        )  # Polak-Ribière
+        carry = ((norm - _total(previous * pushed)) / previous_norm).clamp_min_(0).where(running, 0)  # Polak-Ribière
         direction = torch.addcmul(gradient - gradient.mean(2, keepdim=True), carry, direction)
         change = torch.addcmul(pushed, carry, change)
         previous, previous_norm, penalty = gradient, norm, _total(direction * change) / c

@@ -21,9 +21,7 @@ def _layout(side: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor
     """Each triangle entry's place in the flat matrix, its weight, and each matrix entry's place in the triangle."""
     with torch.inference_mode(False):  # cached tensors outlive the caller's mode
         rows, columns = torch.triu_indices(side, side, device=device)
-        weights = torch.full(rows.shape, math.sqrt(2), dtype=dtype, device=device).masked_fill(
-            rows == columns, 1
-        )
+        weights = torch.full(rows.shape, math.sqrt(2), dtype=dtype, device=device).masked_fill(rows == columns, 1)
         places = rows.new_empty(side, side)
         places[rows, columns] = places[columns, rows] = torch.arange(len(rows), device=device)
         return rows * side + columns, weights, places.flatten()

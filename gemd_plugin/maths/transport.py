@@ -63,9 +63,7 @@ def network_simplex(cost: Tensor, source: Tensor, target: Tensor) -> tuple[Tenso
     """
     import ot  # slow to import
 
-    costs, sources, targets = (
-        value.detach().double().cpu().contiguous().numpy() for value in (cost, source, target)
-    )
+    costs, sources, targets = (value.detach().double().cpu().contiguous().numpy() for value in (cost, source, target))
     plans, rows, columns = np.empty_like(costs), np.empty_like(sources), np.empty_like(targets)
     for index, (pair_cost, a, b) in enumerate(zip(costs, sources, targets, strict=True)):
         balanced = b * (a.sum() / b.sum())

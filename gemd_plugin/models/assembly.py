@@ -55,12 +55,12 @@ def build_head(spec: str, backbone: Backbone, trained: Head | None = None, **opt
     shares = learned and {"dim", "reduction"} <= head_options(name).keys() and "stages" not in options
     inherited: dict[str, Any] = {}
     if trained is not None:
-        reduction = {key: trained.options[key] for key in ("dim", "reduction") if key in trained.options}
+        reduction: dict[str, Any] = {
+            key: trained.options[key] for key in ("dim", "reduction") if key in trained.options
+        }
         shares = shares and all(options.get(key, value) == value for key, value in reduction.items())
         if same:
-            inherited = {
-                key: value for key, value in trained.options.items() if not (learned and key in reduction)
-            }
+            inherited = {key: value for key, value in trained.options.items() if not (learned and key in reduction)}
         inherited |= reduction if shares else {}
     options = inherited | options
 
@@ -110,8 +110,6 @@ def maps_for(head: Head, stages: dict[Stage, Tensor]) -> Maps:
     """The stages that `head` reads, in the form that it takes."""
     missing = [stage for stage in head.stages if stage not in stages]
     if missing:
-        raise ValueError(
-            f"The head reads the stages {list(head.stages)}, but the backbone offers {list(stages)}."
-        )
+        raise ValueError(f"The head reads the stages {list(head.stages)}, but the backbone offers {list(stages)}.")
     maps = [stages[stage] for stage in head.stages]
     return maps if isinstance(head.in_channels, Sequence) else maps[0]

@@ -32,9 +32,7 @@ class Backbone(nn.Module):
         channels: the width of each stage that it offers.
     """
 
-    def __init__(
-        self, network: nn.Module, preprocessing: Preprocessing, config: dict[str, Any] | None = None
-    ) -> None:
+    def __init__(self, network: nn.Module, preprocessing: Preprocessing, config: dict[str, Any] | None = None) -> None:
         super().__init__()
         self.network, self.preprocessing, self.config = network, preprocessing, config
         self._channels: dict[Stage, int] | None = None
@@ -58,14 +56,8 @@ class Backbone(nn.Module):
 
     def stages(self, images: Tensor) -> dict[Stage, Tensor]:
         """The maps of the last stages (-1 is the last), and a ViT's class "token" as a 1x1 map."""
-        if not isinstance(images, Tensor) or (
-            self.config and (images.ndim != 4 or not images.is_floating_point())
-        ):
-            found = (
-                f"{images.dtype} {list(images.shape)}"
-                if isinstance(images, Tensor)
-                else type(images).__name__
-            )
+        if not isinstance(images, Tensor) or (self.config and (images.ndim != 4 or not images.is_floating_point())):
+            found = f"{images.dtype} {list(images.shape)}" if isinstance(images, Tensor) else type(images).__name__
             raise ValueError(f"images must be a floating-point tensor [N, 3, H, W], not {found}.")
         if self.config and images.shape[1] != (expected := self._input_channels()):
             if images.shape[1] != 1:
@@ -78,17 +70,11 @@ class Backbone(nn.Module):
     def _run(self, images: Tensor) -> tuple[list[Tensor], Tensor | None]:
         network: Any = self.network
         if not hasattr(network, "forward_intermediates"):
-            output = (
-                network.forward_features(images) if hasattr(network, "pretrained_cfg") else network(images)
-            )
-            return [
-                _as_maps(maps) for maps in (output if isinstance(output, list | tuple) else [output])
-            ], None
+            output = network.forward_features(images) if hasattr(network, "pretrained_cfg") else network(images)
+            return [_as_maps(maps) for maps in (output if isinstance(output, list | tuple) else [output])], None
         options = {"norm": True, "output_fmt": "NCHW", "intermediates_only": True}
         if not _has_tokens(network):
-            return network.forward_intermediates(
-                images, min(_DEPTH, len(network.feature_info)), **options
-            ), None
+            return network.forward_intermediates(images, min(_DEPTH, len(network.feature_info)), **options), None
         depth = len(network.blocks)
         blocks = sorted({max(depth * third // _DEPTH - 1, 0) for third in range(1, _DEPTH + 1)})
         if getattr(network, "cls_token", None) is None:
@@ -107,9 +93,7 @@ class Backbone(nn.Module):
         images = images.to(next(self.parameters(), images))
         if self._input_channels() == 1:
             images = images.mean(1, keepdim=True)
-        return images.contiguous(
-            memory_format=torch.channels_last if self.config else torch.contiguous_format
-        )
+        return images.contiguous(memory_format=torch.channels_last if self.config else torch.contiguous_format)
 
     def blank_image(self) -> Tensor:
         size = self.preprocessing.size
@@ -143,9 +127,7 @@ def _has_tokens(network: nn.Module) -> bool:
 def _as_maps(output: object) -> Tensor:
     if not isinstance(output, Tensor) or output.ndim not in (2, 4):
         found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        raise ValueError(
-            f"A backbone must return maps [N, C, H, W] or vectors [N, C], not {found}. Reshape its output."
-        )
+        raise ValueError(f"A backbone must return maps [N, C, H, W] or vectors [N, C], not {found}.")
     return output if output.ndim == 4 else output[:, :, None, None]
 
 
@@ -168,9 +150,7 @@ def create_backbone(
     """
     if isinstance(name, nn.Module):
         if pretrained or downsample or timm_options:
-            raise ValueError(
-                "pretrained, downsample and timm's options apply to a backbone's name, not to a module."
-            )
+            raise ValueError("pretrained, downsample and timm's options apply to a backbone's name, not to a module.")
         backbone = name if isinstance(name, Backbone) else Backbone(name, _preprocessing(name))
         if image_size is not None:
             backbone.preprocessing = replace(backbone.preprocessing, size=image_size)
@@ -198,9 +178,7 @@ def frozen_backbone(name: str | nn.Module, *, image_size: int | None = None, **o
     _check_name(name)
     pretrained = options.pop("pretrained", None)
     if pretrained is None and not (pretrained := has_weights(name)):
-        warnings.warn(
-            f"{name} has no pretrained weights, so its features are random. Give a checkpoint.", stacklevel=2
-        )
+        warnings.warn(f"{name} has no pretrained weights, so its features are random. Give a checkpoint.", stacklevel=2)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return create_backbone(name, pretrained, image_size=image_size, **options)
@@ -253,7 +231,7 @@ def _build(
         options["output_stride"] = 16
     if isinstance(outline, VisionTransformer) and not hasattr(outline.patch_embed, "backbone"):
         options |= {"dynamic_img_size": True, "dynamic_img_pad": True}
-    elif image_size is not None and outline.pretrained_cfg.get("fixed_input_size"):
+    elif image_size is not None and getattr(outline, "pretrained_cfg", {}).get("fixed_input_size"):
         options["img_size"] = image_size
 
     try:

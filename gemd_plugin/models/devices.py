@@ -22,9 +22,7 @@ def choose_device(device: str | torch.device = "auto") -> torch.device:
     if chosen is None or chosen.type not in ("cpu", "cuda"):
         raise ValueError(f"Unknown device {device!r}. Choose auto, cpu, cuda or cuda:N.")
     if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
-        raise ValueError(
-            f"device is {device}, but this machine has {torch.cuda.device_count()} GPUs. Use cpu or auto."
-        )
+        raise ValueError(f"device is {device}, but this machine has {torch.cuda.device_count()} GPUs. Use cpu or auto.")
     return chosen
 
 
@@ -33,9 +31,7 @@ def is_distributed() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def launch(
-    device: str | torch.device = "auto", devices: int = 1, nodes: int = 1, precision: Any = None
-) -> "Fabric":
+def launch(device: str | torch.device = "auto", devices: int = 1, nodes: int = 1, precision: Any = None) -> "Fabric":
     """A launched Fabric with `devices` processes on each of `nodes` machines. Under torchrun, its counts hold."""
     from lightning.fabric import Fabric
 

@@ -5,9 +5,7 @@ import re
 import torch
 from torch import Tensor
 
-ARCHITECTURES = {
-    f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")
-}
+ARCHITECTURES = {f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")}
 
 # Their default size is 518 px; their own evaluation uses 224 of 256.
 SETTINGS = {"input_size": (3, 224, 224), "crop_pct": 0.875}

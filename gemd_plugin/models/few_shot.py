@@ -58,9 +58,14 @@ class FewShotModel(nn.Module):
         return self.backbone.preprocessing
 
     @property
+    def fitted(self) -> "FewShotModel":
+        """The model that answers queries: this one, or its fine-tuned copy."""
+        return self._adapted[0] if self._adapted else self
+
+    @property
     def classes_(self) -> Tensor:
         """The fitted labels, sorted: the columns of the logits."""
-        return (self._adapted[0] if self._adapted else self).head.classes_
+        return self.fitted.head.classes_
 
     def features(self, images: Tensor) -> Maps:
         """Images [N, 3, H, W] to the maps that the head reads."""
@@ -81,7 +86,5 @@ class FewShotModel(nn.Module):
         return self
 
     def forward(self, query: Tensor) -> Tensor:
-        if self._adapted:
-            return self._adapted[0](query)
-        _ = self.head.state_
-        return self.head(self.features(query))
+        _ = self.fitted.head.state_  # fails before the backbone runs, if nothing is fitted
+        return self.fitted.head(self.fitted.features(query))

@@ -64,9 +64,7 @@ class ResNet12(nn.Module):
         return self.classifier(self.forward_features(images).mean((2, 3)))
 
 
-def _settings(
-    mean: tuple[float, ...], std: tuple[float, ...], crop_pct: float, crop_mode: str
-) -> dict[str, Any]:
+def _settings(mean: tuple[float, ...], std: tuple[float, ...], crop_pct: float, crop_mode: str) -> dict[str, Any]:
     shared = {"input_size": (3, 84, 84), "interpolation": "bilinear", "num_classes": 0}
     return shared | {"mean": mean, "std": std, "crop_pct": crop_pct, "crop_mode": crop_mode}
 
@@ -74,21 +72,20 @@ def _settings(
 @register_model
 def resnet12(pretrained: bool = False, **kwargs: Any) -> nn.Module:
     kwargs["pretrained_cfg"] = _settings((0.472, 0.453, 0.410), (0.277, 0.268, 0.285), 84 / 92, "center")
-    return build_model_with_cfg(
-        ResNet12, "resnet12", pretrained, feature_cfg={"out_indices": (0, 1, 2, 3)}, **kwargs
-    )
+    return build_model_with_cfg(ResNet12, "resnet12", pretrained, feature_cfg={"out_indices": (0, 1, 2, 3)}, **kwargs)
 
 
 class MetaDatasetResNet18(ResNet):
     """ResNet-18 with a 5x5 stem and no max-pooling: 84 px to 512x6x6, or 512x11x11 without the last stride."""
 
     def __init__(self, stem_padding: int = 1, **kwargs: Any) -> None:
-        super().__init__(BasicBlock, (2, 2, 2, 2), **kwargs)
-        self.conv1 = nn.Conv2d(kwargs.get("in_chans", 3), 64, 5, stride=2, padding=stem_padding, bias=False)
-        nn.init.kaiming_normal_(self.conv1.weight, mode="fan_out", nonlinearity="relu")
-        self.maxpool = nn.Identity()
-        for stage in self.feature_info[1:]:
-            stage["reduction"] //= 2
+        super().__init__(BasicBlock, (2, 2, 2, 2), **kwargs)  # type: ignore[arg-type]
+        stem = nn.Conv2d(kwargs.get("in_chans", 3), 64, 5, stride=2, padding=stem_padding, bias=False)
+        nn.init.kaiming_normal_(stem.weight, mode="fan_out", nonlinearity="relu")
+        self.add_module("conv1", stem)
+        self.add_module("maxpool", nn.Identity())
+        for number, stage in enumerate(self.feature_info[1:], 1):
+            stage["reduction"] = min(2**number, kwargs.get("output_stride", 32) // 2)
 
 
 @register_model

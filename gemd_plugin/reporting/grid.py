@@ -164,15 +164,11 @@ def _notes(runs: Sequence[Run], rows: Mapping[Row, Sequence[Run]], columns: Sequ
     for dataset in dict.fromkeys(row.dataset for row in rows):
         own = [run for run in runs if str(run["dataset"]) == dataset]
         if differing := [name for name, show in _ROW_TRAITS.items() if len(set(map(show, own))) > 1]:
-            notes.append(
-                f"Results on {dataset} differ in {' and '.join(differing)}, so they have separate rows."
-            )
+            notes.append(f"Results on {dataset} differ in {' and '.join(differing)}, so they have separate rows.")
     for row, own_runs in rows.items():
         if limit := own_runs[0].get("images_per_class"):
             notes.append(f"Episodes on {row.label} draw on at most {limit} images of each class.")
-        differing = _varying(own_runs, ("preprocessing", "seed")) or _varying(
-            own_runs, ["episodes_fingerprint"]
-        )
+        differing = _varying(own_runs, ("preprocessing", "seed")) or _varying(own_runs, ["episodes_fingerprint"])
         if differing:
             what = " and ".join(key.removesuffix("_fingerprint") for key in differing)
             notes.append(f"Results on {row.label} differ in {what}.")

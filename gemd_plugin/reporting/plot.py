@@ -54,7 +54,5 @@ def _draw(table: Table, notes: Sequence[str]) -> Figure:
     labels = [f" {column.label}" for column in table.columns]
     axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9)
     footer = "\n".join(textwrap.fill(note, 150) for note in notes)
-    axes.annotate(
-        footer, (0, 0), (0, -42), "axes fraction", "offset points", va="top", fontsize=7, color="0.3"
-    )
+    axes.annotate(footer, (0, 0), (0, -42), "axes fraction", "offset points", va="top", fontsize=7, color="0.3")
     return figure

@@ -78,9 +78,7 @@ def _summary(grid: Grid, in_domain: Sequence[str] | None) -> list[Line]:
     else:
         grid.notes.append(f"In-domain, among these datasets: {', '.join(next(iter(splits))) or 'none'}.")
     if in_domain is None and any(column.in_domain is None for column in columns):
-        grid.notes.append(
-            "Where training data is unrecorded, ImageNet alone counts as in-domain (--in-domain)."
-        )
+        grid.notes.append("Where training data is unrecorded, ImageNet alone counts as in-domain (--in-domain).")
     for column in columns:
         if missing := [row.label for row in rows if row not in column.cells]:
             grid.notes.append(
@@ -115,9 +113,7 @@ def _differences(grid: Grid, baseline: str | None) -> list[Table]:
     reference = measured.pop(baseline)
     lines: list[Line] = []
     for row in grid.rows:
-        figures = [
-            paired_difference(own.cells.get(row), reference.cells.get(row)) for own in measured.values()
-        ]
+        figures = [paired_difference(own.cells.get(row), reference.cells.get(row)) for own in measured.values()]
         lines.append((row.label, figures))
         unpaired = [
             label
@@ -125,9 +121,7 @@ def _differences(grid: Grid, baseline: str | None) -> list[Table]:
             if figure is None and row in measured[label].cells and row in reference.cells
         ]
         if unpaired:
-            grid.notes.append(
-                f"On {row.label}, {', '.join(unpaired)} and {baseline} ran different episodes: unpaired."
-            )
+            grid.notes.append(f"On {row.label}, {', '.join(unpaired)} and {baseline} ran different episodes: unpaired.")
     title = f"Paired differences from {baseline} in points, with 95% intervals, on the episodes that both ran"
     paired = any(figure for _, figures in lines for figure in figures)
     return [Table(title, list(measured.values()), lines, baseline=baseline)] if paired else []
