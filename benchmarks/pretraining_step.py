@@ -39,7 +39,7 @@ def _stepper(head, batch_size, device):
 
 
 def measure(batch_size=64, repeats=3, device="auto") -> dict:
-    """Median seconds a step of Meta-Dataset's ResNet-18 at 84 px. The heads take turns, after one step each."""
+    """Median seconds a step of Meta-Dataset's ResNet-18 at 84 px. The heads take turns, once warm."""
     torch.manual_seed(0)
     steps = {name: _stepper(head, batch_size, choose_device(device)) for name, head in HEADS.items()}
     rounds = [{name: step() for name, step in steps.items()} for _ in range(repeats + 1)][1:]

@@ -165,9 +165,7 @@ def test_the_authors_layouts_load(name, shared, tmp_path):
     assert model.preprocessing.size / model.preprocessing.crop_fraction == pytest.approx(resized)
     assert model.preprocessing.mean[0] == pytest.approx(mean)
     # Both networks list their tensors in the order of the computation.
-    wanted = [
-        value for key, value in values.items() if not key.startswith(("classifier", "cls_fn", "dcov.temp"))
-    ]
+    wanted = [value for key, value in values.items() if not key.startswith(("classifier", "cls_fn", "dcov.temp"))]
     loaded = {key: tensor.flatten()[0].item() for key, tensor in model.state_dict().items()}
     offset = loaded.pop("head.descriptor.log_temperature_offset", None)
     assert list(loaded.values()) == wanted
@@ -181,9 +179,7 @@ def test_the_authors_layouts_load(name, shared, tmp_path):
 @pytest.mark.parametrize("whole", [False, True])
 def test_learn2learns_resnet12_computes_the_same(whole, tmp_path):
     models = pytest.importorskip("learn2learn.vision.models")
-    theirs = models.ResNet12(
-        output_size=3, hidden_size=512, avg_pool=False, wider=False, dropblock_dropout=0.0
-    ).eval()
+    theirs = models.ResNet12(output_size=3, hidden_size=512, avg_pool=False, wider=False, dropblock_dropout=0.0).eval()
     torch.save((theirs if whole else theirs.features).state_dict(), tmp_path / "resnet12.pth")
     images = torch.randn(1, 3, 32, 32)
     with torch.no_grad():

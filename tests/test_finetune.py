@@ -15,9 +15,7 @@ LABELS = torch.tensor([7, 3, 7, 9, 3, 9])
 
 
 def small_model(head="gemd_t:steps=20", **options):
-    return gp.FewShotModel(
-        gp.create_backbone("resnet12", widths=(4, 4, 4, 6), image_size=16), head, **options
-    ).eval()
+    return gp.FewShotModel(gp.create_backbone("resnet12", widths=(4, 4, 4, 6), image_size=16), head, **options).eval()
 
 
 def changed(before, after):
@@ -113,9 +111,7 @@ def test_the_defaults_are_the_papers():
     assert FineTuning().for_head(gp.create_head("gemd_t", 8)) == FineTuning(
         "second_conv", 70, 0.005, 0.9, 1e-4, None, 0.7
     )
-    assert FineTuning().for_head(gp.create_head("gemd_m", 8)) == FineTuning(
-        "second_conv", 50, 1e-4, 0.9, 1e-4, 32, 0.0
-    )
+    assert FineTuning().for_head(gp.create_head("gemd_m", 8)) == FineTuning("second_conv", 50, 1e-4, 0.9, 1e-4, 32, 0.0)
     seen = parse_finetuning("tsa:lr=0.05").for_head(gp.create_head("rfs", 8))
     assert (seen.steps, seen.lr, seen.alignment_lr) == (40, 0.05, 0.1)
 

@@ -101,9 +101,7 @@ def test_every_heads_descriptor_pretrains(head, data, tmp_path):
     spec = head + (":dim=4" if "reduction" in gp.create_head(head, 8).options else "")
     settings = TINY | {"head": spec, "steps": 1, "validations": 0, "weight_decay": 0}
     pretrain(data, None, tmp_path, **settings)
-    assert load_file(tmp_path / "last.safetensors")[
-        "momentum.model.backbone.network.layer1.0.conv1.weight"
-    ].any()
+    assert load_file(tmp_path / "last.safetensors")["momentum.model.backbone.network.layer1.0.conv1.weight"].any()
 
 
 @pytest.mark.parametrize(
@@ -120,12 +118,8 @@ def test_every_heads_descriptor_pretrains(head, data, tmp_path):
     ],
 )
 def test_metric_heads_meta_train_from_a_checkpoint(head, run, data, tmp_path):
-    model = metatrain(
-        data, None, tmp_path, checkpoint=run, **FROM_CHECKPOINT | EPISODES, head=head, weight_decay=0
-    )
-    before, after = (
-        each.backbone.network.layer1[0].conv1.weight for each in (gp.load_checkpoint(run), model)
-    )
+    model = metatrain(data, None, tmp_path, checkpoint=run, **FROM_CHECKPOINT | EPISODES, head=head, weight_decay=0)
+    before, after = (each.backbone.network.layer1[0].conv1.weight for each in (gp.load_checkpoint(run), model))
     assert 0 < (after - before).norm() < before.norm()
     assert model.head.name == head.partition(":")[0]
     assert model.head.options.get("dim", 4) == 4  # the pre-trained reduction is taken over
@@ -205,9 +199,7 @@ def test_deepbdcs_temperature_has_its_own_rate():
 
 
 def test_the_reductions_gain_stays_fixed(data, tmp_path):
-    model = pretrain(
-        data, None, tmp_path, **TINY | {"steps": 2, "validations": 0}, reduction_gain=7, standardise=True
-    )
+    model = pretrain(data, None, tmp_path, **TINY | {"steps": 2, "validations": 0}, reduction_gain=7, standardise=True)
     assert model.head.reduction[1].weight.tolist() == [7] * 4
 
 

@@ -150,6 +150,7 @@ def test_a_printed_recipe_reads_back(name, gemd, tmp_path):
         ("epochs: 1\nlr: .nan", "lr must be a number"),
         ("epochs: 1\nschedule: cos", "one of step, cosine, linear"),
         ("epochs: 1\ndistill: 2", "indented lines"),
+        ("epochs: 1\ndistill: {head: rfs}", "takes from its teacher"),
         ("extends: mine.yaml", "extends itself"),
         ("extends: omniglot", "Did you mean 'omniglot-cpu'"),
         ("format_version: 2", "Upgrade"),
@@ -165,8 +166,6 @@ def test_a_bad_recipe_is_refused(text, message, gemd, tmp_path):
 
 
 def test_reading_recipes_needs_no_torch():
-    code = (
-        "import sys; from gemd_plugin.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
-    )
+    code = "import sys; from gemd_plugin.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
     words = ["metatrain", "--recipe", "cub-gemd-m", "--print-recipe"]
     assert "lr: 0.001" in subprocess.check_output([sys.executable, "-c", code, *words], text=True)

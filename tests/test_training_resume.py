@@ -151,9 +151,7 @@ def test_another_run_does_not_overwrite_this_one(train, unbroken, gemd, tmp_path
     before = {path: path.read_bytes() for path in (tmp_path / "run").glob("*.*") if path.name != ".lock"}
     other = write_patterns(tmp_path / "tiles", count=6, seed=1)
     assert "lr was 0.05 and is now 0.1" in train("run", "--lr", 0.1)[2]
-    assert (
-        "holds a different run: tiles was" in gemd("pretrain", other, "--out", tmp_path / "run", *SETTINGS)[2]
-    )
+    assert "holds a different run: tiles was" in gemd("pretrain", other, "--out", tmp_path / "run", *SETTINGS)[2]
     with FileLock(tmp_path / "run" / ".lock"):
         assert "Another process" in train("run")[2]
     assert "which is complete" in train("run", "--workers", 1)[2]
@@ -166,7 +164,7 @@ def test_another_run_does_not_overwrite_this_one(train, unbroken, gemd, tmp_path
 def test_two_processes_give_one_processs_gradients_and_results(device, gemd, data, tmp_path):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("one GPU")
-    # After one step without decay, SGD's momentum is the gradient. Odd sizes make the processes' shares unequal.
+    # After one step without decay, SGD's momentum is the gradient. Odd sizes make the shares unequal.
     common = {"steps": 1, "weight_decay": 0, "dropout": 0, "freeze_batchnorm": True, "precision": "32-true"}
     common |= {"device": device, "validations": 1, "validation_episodes": 3}
     episodes = {
@@ -177,13 +175,15 @@ def test_two_processes_give_one_processs_gradients_and_results(device, gemd, dat
         "queries": 2,
     }
 
+    scoring = f"--split valid --head gemd_t:steps=20 protonet --shots 1 --queries 5 --device {device}".split()
+    scoring += ["--episodes", "5"]
+
     def commands(out):
         words = [
             ["pretrain", data, "--out", out / "pre", *flags(batch_size=7, head="frn", **common)],
             ["metatrain", data, "--out", out / "meta", *flags(**episodes, **common)],
-            ["eval", data, "--split", "valid", "--checkpoint", tmp_path / "one" / "pre", "--out", out / "results.json",
-             "--head", "gemd_t:steps=20", "protonet", "--shots", 1, "--queries", 5, "--episodes", 5, "--device", device],
-        ]  # fmt: skip
+            ["eval", data, "--out", out / "results.json", "--checkpoint", tmp_path / "one" / "pre", *scoring],
+        ]
         return [[str(word) for word in command] for command in words]
 
     assert [gemd(*command)[0] for command in commands(tmp_path / "one")] == [0, 0, 0]
@@ -194,15 +194,11 @@ def test_two_processes_give_one_processs_gradients_and_results(device, gemd, dat
     for stage in ("pre", "meta"):
         one, two = (load_file(tmp_path / name / stage / "last.safetensors") for name in ("one", "two"))
         gradients = [name for name in one if name.startswith("momentum.")]
-        assert len(gradients) > 40
+        assert len(gradients) > 20
         for name in gradients:
-            assert (two[name] - one[name]).norm() <= (1e-4 if device == "cpu" else 1e-2) * one[name].norm(), (
-                name
-            )
+            assert (two[name] - one[name]).norm() <= (1e-4 if device == "cpu" else 1e-2) * one[name].norm(), name
         scores = [logged(tmp_path / name / stage, "validation_accuracy") for name in ("one", "two")]
         assert scores[0] == scores[1]
-    one, two = (
-        json.loads((tmp_path / name / "results.json").read_text())["results"] for name in ("one", "two")
-    )
+    one, two = (json.loads((tmp_path / name / "results.json").read_text())["results"] for name in ("one", "two"))
     assert [row["accuracies"] for row in one] == [row["accuracies"] for row in two]
     assert len(set(one[1]["accuracies"])) > 1

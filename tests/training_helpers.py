@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 TINY = {
     "backbone": "resnet12",
-    "backbone_options": {"widths": [4, 4, 8, 8]},
+    "backbone_options": {"widths": [4, 8]},
     "image_size": 16,
     "head": "gemd_t:dim=4,steps=20",
     "batch_size": 6,
@@ -58,8 +58,4 @@ def same_weights(first, second):
 def logged(run, column):
     """(stage, step, value) of each row of the run's log that has `column`."""
     with (run / "log.csv").open() as file:
-        return [
-            (row["stage"], int(row["step"]), float(row[column]))
-            for row in csv.DictReader(file)
-            if row[column]
-        ]
+        return [(row["stage"], int(row["step"]), float(row[column])) for row in csv.DictReader(file) if row[column]]

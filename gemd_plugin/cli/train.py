@@ -1,4 +1,4 @@
-"""`gemd pretrain`, `gemd distill` and `gemd metatrain`. Their flags are the fields of `Recipe` and `Runtime`."""
+"""`gemd pretrain`, `gemd distill` and `gemd metatrain`. Flags are the fields of `Recipe` and `Runtime`."""
 
 import argparse
 import ctypes
@@ -7,12 +7,12 @@ import platform
 import sys
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
 from gemd_plugin.training.recipe import Recipe, Runtime
-from gemd_plugin.training.recipe_files import describe_type, list_recipes, load_recipe
+from gemd_plugin.training.recipe_files import list_recipes, load_recipe
 
 _GROUPS = {
     "model": "model (a --checkpoint brings its own backbone and preprocessing)",
@@ -24,55 +24,40 @@ _GROUPS = {
     "validation": "validation",
     "runtime": "machine (these may change when a run resumes)",
 }
-_HIDDEN = {
-    "pretrain": ("episodes",),
-    "distill": ("episodes", "model"),
-    "metatrain": ("softmax", "distillation"),
-}
+_HIDDEN = {"pretrain": ("episodes",), "distill": ("episodes", "model"), "metatrain": ("softmax", "distillation")}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = (
-        "%(prog)s DATA... --recipe NAME_OR_FILE --out RUN_DIR [--checkpoint FILE] [--SETTING VALUE]..."
-    )
+    parser.usage = "%(prog)s DATA... --recipe NAME_OR_FILE --out RUN_DIR [--checkpoint FILE] [--SETTING VALUE]..."
     parser.epilog = f"Flags override the recipe. Recipes: {', '.join(list_recipes())}."
     add = parser.add_argument
-    add(
-        "data",
-        nargs="*",
-        metavar="DATA",
-        help="folders, whose layout is detected; their train splits are used",
-    )
+    add("data", nargs="*", metavar="DATA", help="folders, whose layout is detected; their train splits are used")
     add("--recipe", metavar="NAME_OR_FILE", help="a recipe named below, or a YAML file")
     add("--out", metavar="RUN_DIR", help="the run's folder; the same command again resumes it")
-    add(
-        "--checkpoint",
-        "--teacher",
-        metavar="FILE",
-        help="a file or run to start from; for distill, the teacher",
-    )
+    add("--checkpoint", "--teacher", metavar="FILE", help="a file or run to start from; for distill, the teacher")
     add("--split-file", metavar="FILE", help="the class names of each split")
-    add(
-        "--validation",
-        nargs="+",
-        metavar="DATA",
-        help="validate on these, in place of DATA's validation splits",
-    )
+    add("--validation", nargs="+", metavar="DATA", help="validate on these, in place of DATA's validation splits")
     add("--print-recipe", action="store_true", help="print the resolved settings as YAML, and stop")
     add("--quiet", action="store_true", help="no progress bars")
     groups = {name: parser.add_argument_group(title) for name, title in _GROUPS.items()}
     hidden = _HIDDEN[parser.prog.split()[-1]]
     for setting in _settings():
-        kind, group = describe_type(setting.type), setting.metadata["group"]
+        group = setting.metadata["group"]
         shape: dict[str, Any] = {"nargs": "?", "const": "true"} if setting.type is bool else {}
         groups[group].add_argument(
             f"--{setting.name.replace('_', '-')}",
-            metavar="VALUE",
-            help=argparse.SUPPRESS if group in hidden else f"{setting.metadata['help']} ({kind})",
+            metavar=_placeholder(setting.type),
+            help=argparse.SUPPRESS if group in hidden else setting.metadata["help"],
             **shape,
         )
-    for name in hidden:
-        groups[name].title = argparse.SUPPRESS
+
+
+def _placeholder(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return f"{{{','.join(map(str, get_args(kind)))}}}"
+    if type(None) in get_args(kind):
+        return _placeholder(get_args(kind)[0])
+    return {int: "N", float: "X", bool: "true|false", str: "TEXT", list: "LIST", dict: "MAP"}[get_origin(kind) or kind]
 
 
 def _settings() -> list[Any]:
@@ -83,15 +68,11 @@ def run(arguments: argparse.Namespace) -> int | None:
     given = {each.name: value for each in _settings() if (value := getattr(arguments, each.name)) is not None}
     command = arguments.command
     if arguments.print_recipe:
-        recipes = load_recipe(
-            arguments.recipe, **{s.name: given[s.name] for s in fields(Recipe) if s.name in given}
-        )
+        recipes = load_recipe(arguments.recipe, **{s.name: given[s.name] for s in fields(Recipe) if s.name in given})
         print(yaml.safe_dump(_printable(recipes, command), sort_keys=False, default_flow_style=None), end="")
         return None
     if not arguments.data or not arguments.out:
-        raise ValueError(
-            f"Give the data and the run's folder: gemd {command} DATA --recipe NAME --out RUN_DIR."
-        )
+        raise ValueError(f"Give the data and the run's folder: gemd {command} DATA --recipe NAME --out RUN_DIR.")
     if command == "distill" and not arguments.checkpoint:
         raise ValueError(
             "Name the teacher, and a new folder: gemd distill DATA --checkpoint run --out run-distilled ..."
@@ -104,20 +85,18 @@ def run(arguments: argparse.Namespace) -> int | None:
     given |= {name: getattr(arguments, name) for name in ("checkpoint", "split_file", "validation")}
     first = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
     try:
-        getattr(stages, command)(
-            arguments.data, arguments.recipe, arguments.out, progress=not arguments.quiet, **given
-        )
+        getattr(stages, command)(arguments.data, arguments.recipe, arguments.out, progress=not arguments.quiet, **given)
     except TrainingStopped as stop:
         if first:
             print(f"gemd: {stop}", file=sys.stderr)
-        return 128 + stop.signal
+        return 128 + stop.signal if first else 0  # Fabric would kill the first process if another failed
     if first:
         print(Path(arguments.out) / "model.safetensors")
     return None
 
 
 def _keep_freed_memory() -> None:
-    """By default glibc hands each step's activations back to the system, and the next step faults them in again."""
+    """glibc would hand each step's activations back to the system, for the next step to fault in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
         mallopt(trim_threshold, 1 << 30)
@@ -127,9 +106,7 @@ def _keep_freed_memory() -> None:
 def _printable(recipes: Any, command: str) -> dict[str, Any]:
     """A recipe file that gives this command the same settings."""
     shown = asdict(getattr(recipes, command))
-    if command == "pretrain" and recipes.pretrain.generations:
+    if command == "pretrain" and recipes.distill.generations:
         own = asdict(recipes.distill)
-        shown["distill"] = {
-            key: value for key, value in own.items() if value != shown[key] or key == "milestones"
-        }
+        shown["distill"] = {key: value for key, value in own.items() if value != shown[key] or key == "milestones"}
     return {"format_version": 1, **shown}

@@ -41,19 +41,15 @@ def save_checkpoint(model: FewShotModel, path: PathLike, metadata: Mapping[str, 
     write_tensor_file(path, KIND, FORMAT_VERSION, tensors, description)
 
 
-def load_checkpoint(
-    path: PathLike, *, backbone: nn.Module | None = None, head: Head | None = None
-) -> FewShotModel:
+def load_checkpoint(path: PathLike, *, backbone: nn.Module | None = None, head: Head | None = None) -> FewShotModel:
     """The model in a file or a run folder, on the CPU and in evaluation mode. Nothing is downloaded or run.
 
-    Reads our files, and those of DeepBDC, DeepEMD, RFS, URL and learn2learn's ResNet-12. A model that was made
+    Reads our files, and those of DeepBDC, DeepEMD, RFS, URL and learn2learn's ResNet-12. A model made
     of your own modules needs them again, as `backbone` or `head`; they receive the weights.
     """
     file = checkpoint_file(path)
     if file_kind(file):
-        return model_from_parts(
-            *read_tensor_file(file, KIND, FORMAT_VERSION), file, backbone=backbone, head=head
-        )
+        return model_from_parts(*read_tensor_file(file, KIND, FORMAT_VERSION), file, backbone=backbone, head=head)
     if backbone is not None or head is not None:
         raise ValueError(f"{file} was not written by gemd, so it cannot fill modules of your own.")
     return load_foreign(file)
@@ -67,9 +63,7 @@ def checkpoint_file(path: PathLike) -> Path:
     if (place / FINAL_FILE).is_file():
         return place / FINAL_FILE
     if not (place / LATEST_FILE).is_file():
-        raise DataError(
-            f"{place} is a folder without {FINAL_FILE}. Give a checkpoint file, or a run's folder."
-        )
+        raise DataError(f"{place} is a folder without {FINAL_FILE}. Give a checkpoint file, or a run's folder.")
     warnings.warn(f"The run in {place} is unfinished, so its latest weights are used.", stacklevel=3)
     return place / LATEST_FILE
 
@@ -100,7 +94,7 @@ def model_from_parts(
     backbone: nn.Module | None = None,
     head: Head | None = None,
 ) -> FewShotModel:
-    """The inverse of `model_to_parts`, strictly. Other tensors and keys are the caller's. Errors name `origin`."""
+    """The inverse of `model_to_parts`. Other tensors and keys are the caller's. Errors name `origin`."""
     weights = {name: tensor for name, tensor in tensors.items() if name.startswith(_PARTS)}
     model = untrained_model(description, origin, backbone=backbone, head=head, fork_seed=True)
     if any(tensor.dtype == torch.float64 for name, tensor in weights.items() if name.startswith("backbone.")):
@@ -152,8 +146,8 @@ def _backbone(config: dict[str, Any] | None) -> Backbone:
 def warn_if_trained_on(model: FewShotModel, images: ImageSet) -> None:
     """Warn if `model` was trained on classes of `images`, which inflates its accuracy.
 
-    A shared name counts within a dataset of the same name. In another it may be chance ("7", "dog"), so there it
-    counts only if one set's names, other than numbers, all recur in the other: a renamed copy.
+    A shared name counts within a dataset of the same name. In another it may be chance ("7", "dog"), so
+    there it counts only if one set's names, other than numbers, all recur in the other: a renamed copy.
     """
     evaluated, seen = set(images.class_names), set()
     for dataset, names in model.metadata.get("training_classes", {}).items():
@@ -164,6 +158,6 @@ def warn_if_trained_on(model: FewShotModel, images: ImageSet) -> None:
     if seen:
         warnings.warn(
             f"The checkpoint was trained on {len(seen)} of the {len(evaluated)} classes of {images.name} "
-            f"({images.split} split), such as {min(seen)!r}, so this is not few-shot accuracy on new classes.",
+            f"({images.split} split), such as {min(seen)!r}, so this is not accuracy on new classes.",
             stacklevel=2,
         )

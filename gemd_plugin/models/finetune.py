@@ -55,15 +55,11 @@ class FineTuning:
 
     def __post_init__(self) -> None:
         check_choice("fine-tuning strategy", self.strategy, STRATEGIES)
-        given = {
-            name: value for name, value in vars(self).items() if value is not None and name != "strategy"
-        }
+        given = {name: value for name, value in vars(self).items() if value is not None and name != "strategy"}
         idle = {"frozen": given, "tsa": _SGD_ONLY}.get(self.strategy, ("alignment_lr",))
         for name, value in given.items():
             if name in idle:
-                raise ValueError(
-                    f"The fine-tuning strategy {self.strategy} has no use for {name}. Remove it."
-                )
+                raise ValueError(f"The fine-tuning strategy {self.strategy} has no use for {name}. Remove it.")
             if name in ("steps", "batch_size"):
                 check_integer(name, value)
             elif name in ("momentum", "dropout"):
@@ -72,7 +68,7 @@ class FineTuning:
                 check_number(name, value, zero=name != "lr")
 
     def for_head(self, head: Head) -> FineTuning:
-        """These settings with every default filled in: GEMD-T's for linear classifiers, and otherwise GEMD-M's."""
+        """These settings with their defaults: GEMD-T's for linear classifiers, and otherwise GEMD-M's."""
         defaults: dict[str, Any] = {"momentum": 0.9, "weight_decay": 1e-4}
         if self.strategy == "frozen":
             return self
@@ -82,9 +78,7 @@ class FineTuning:
             defaults |= {"steps": 70, "lr": 0.005, "dropout": 0.7 if head.name == "gemd_t" else 0.0}
         else:
             defaults |= {"steps": 50, "lr": 1e-4, "batch_size": 32, "dropout": 0.0}
-        return replace(
-            self, **{name: value for name, value in defaults.items() if getattr(self, name) is None}
-        )
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
 
 def parse_finetuning(spec: str | FineTuning | None) -> FineTuning | None:
@@ -109,6 +103,7 @@ def finetuned(
     with learning():
         tuned = type(model)(copy.deepcopy(model.backbone), copy.deepcopy(model.head))
         tuned.eval().requires_grad_(False)
+        tuned.metadata = dict(model.metadata)
         images = images.detach().clone()
         classes, targets = encode_labels(labels, len(images), images.device)
         state = None
@@ -125,9 +120,7 @@ def _descend(model: FewShotModel, images: Tensor, targets: Tensor, ways: int, se
     """SGD on the head's own cross-entropy. Its state trains too, unless it must be refitted at every step."""
     classifier = model.head.classifier
     trained: list[Tensor] = [*_unfreeze(model, settings.strategy)]
-    descriptions = model.describe(
-        images
-    )  # BatchNorm is in its training mode by now, so the start suits the steps
+    descriptions = model.describe(images)  # BatchNorm is in its training mode by now, so the start suits the steps
     with full_precision(images.device):
         start = classifier.start(descriptions, targets, ways)
     state = None if start is None else {name: value.detach().clone() for name, value in start.items()}
@@ -149,9 +142,7 @@ def _descend(model: FewShotModel, images: Tensor, targets: Tensor, ways: int, se
             with full_precision(images.device):
                 fitted = classifier.fit(descriptions, targets[batch], ways) if state is None else state
                 if settings.dropout:
-                    kept = torch.empty_like(descriptions).bernoulli_(
-                        1 - settings.dropout, generator=generator
-                    )
+                    kept = torch.empty_like(descriptions).bernoulli_(1 - settings.dropout, generator=generator)
                     descriptions = descriptions * kept / (1 - settings.dropout)
                 loss = F.cross_entropy(classifier.score(fitted, descriptions), targets[batch])
             _update(optimizer, loss, settings)
@@ -166,9 +157,7 @@ def _unfreeze(model: FewShotModel, strategy: str) -> list[nn.Parameter]:
     # In a transformer or ConvNeXt block, the second layer of the MLP stands in for it.
     second = [m for name, m in model.backbone.named_modules() if f".{name}".endswith((".conv2", ".mlp.fc2"))]
     if not second:
-        raise ValueError(
-            "The backbone's blocks have no conv2 or mlp.fc2 for second_conv to train. Use all or tsa."
-        )
+        raise ValueError("The backbone's blocks have no conv2 or mlp.fc2 for second_conv to train. Use all or tsa.")
     return [parameter for module in second for parameter in module.parameters()]
 
 
@@ -176,9 +165,7 @@ def _adapt(model: FewShotModel, images: Tensor, targets: Tensor, ways: int, sett
     """TSA: Adadelta on the cross-entropy of 10 cos(image, class mean), over the head's descriptor vectors."""
     convolutions = block_convolutions(model.backbone)
     if not convolutions:
-        warnings.warn(
-            "The backbone has no 3x3 convolutions to adapt, so tsa trains its alignment only.", stacklevel=2
-        )
+        warnings.warn("The backbone has no 3x3 convolutions to adapt, so tsa trains its alignment only.", stacklevel=2)
     taps = [CentreTap(convolution.weight) for convolution in convolutions]
     for convolution, tap in zip(convolutions, taps, strict=True):
         parametrize.register_parametrization(convolution, "weight", tap)
@@ -214,6 +201,7 @@ def _update(optimizer: torch.optim.Optimizer, loss: Tensor, settings: FineTuning
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
+    torch.clear_autocast_cache()  # or a caller's autocast would keep using its casts of the old weights
 
 
 def _diverged(settings: FineTuning) -> GemdError:

@@ -1,7 +1,7 @@
 """The checkpoints of DeepBDC, DeepEMD, RFS, URL and learn2learn, recognised by their content.
 
-Their ResNet-12s share every key, so the key that wraps the weights decides the last pooling, the preprocessing
-and the head.
+Their ResNet-12s share every key, so the key that wraps the weights decides the last pooling, the
+preprocessing and the head.
 """
 
 import math
@@ -24,9 +24,7 @@ from gemd_plugin.models.tensor_files import file_kind, read_safetensors
 Weights = dict[str, Tensor]
 
 
-def _cropped(
-    size: int, resized: int, mean: tuple[float, ...], std: tuple[float, ...], unit: int = 1
-) -> Preprocessing:
+def _cropped(size: int, resized: int, mean: tuple[float, ...], std: tuple[float, ...], unit: int = 1) -> Preprocessing:
     return Preprocessing(
         size, "crop", size / resized, mean=tuple(m / unit for m in mean), std=tuple(s / unit for s in std)
     )
@@ -57,9 +55,7 @@ def load_foreign(path: Path) -> FewShotModel:
         for name, tensor in stored.items()
         if not name.startswith(classifier)
     }
-    pooling = {
-        name: weights.pop(name) for name in list(weights) if source == "DeepBDC" and name.startswith("dcov.")
-    }
+    pooling = {name: weights.pop(name) for name in list(weights) if source == "DeepBDC" and name.startswith("dcov.")}
     options = _architecture(weights, source, path)
     if options["name"] == "resnet18":
         preprocessing = _cropped(224, 256, *_DEEPBDC_PIXELS)
@@ -72,9 +68,7 @@ def load_foreign(path: Path) -> FewShotModel:
     elif source == "DeepBDC" and pretrained_only:
         head = "rfs"
     with torch.random.fork_rng(devices=[]):
-        backbone = create_backbone(
-            **options, pretrained=False, downsample="remove" if source == "DeepBDC" else "keep"
-        )
+        backbone = create_backbone(**options, pretrained=False, downsample="remove" if source == "DeepBDC" else "keep")
         backbone.preprocessing = preprocessing
         model = FewShotModel(backbone, head)
     load_strictly(backbone.network, weights, path)
@@ -131,9 +125,7 @@ def _torchvision_name(name: str) -> str:
     index, part, tensor = int(match[1]), match[2], match[3]
     if index < 2 and part is None:
         return f"{('conv1', 'bn1')[index]}.{tensor}"
-    return (
-        f"layer{index // 2 - 1}.{index % 2}.{_TRUNK_PARTS[part]}.{tensor}" if part in _TRUNK_PARTS else name
-    )
+    return f"layer{index // 2 - 1}.{index % 2}.{_TRUNK_PARTS[part]}.{tensor}" if part in _TRUNK_PARTS else name
 
 
 class _Inert:
@@ -158,7 +150,7 @@ def _read_weights(path: Path) -> tuple[str, Weights]:
     """The key that wraps the weights ("" for none), and the weights without DataParallel's prefix."""
     content = _unpickled(path) if file_kind(path) is None else read_safetensors(path)[0]
     for wrapper in _SOURCES if isinstance(content, dict) else ():
-        weights = content.get(wrapper) if wrapper else content
+        weights: Any = content.get(wrapper) if wrapper else content
         named = isinstance(weights, dict) and all(isinstance(name, str) for name in weights)
         if named and weights and all(isinstance(tensor, Tensor) for tensor in weights.values()):
             return wrapper, {name.removeprefix("module."): tensor for name, tensor in weights.items()}
@@ -186,6 +178,6 @@ def _unpickled(path: Path) -> Any:
 
 def _unknown_layout(path: Path) -> DataError:
     return DataError(
-        f"{path} is not a checkpoint of gemd, DeepBDC, DeepEMD, RFS, URL or learn2learn's ResNet-12. Load other "
-        "weights into a backbone from Python, and write it with save_checkpoint."
+        f"{path} is not a checkpoint of gemd, DeepBDC, DeepEMD, RFS, URL or learn2learn's ResNet-12. "
+        "Load other weights into a backbone from Python, and write it with save_checkpoint."
     )

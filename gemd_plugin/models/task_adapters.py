@@ -1,4 +1,4 @@
-"""The parts of TSA (Li et al. 2022): adapters beside a backbone's convolutions, and an alignment of its maps."""
+"""TSA (Li et al. 2022): adapters beside a backbone's convolutions, and an alignment of its maps."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""Self-describing .safetensors files: tensors, a JSON description, a kind, a format version and a checksum."""
+"""Self-describing .safetensors files: tensors, a JSON description, a kind, a version and a checksum."""
 
 import hashlib
 import json
@@ -26,9 +26,7 @@ def write_tensor_file(
     try:
         entries = {key: json.dumps(value) for key, value in description.items()}
     except TypeError as error:
-        raise ValueError(
-            f"Cannot write {path}: its description must be plain JSON values. {error}."
-        ) from error
+        raise ValueError(f"Cannot write {path}: its description must be plain JSON values. {error}.") from error
     # Copies, because safetensors refuses tensors that share memory or are channels-last.
     copies = {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -40,7 +38,7 @@ def write_tensor_file(
 
 
 def read_tensor_file(path: PathLike, kind: str, newest: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors, on the CPU, and the description. `newest` is the last format version that the caller reads."""
+    """The tensors, on the CPU, and the description. `newest` is the last version that the caller reads."""
     tensors, entries = read_safetensors(path)
     found, version, checksum = (entries.pop(key, None) for key in _ENVELOPE)
     if found != kind:

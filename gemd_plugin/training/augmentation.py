@@ -1,4 +1,4 @@
-"""The papers' ways of varying a training image. Each draws from torch's global generator, which callers seed."""
+"""Ways of varying a training image. Each draws from torch's global generator, which callers seed."""
 
 import torch
 import torch.nn.functional as F

@@ -64,9 +64,7 @@ class TrainingImages:
 
     def load(self, picks: Sequence[Pick], support: int = 0) -> Batch:
         images = torch.stack([self._varied(pick) for pick in picks])
-        return Batch(
-            self.preprocessing.normalise(images), torch.tensor([pick.target for pick in picks]), support
-        )
+        return Batch(self.preprocessing.normalise(images), torch.tensor([pick.target for pick in picks]), support)
 
     def _varied(self, pick: Pick) -> Tensor:
         key = (pick.dataset, pick.image)

@@ -36,20 +36,15 @@ class Stage:
     """
 
     def __init__(
-        self,
-        name: str,
-        objective: Objective,
-        feed: Feed,
-        run: Run,
-        validate: Callable[[FewShotModel], float] | None,
+        self, name: str, objective: Objective, feed: Feed, run: Run, validate: Callable[[FewShotModel], float] | None
     ) -> None:
         self.name, self.objective, self.feed, self.run, self.validate = name, objective, feed, run, validate
         self.fabric, self.recipe = run.fabric, objective.recipe
         self.seed = derived_seed(self.recipe.seed, name)
         if feed.items_per_step < self.fabric.world_size:
             raise ValueError(
-                f"A step holds {feed.items_per_step} images or episodes, too few for {self.fabric.world_size} "
-                "processes. Raise batch_size or episodes_per_step, or use fewer devices."
+                f"A step holds {feed.items_per_step} images or episodes, too few for "
+                f"{self.fabric.world_size} processes. Raise batch_size or episodes_per_step."
             )
         objective.to(self.fabric.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if self.fabric.world_size > 1:
@@ -71,17 +66,17 @@ class Stage:
         with bar, closing(self._batches(position.step)) as stream:
             for batches in stream:
                 self._seed_step()
-                sums = self.step(batches)
-                overdue = (
-                    self.fabric.is_global_zero and time.monotonic() - last_save >= self.run.runtime.save_every
-                )
-                flags = [
-                    sum(len(batch.images) for batch in batches),
-                    overdue,
-                    *signal_flags(self.run.signals),
-                ]
+                try:
+                    sums = self.step(batches)
+                except torch.cuda.OutOfMemoryError as error:
+                    raise GemdError(
+                        f"A step does not fit the GPU's memory. {self.run.what_is_kept()} Share it among "
+                        "more --devices, or make batches or episodes smaller."
+                    ) from error
+                overdue = self.fabric.is_global_zero and time.monotonic() - last_save >= self.run.runtime.save_every
+                flags = [sum(len(batch.images) for batch in batches), overdue, *signal_flags(self.run.signals)]
                 # One exchange, so that all processes save, stop or fail at the same step.
-                shared = self.fabric.all_reduce(torch.cat([sums, sums.new_tensor(flags)]), reduce_op="sum")
+                shared: Any = self.fabric.all_reduce(torch.cat([sums, sums.new_tensor(flags)]), reduce_op="sum")
                 loss, accuracy, seen, save, *signals = shared.tolist()
                 if not math.isfinite(loss):
                     raise self._diverged("The loss", position.step + 1)
@@ -90,9 +85,7 @@ class Stage:
                 images += int(seen)
                 if position.step % max(1, steps // _LOG_ROWS) == 0 or position.step == steps:
                     row = self._log_window(images / max(time.monotonic() - last_row, 1e-9))
-                    bar.set_postfix_str(
-                        f"{row['images_per_second']:.0f} images/s, loss {row['loss']:.3g}", False
-                    )
+                    bar.set_postfix_str(f"{row['images_per_second']:.0f} images/s, loss {row['loss']:.3g}", False)
                     last_row, images = time.monotonic(), 0
                 bar.update()
                 if save or any(signals) or position.step in self.validation_steps:
@@ -130,9 +123,7 @@ class Stage:
             for name, parameter in self.objective.named_parameters()
             if (buffer := self.optimizer.state.get(parameter, {}).get("momentum_buffer")) is not None
         }
-        if not all(
-            tensor.isfinite().all() for tensor in (*self.objective.state_dict().values(), *tensors.values())
-        ):
+        if not all(tensor.isfinite().all() for tensor in (*self.objective.state_dict().values(), *tensors.values())):
             raise self._diverged("A weight", self.run.position.step)
         self.run.save_latest(self.objective, tensors, self.fabric.strategy.precision.state_dict())
 
@@ -167,12 +158,7 @@ class Stage:
     def _log_window(self, images_per_second: float) -> dict[str, Any]:
         position = self.run.position
         (loss, accuracy, count), position.window = position.window, [0.0, 0.0, 0.0]
-        row = {
-            "stage": self.name,
-            "step": position.step,
-            "loss": loss / count,
-            "accuracy": 100 * accuracy / count,
-        }
+        row = {"stage": self.name, "step": position.step, "loss": loss / count, "accuracy": 100 * accuracy / count}
         row |= {"lr": self.optimizer.param_groups[0]["lr"], "images_per_second": round(images_per_second, 1)}
         self.run.log(row)
         return row
@@ -203,21 +189,17 @@ class Stage:
     def _on_device(self, batches: list[Batch]) -> list[Batch]:
         device, prepared = self.fabric.device, self.objective.model.backbone.prepared
         return [
-            Batch(
-                prepared(images.to(device, non_blocking=True)), targets.to(device, non_blocking=True), support
-            )
+            Batch(prepared(images.to(device, non_blocking=True)), targets.to(device, non_blocking=True), support)
             for images, targets, support in batches
         ]
 
     def _freeze_unused(self) -> None:
-        """DDP waits for the gradient of every trainable parameter, and some, such as a metric's, may get none."""
+        """DDP waits for every trainable parameter's gradient, and some, such as a metric's, may get none."""
         batches = self._on_device(self.feed.load(self.feed.plan(0, 0, self.fabric.world_size)))
         trainable = [parameter for parameter in self.objective.parameters() if parameter.requires_grad]
         with self.fabric.autocast():
             loss, _ = self.objective.eval()(batches, None)
-        for parameter, gradient in zip(
-            trainable, torch.autograd.grad(loss, trainable, allow_unused=True), strict=True
-        ):
+        for parameter, gradient in zip(trainable, torch.autograd.grad(loss, trainable, allow_unused=True), strict=True):
             parameter.requires_grad_(gradient is not None)
 
     def _diverged(self, what: str, step: int) -> Diverged:

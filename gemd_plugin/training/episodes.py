@@ -49,15 +49,13 @@ class EpisodeFeed(Feed):
         draw = random.Random(derived_seed(self.seed, index))
         dataset, symmetry = draw.randrange(len(self.samplers)), draw.randrange(self.recipe.symmetries)
         episode = self.samplers[dataset][index]
-        pairs = zip(
-            episode.support + episode.query, episode.support_targets + episode.query_targets, strict=True
-        )
+        pairs = zip(episode.support + episode.query, episode.support_targets + episode.query_targets, strict=True)
         picks = [Pick(dataset, image, symmetry, target, draw.getrandbits(62)) for image, target in pairs]
         return picks, len(episode.support)
 
 
 class TaskFeed(EpisodeFeed):
-    """The caller's own tasks, already preprocessed. The first `shots` images of each class are its support."""
+    """The caller's own tasks, already preprocessed. Each class's first `shots` images are its support."""
 
     def __init__(self, tasks: Tasks, images: TrainingImages, recipe: Recipe, seed: int) -> None:
         if recipe.shots is None:
@@ -65,7 +63,7 @@ class TaskFeed(EpisodeFeed):
         super().__init__(images, recipe, seed)
         self.tasks, self.shots = tasks, recipe.shots
 
-    def plan(self, step: int, rank: int, processes: int) -> list[int]:
+    def plan(self, step: int, rank: int, processes: int) -> list[Any]:
         return list(self.indices(step, rank, processes))
 
     def load(self, plan: list[Any]) -> list[Batch]:
@@ -81,15 +79,13 @@ class TaskFeed(EpisodeFeed):
 
 
 class _Learn2learnSampler:
-    """learn2learn's `NWays` and `KShots` on the images' numbers, giving episodes of the shape of `example`."""
+    """learn2learn's `FusedNWaysKShots` on the images' numbers, giving episodes shaped like `example`."""
 
     def __init__(self, dataset: ImageDataset, example: Episode, seed: int) -> None:
         try:
             from learn2learn.data import MetaDataset, transforms
         except ImportError as error:
-            raise GemdError(
-                f"The learn2learn sampler needs learn2learn ({error}). Install it first."
-            ) from error
+            raise GemdError(f"The learn2learn sampler needs learn2learn ({error}). Install it first.") from error
         self.dataset, self.seed = dataset, seed
         ways = len(example.classes)
         self.shots = len(example.support) // ways

@@ -61,7 +61,7 @@ def _listed(data: Any) -> list[Any]:
 def validator(
     sets: Sequence[ImageSet], recipe: Recipe, fabric: "Fabric", model: FewShotModel, shots: int | None = None
 ) -> Callable[[FewShotModel], float] | None:
-    """A function from a model to its mean accuracy on the same episodes of `sets`. Settings are checked now."""
+    """A function from a model to its mean accuracy on fixed episodes of `sets`, which are checked now."""
     if not sets or not recipe.validations:
         return None
     protocol: dict[str, Any] = {
@@ -76,9 +76,7 @@ def validator(
             for index in range(recipe.validation_episodes):
                 sampler[index]
         except ValueError as error:
-            raise DataError(
-                f"{error} (The settings of validation episodes begin with validation_.)"
-            ) from error
+            raise DataError(f"{error} (The settings of validation episodes begin with validation_.)") from error
     if recipe.validation_head:
         build_head(recipe.validation_head, model.backbone, model.head)
 
@@ -122,7 +120,7 @@ def _three_numbers(value: Any, *, positive: bool) -> bool:
     return numbers and len(value) == 3 and (not positive or min(value) > 0)
 
 
-def _trainable_reduction(spec: str) -> dict[str, str]:
+def _trainable_reduction(spec: str) -> dict[str, Any]:
     """A head's default reduction is a fixed one, for backbones that were trained without it."""
     name, options = parse_spec(spec)
     return {"reduction": "conv_bn_relu"} if "reduction" in head_options(name).keys() - options.keys() else {}
@@ -150,6 +148,4 @@ def note_ignored(start: FewShotModel, given: dict[str, Any], names: Sequence[str
     """Warn of explicit settings that a checkpoint overrules."""
     actual = {"backbone": start.backbone.name, "image_size": start.preprocessing.size}
     if ignored := [name for name in names if name in given and given[name] != actual.get(name)]:
-        warnings.warn(
-            f"The checkpoint decides the model, so {', '.join(ignored)} changes nothing.", stacklevel=2
-        )
+        warnings.warn(f"The checkpoint decides the model, so {', '.join(ignored)} changes nothing.", stacklevel=2)

@@ -44,9 +44,7 @@ class Logs:
             for stage in dict.fromkeys(row["stage"] for row in self.rows):
                 rows = [row for row in self.rows if row["stage"] == stage and name in row]
                 marker = "o" if len(rows) < 30 else ""
-                panel.plot(
-                    [row["step"] for row in rows], [row[name] for row in rows], marker=marker, label=stage
-                )
+                panel.plot([row["step"] for row in rows], [row[name] for row in rows], marker=marker, label=stage)
             panel.set(title=title, xlabel="step")
         panels[0].legend()
         with atomic_path(self.folder / "curves.png", durable=False) as scratch:

@@ -12,6 +12,9 @@ from gemd_plugin.models.foreign import load_strictly
 from gemd_plugin.training.batches import Batch
 from gemd_plugin.training.recipe import Recipe
 
+SOFTMAX_WEIGHT, SOFTMAX_STATISTICS = "softmax.2.weight", "softmax.0.running_mean"
+"""A checkpoint holds the first if it can teach, and the second if its vectors were standardised."""
+
 
 class Objective(nn.Module):
     """All that a stage trains. `forward` gives the loss and the accuracy, summed over images or episodes."""
@@ -38,11 +41,7 @@ class Objective(nn.Module):
     def load_saved(self, tensors: dict[str, Tensor], origin: PathLike) -> None:
         for name, child in self.named_children():
             prefixes = ("backbone.", "head.") if child is self.model else (f"{name}.",)
-            own = {
-                key.removeprefix(f"{name}."): value
-                for key, value in tensors.items()
-                if key.startswith(prefixes)
-            }
+            own = {key.removeprefix(f"{name}."): value for key, value in tensors.items() if key.startswith(prefixes)}
             load_strictly(child, own, origin)
 
     def guidance(self, batches: list[Batch]) -> Tensor | None:
@@ -90,7 +89,7 @@ class SoftmaxObjective(Objective):
 
 
 class EpisodeObjective(Objective):
-    """The queries' cross-entropy under a classifier fitted on the support. Both pass the backbone together."""
+    """The queries' cross-entropy under a classifier fitted on the support. Both share one forward pass."""
 
     def forward(self, batches: list[Batch], guidance: None) -> tuple[Tensor, Tensor]:
         classifier, losses, accuracies = self.model.head.classifier, [], []

@@ -1,9 +1,14 @@
 """The settings of one stage of training: the one schema behind recipe files, flags and Python keywords."""
 
+# ruff: noqa: RUF009
+
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gemd_plugin.errors import check_integer, check_number
+
+BACKBONE_SETTINGS = ("backbone", "backbone_options", "pretrained", "image_size", "preprocessing")
+"""What a checkpoint decides, whatever the recipe says."""
 
 
 def _setting(default: Any, group: str, summary: str) -> Any:
@@ -30,7 +35,7 @@ class Recipe:
     lr: float = _setting(0.05, "schedule", "the highest learning rate of SGD")
     temperature_lr: float | None = _setting(None, "schedule", "the same for DeepBDC's temperature; null: lr")
     schedule: Literal["step", "cosine", "linear"] = _setting("step", "schedule", "how the rate falls")
-    milestones: list[float] = _setting([], "schedule", "epochs or steps after which 'step' divides it by 10")
+    milestones: list[float] = _setting([], "schedule", "when 'step' divides it by 10, as '[40, 80]'")
     warmup: float = _setting(0.0, "schedule", "the share of the run over which the rate first rises")
     momentum: float = _setting(0.9, "schedule", "SGD's momentum")
     nesterov: bool = _setting(False, "schedule", "use Nesterov's momentum")
@@ -41,9 +46,7 @@ class Recipe:
     augmentation: Literal["none", "meta_dataset", "resized_crop", "affine"] = _setting(
         "resized_crop", "data", "how images are varied"
     )
-    symmetries: Literal[1, 4, 8] = _setting(
-        1, "data", "4: quarter turns are new classes; 8: mirror images too"
-    )
+    symmetries: Literal[1, 4, 8] = _setting(1, "data", "4: quarter turns are new classes; 8: mirror images too")
 
     batch_size: int = _setting(64, "softmax", "images of each dataset in a step, over all devices")
     batch_weights: dict[str, int] = _setting({}, "softmax", "multiples of that, as '{ilsvrc_2012: 7}'")
@@ -53,9 +56,7 @@ class Recipe:
 
     generations: int = _setting(0, "distillation", "rounds of self-distillation")
     student: Literal["fresh", "teacher"] = _setting("fresh", "distillation", "the student's first weights")
-    teacher_mode: Literal["eval", "train"] = _setting(
-        "eval", "distillation", "train: dropout, batch statistics"
-    )
+    teacher_mode: Literal["eval", "train"] = _setting("eval", "distillation", "train: dropout, batch statistics")
     distill_weight: float = _setting(0.5, "distillation", "the teacher's share of the loss")
     distill_temperature: float = _setting(4.0, "distillation", "softens both models' probabilities")
 
@@ -68,14 +69,10 @@ class Recipe:
     episodes_per_epoch: int = _setting(1000, "episodes", "what an epoch means")
     episodes_per_step: int | None = _setting(None, "episodes", "over all devices; null: one for each")
 
-    validations: int = _setting(
-        10, "validation", "how many times a stage is validated; 0 keeps its last weights"
-    )
+    validations: int = _setting(10, "validation", "how many times a stage is validated; 0 keeps its last weights")
     validation_episodes: int = _setting(200, "validation", "episodes of each dataset")
     validation_head: str | None = _setting(None, "validation", "null: the model's own")
-    validation_sampler: Literal["auto", "official", "fixed"] = _setting(
-        "auto", "validation", "as in gemd eval"
-    )
+    validation_sampler: Literal["auto", "official", "fixed"] = _setting("auto", "validation", "as in gemd eval")
     validation_ways: int | None = _setting(None, "validation", "null: the sampler's")
     validation_shots: int | None = _setting(None, "validation", "null: the sampler's, or meta-training's")
     validation_queries: int | None = _setting(None, "validation", "null: the sampler's")
@@ -120,9 +117,7 @@ class Runtime:
     precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = _setting(
         "auto", "runtime", "auto: mixed on CUDA, float32 elsewhere"
     )
-    workers: int | None = _setting(
-        None, "runtime", "loader processes per device; null: up to 8 on CUDA, else 0"
-    )
+    workers: int | None = _setting(None, "runtime", "loader processes per device; null: up to 8 on CUDA, else 0")
     save_every: float = _setting(120.0, "runtime", "seconds between saves")
     progress: bool = _setting(True, "runtime", "show progress on standard error")
 

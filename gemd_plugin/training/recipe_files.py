@@ -11,12 +11,13 @@ import yaml
 
 from gemd_plugin.errors import DataError, unknown
 from gemd_plugin.files import PathLike, check_format_version
-from gemd_plugin.training.recipe import Recipe, Runtime
+from gemd_plugin.training.recipe import BACKBONE_SETTINGS, Recipe, Runtime
 
 FORMAT_VERSION = 1
 _FOLDER = Path(__file__).parent / "recipes"
 _SECTIONS = ("distill", "metatrain")
 _TYPES: dict[str, Any] = {setting.name: setting.type for setting in (*fields(Recipe), *fields(Runtime))}
+_FROM_TEACHER = (*BACKBONE_SETTINGS, "head", "symmetries", "standardise")
 _MAX_BYTES = 1 << 20
 
 Layer = dict[str, Any]
@@ -39,8 +40,8 @@ def list_recipes() -> list[str]:
 def load_recipe(recipe: PathLike | None, /, **overrides: Any) -> Recipes:
     """A packaged recipe, a YAML file, or with `None` the defaults.
 
-    Each stage takes the top-level settings, then its own section, then `overrides`. Within each of those a file
-    wins over the files that it extends.
+    Each stage takes the top-level settings, then its own section, then `overrides`. Within each of those
+    a file wins over the files that it extends.
     """
     files = [] if recipe is None else _read_with_parents(_locate(recipe, Path()), ())
     top = checked_settings(overrides, Recipe)
@@ -67,20 +68,17 @@ def checked_settings(values: Mapping[Any, Any], schema: type) -> Layer:
             if checked[name] is None and type(None) not in get_args(_TYPES[name]):
                 raise TypeError("null")
         except (ArgumentError, TypeError, ValueError) as error:
-            raise ValueError(f"{name} must be {describe_type(_TYPES[name])}, not {value!r}.") from error
+            raise ValueError(f"{name} must be {_in_words(_TYPES[name])}, not {value!r}.") from error
     return checked
 
 
-def describe_type(kind: Any) -> str:
-    """A setting's type in words."""
+def _in_words(kind: Any) -> str:
     if get_origin(kind) is Literal:
         return f"one of {', '.join(map(str, get_args(kind)))}"
     if type(None) in get_args(kind):
-        return f"{describe_type(get_args(kind)[0])} or null"
+        return f"{_in_words(get_args(kind)[0])} or null"
     words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-    return {**words, list: "a list such as [40, 80]", dict: "a mapping such as {a: 1}"}[
-        get_origin(kind) or kind
-    ]
+    return {**words, list: "a list such as [40, 80]", dict: "a mapping such as {a: 1}"}[get_origin(kind) or kind]
 
 
 @cache
@@ -108,10 +106,7 @@ def _resolve(layers: list[Layer]) -> Recipe:
 
 def _locate(recipe: PathLike, beside: Path) -> Path:
     name = os.fspath(recipe)
-    for path in (
-        _FOLDER / f"{name}.yaml" if Path(name).name == name else None,
-        beside / Path(name).expanduser(),
-    ):
+    for path in (_FOLDER / f"{name}.yaml" if Path(name).name == name else None, beside / Path(name).expanduser()):
         if path is not None and path.is_file():
             return path.resolve()
     raise ValueError(f"{unknown('recipe', name, list_recipes())} Or give the path of a YAML file.")
@@ -124,14 +119,14 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> list[dict[str,
     check_format_version(path, content.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
     try:
         extends = content.pop("extends", None) or []
-        parents = [
-            _locate(str(name), path.parent) for name in (extends if isinstance(extends, list) else [extends])
-        ]
+        parents = [_locate(str(name), path.parent) for name in (extends if isinstance(extends, list) else [extends])]
         sections = {name: content.pop(name, None) or {} for name in _SECTIONS} | {"shared": content}
         for name, section in sections.items():
             if not isinstance(section, dict):
                 raise ValueError(f"{name} must hold indented lines such as 'lr: 0.01', not {section!r}.")
         own = {name: checked_settings(section, Recipe) for name, section in sections.items()}
+        if fixed := [name for name in own["distill"] if name in _FROM_TEACHER]:
+            raise ValueError(f"distill cannot set {fixed[0]}, which a student takes from its teacher.")
     except ValueError as error:
         raise DataError(f"{path}: {error}") from error
     return [*(file for parent in parents for file in _read_with_parents(parent, (*children, path))), own]

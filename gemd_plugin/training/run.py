@@ -94,12 +94,8 @@ class Run:
     def read(self, name: str) -> Saved:
         return self._on_first(lambda: read_tensor_file(self.folder / name, KIND, FORMAT_VERSION))
 
-    def save_latest(
-        self, objective: Objective, momentum: dict[str, Tensor], precision: dict[str, Any]
-    ) -> None:
-        self._write(
-            LATEST_FILE, objective, momentum, {"position": asdict(self.position), "precision": precision}
-        )
+    def save_latest(self, objective: Objective, momentum: dict[str, Tensor], precision: dict[str, Any]) -> None:
+        self._write(LATEST_FILE, objective, momentum, {"position": asdict(self.position), "precision": precision})
         self._on_first(lambda: self._logs.plot(unless_within=_PLOT_SECONDS))
 
     def save_best(self, stage: str, objective: Objective) -> None:
@@ -117,27 +113,16 @@ class Run:
 
     def what_is_kept(self) -> str:
         latest = self.folder / LATEST_FILE
-        return (
-            f"The last good checkpoint, {latest}, is intact."
-            if latest.exists()
-            else "Nothing had been saved."
-        )
+        return f"The last good checkpoint, {latest}, is intact." if latest.exists() else "Nothing had been saved."
 
     def _write(
-        self,
-        name: str,
-        objective: Objective,
-        tensors: dict[str, Tensor],
-        entries: dict[str, Any],
-        **metadata: Any,
+        self, name: str, objective: Objective, tensors: dict[str, Tensor], entries: dict[str, Any], **metadata: Any
     ) -> None:
         _, description = model_to_parts(objective.model)
         description["metadata"] |= {"step": self.position.step, **metadata}
         tensors = objective.saved_tensors() | tensors
         self._on_first(
-            lambda: write_tensor_file(
-                self.folder / name, KIND, FORMAT_VERSION, tensors, description | entries
-            )
+            lambda: write_tensor_file(self.folder / name, KIND, FORMAT_VERSION, tensors, description | entries)
         )
 
     def _on_first(self, action: Callable[[], _Result]) -> _Result:
@@ -148,8 +133,8 @@ class Run:
                 outcome = action()
             except OSError as error:
                 outcome = GemdError(
-                    f"Cannot use {error.filename or self.folder}: {error.strerror or error}. {self.what_is_kept()} "
-                    "Mend that, and the same command resumes."
+                    f"Cannot use {error.filename or self.folder}: {error.strerror or error}. "
+                    f"{self.what_is_kept()} Mend that, and the same command resumes."
                 )
             except (GemdError, ValueError) as error:
                 outcome = error

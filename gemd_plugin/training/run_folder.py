@@ -17,22 +17,18 @@ IDENTITY_FILE = "run.json"
 
 @contextmanager
 def claim(folder: Path, identity: dict[str, Any]) -> Iterator[None]:
-    """Hold `folder` for the run that `identity` describes. Another run's folder is refused and left as it is."""
+    """Hold `folder` for the run that `identity` describes. Another run's folder is refused, untouched."""
     record = folder / IDENTITY_FILE
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file. Give --out the name of a folder.")
     if not record.exists() and (weights := sorted(folder.glob("[!.]*.safetensors"))):
-        raise ValueError(
-            f"{folder} holds {weights[0].name}, which a run could overwrite. Choose another --out."
-        )
+        raise ValueError(f"{folder} holds {weights[0].name}, which a run could overwrite. Choose another --out.")
     check_writable(record)
     lock = FileLock(folder / ".lock", timeout=0)
     try:
         lock.acquire()
     except Timeout as error:
-        raise GemdError(
-            f"Another process is training in {folder}. Stop it, or choose another --out."
-        ) from error
+        raise GemdError(f"Another process is training in {folder}. Stop it, or choose another --out.") from error
     try:
         identity = json.loads(json.dumps({"format_version": FORMAT_VERSION, **identity}))
         if record.exists() and any(folder.glob("[!.]*.safetensors")):
