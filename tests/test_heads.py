@@ -290,3 +290,10 @@ def test_fast_gemd_t_follows_the_papers_iteration_on_real_maps(real_images):
     head = gp.create_head("gemd_t", 512, dim=96).fit_(support[-1], targets)
     expected = plain.gemd_t(head.reduction(support[-1]), targets, head.reduction(query[-1]))
     assert (head(query[-1]) - expected).abs().max() < 5e-4
+
+
+def test_gemd_multi_leans_on_the_earlier_stage_where_the_last_sees_little():
+    early, varied = torch.rand(4, 12, 3, 3) ** 4, torch.rand(4, 12, 1, 1) ** 4 * torch.rand(4, 12, 3, 3)
+    head = gp.create_head("gemd_multi", (12, 12))
+    shares = [head.fit_([early, last], range(4)).state_["part_weights"][0] for last in (varied, varied + 5)]
+    assert shares == pytest.approx([1 / 3, 8 / 10])

@@ -1,6 +1,7 @@
 """GEMD-multi, this project's own head: covariance roots of several stages under kernel ridge regression."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +12,35 @@ from gemd_plugin.heads.descriptors import check_iterations, root_triangles
 from gemd_plugin.heads.reduction import make_reduction
 from gemd_plugin.maths import ridge
 from gemd_plugin.maths.moments import gram, local_features, one_hot, unit_norm
-from gemd_plugin.maths.roots import nonzero, safe_sqrt
+from gemd_plugin.maths.roots import nonzero, safe_sqrt, trace
 from gemd_plugin.maths.symmetric import triangle_size
 
 _WINDOW = 0.6  # the standard deviation of the centre's weight, in half-sides of the map
+
+
+class SpreadRule(NamedTuple):
+    """The parts' weights before the labels are consulted, relative to the last stage's 1.
+
+    A global part that barely tells the support's images apart is outside the domain that it was trained on, as
+    with drawings. The earlier stages then count for more: (their spread / its spread / `pivot`) ^ `power`.
+    """
+
+    whole: float
+    pivot: float
+    power: float
+    least: float
+    most: float = 8.0
+
+    def weights(self, kernels: Tensor) -> Tensor:
+        spreads = trace(kernels) + 1e-6
+        earlier = (spreads[:-2] / spreads[-1] / self.pivot).pow(self.power).clamp(self.least, self.most)
+        weights = torch.cat([earlier, kernels.new_tensor([1.0, self.whole])])
+        return weights / weights.sum()
+
+
+# Chosen on training and validation classes, with ResNet-18 at three image sizes and with DINOv2.
+_POOLED_RULE = SpreadRule(whole=1.0, pivot=1.7, power=8.0, least=1.0)
+_TOKEN_RULE = SpreadRule(whole=1.5, pivot=0.8, power=3.0, least=0.5)
 
 
 def gemd_multi(
@@ -30,12 +56,13 @@ def gemd_multi(
     """GEMD-multi (ours): covariance roots of two stages, weighted per episode, under ridge regression.
 
     dim: the last stage's width after reduction; earlier stages get three quarters of it.
-    weighting_steps: how far the parts' weights follow the support's marginal likelihood; 0 keeps them fixed.
+    weighting_steps: how far the parts' weights follow the support's marginal likelihood; 0 ignores the labels.
     class_token: the last of the stages is a ViT's class token. A model sets this.
     """
     widths = list(in_channels) if isinstance(in_channels, Sequence) else [in_channels]
     parts = StageParts(widths, dim, iterations, class_token)
-    return Head(in_channels, parts, WeightedRidge(parts.sizes, parts.priors, penalty, weighting_steps, scale))
+    rule = _TOKEN_RULE if class_token else _POOLED_RULE
+    return Head(in_channels, parts, WeightedRidge(parts.sizes, rule, penalty, weighting_steps, scale))
 
 
 gemd_multi.stages = (-2, -1, "token")  # type: ignore[attr-defined]
@@ -44,7 +71,7 @@ gemd_multi.stages = (-2, -1, "token")  # type: ignore[attr-defined]
 class StageParts(nn.Module):
     """Vectors of unit length, joined: each stage's covariance root, then one global part.
 
-    The global part is the class token, or else the last stage's root mean square per channel. Earlier stages
+    The global part is the class token, or else the last stage's mean and root mean square. Earlier stages
     respond to clutter too, so their positions are weighted by the last stage's response and by centrality.
     """
 
@@ -60,9 +87,7 @@ class StageParts(nn.Module):
         dims = [dim and dim * 3 // 4] * (len(spatial) - 1) + [dim]
         self.reductions = nn.ModuleList(map(make_reduction, spatial, dims))
         self.sizes = [triangle_size(min(width, kept or width)) for width, kept in zip(spatial, dims, strict=True)]
-        self.sizes.append(widths[-1])
-        earlier, whole = (1.0, 1.0) if class_token else (2.0, 0.3)
-        self.priors = [earlier] * (len(spatial) - 1) + [1.0, whole]
+        self.sizes.append(widths[-1] if class_token else 2 * widths[-1])
 
     def forward(self, maps: Tensor | list[Tensor]) -> Tensor:
         stages = [maps] if isinstance(maps, Tensor) else maps
@@ -81,8 +106,8 @@ class StageParts(nn.Module):
             parts.append(
                 root / (root.norm(dim=1, keepdim=True) + 1e-5 * features.mean(1).norm(dim=1, keepdim=True) + 1e-12)
             )
-        flat = self.class_token or last.shape[2:] == (1, 1)  # signs matter where there is one position
-        parts.append(unit_norm(stages[-1].mean((2, 3)) if flat else safe_sqrt(energy.mean((2, 3)))))
+        pooled = [stages[-1].mean((2, 3))] + ([] if self.class_token else [safe_sqrt(energy.mean((2, 3)))])
+        parts += [unit_norm(vector) / len(pooled) ** 0.5 for vector in pooled]
         return torch.cat(parts, 1)
 
 
@@ -98,19 +123,19 @@ def _focus(response: Tensor, maps: Tensor) -> Tensor:
 class WeightedRidge(Classifier):
     """Ridge regression on one-hot labels with one linear kernel per part. Closed-form, so fully differentiable."""
 
-    def __init__(self, sizes: list[int], priors: list[float], penalty: float, steps: int, scale: float) -> None:
+    def __init__(self, sizes: list[int], rule: SpreadRule, penalty: float, steps: int, scale: float) -> None:
         super().__init__()
         check_number("penalty", penalty)
         check_integer("weighting_steps", steps, 0)
         check_number("scale", scale)
-        self.sizes, self.priors, self.penalty, self.steps, self.scale = sizes, priors, penalty, steps, scale
+        self.sizes, self.rule, self.penalty, self.steps, self.scale = sizes, rule, penalty, steps, scale
 
     def fit(self, support: Tensor, targets: Tensor, ways: int) -> State:
         parts = support.split(self.sizes, 1)
         kernels = ridge.centred(torch.stack([gram(part) for part in parts]).double())
         labels = one_hot(targets, ways, kernels).T
         labels = labels - labels.mean(0)
-        weights = kernels.new_tensor(self.priors) / sum(self.priors)
+        weights = self.rule.weights(kernels)
         if len(support) > ways:  # one image per class says nothing of which part keeps a class together
             weights = ridge.evidence_weights(kernels, labels, weights, self.penalty, self.steps)
         coefficients = torch.linalg.solve(ridge.regularised(kernels, weights, self.penalty), labels).T
