@@ -1,6 +1,6 @@
 """DeepEMD (Zhang et al., 2020): the optimal matching of two images' nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,8 +12,8 @@ from gemd_plugin.heads.descriptors import LocalFeatures
 from gemd_plugin.heads.prototypes import Gradients, Metric, PrototypeClassifier, StructuredLayer
 from gemd_plugin.heads.reduction import ReductionKind, make_reduction
 from gemd_plugin.maths import transport
-from gemd_plugin.maths.chunks import in_chunks
-from gemd_plugin.maths.moments import one_hot, unit_norm
+from gemd_plugin.maths.chunks import chunk_size, in_chunks
+from gemd_plugin.maths.moments import class_means, one_hot, unit_norm
 
 # solver: (regularisation, steps), as tuned in the GEMD paper
 _TUNED = {"sinkhorn": (0.03, 50), "ipot": (0.1, 40), "exact": (0.0, 0)}
@@ -50,21 +50,40 @@ def deepemd(
     return Head(
         in_channels,
         Pyramid(grids) if variant == "pyramid" else LocalFeatures(),
-        PrototypeClassifier(EarthMover(solver, regularisation, solver_steps, warm_steps, scale), layer),
+        StructuredFc(EarthMover(solver, regularisation, solver_steps, warm_steps, scale), layer),
         reduction=make_reduction(in_channels, dim, reduction),
         views=Crops(variant, grids, patches) if variant in ("grid", "sampling") else None,
     )
 
 
 def cross_reference(nodes: Tensor, others: Tensor) -> Tensor:
-    """[A, B, n]: the weight of each node of [A, n, C] by its response to the mean node of each of [B, m, C]."""
-    weights = (nodes @ others.mean(1).T).mT.relu() + _WEIGHT_FLOOR
-    return weights / weights.sum(2, keepdim=True)
+    """[..., A, B, n]: the weights of nodes [..., A, n, C], by their response to each mean node of [..., B, m, C]."""
+    responses = (nodes.flatten(-3, -2) @ others.mean(-2).mT).unflatten(-2, nodes.shape[-3:-1]).mT
+    weights = responses.relu() + _WEIGHT_FLOOR
+    return weights / weights.sum(-1, keepdim=True)
 
 
 def directions(nodes: Tensor) -> Tensor:
     """Nodes less their mean over channels, at unit length."""
-    return unit_norm(nodes - nodes.mean(2, keepdim=True))
+    return unit_norm(nodes - nodes.mean(-1, keepdim=True))
+
+
+class StructuredFc(PrototypeClassifier):
+    """Trains several episodes' prototypes in step where one episode's steps are too small to fill the device."""
+
+    def fit_many(self, supports: Tensor, targets: Tensor, ways: int) -> Iterator[State]:
+        layer, (_, count, nodes, width) = self.layer, supports.shape
+        size = chunk_size(supports.device, 4 * ways * nodes * max(width, 4 * nodes))
+        for group in supports.split(size):
+            if layer is None or len(group) == 1 or not layer.applies(count, ways):
+                yield from (self.fit(support, targets, ways) for support in group)
+                continue
+            firsts = count * torch.arange(len(group), device=group.device)[:, None]
+            batches = (torch.stack(batch) + firsts for batch in zip(*map(layer.batches, group), strict=True))
+            start = torch.stack([class_means(support, targets, ways) for support in group])
+            gradients = self.metric.gradients(group.flatten(0, 1), targets.repeat(len(group)), ways)
+            trained = layer.train({"prototypes": start}, gradients, batches)["prototypes"]
+            yield from ({"prototypes": prototypes} for prototypes in trained)
 
 
 class EarthMover(Metric):
@@ -115,6 +134,7 @@ class EarthMover(Metric):
         """The structured layer holds each flow constant, as in the paper's evaluation.
 
         It meets every pair once an epoch, so Sinkhorn can go on from that pair's last scaling.
+        Prototypes and batches may have a leading dimension of episodes.
         """
         units, onehot = directions(support), one_hot(targets, ways, support).T
         scalings = support.new_ones(len(support), ways, support.shape[1])
@@ -124,24 +144,27 @@ class EarthMover(Metric):
         def of_batch(trainable: State, batch: Tensor) -> Sequence[Tensor]:
             nonlocal solved
             nodes, images = trainable["prototypes"], units[batch]
-            centred = nodes - nodes.mean(2, keepdim=True)
-            lengths = torch.linalg.vector_norm(centred, dim=2, keepdim=True).clamp_min_(1e-8)
+            centred = nodes - nodes.mean(-1, keepdim=True)
+            lengths = torch.linalg.vector_norm(centred, dim=-1, keepdim=True).clamp_min_(1e-8)
             prototypes = centred.div_(lengths)
             cosines = _cosines(images, prototypes)
-            sources, targets = (side.flatten(0, 1) for side in _weights(support[batch], nodes))
+            sources, targets = (side.flatten(0, -2) for side in _weights(support[batch], nodes))
             if self.solver == "sinkhorn" and self.warm_steps is not None:
                 warm, steps = scalings[batch], self.steps if solved < len(support) else self.warm_steps
-                plan = transport.sinkhorn(1 - cosines, sources, targets, self.regularisation, steps, warm.flatten(0, 1))
-                scalings[batch], solved = warm, solved + len(batch)
+                plan = transport.sinkhorn(
+                    1 - cosines, sources, targets, self.regularisation, steps, warm.flatten(0, -2)
+                )
+                scalings[batch], solved = warm, solved + batch.numel()
             else:
                 plan = self._plan(cosines, sources, targets)
-            matched = cosines.mul_(plan).sum(1).unflatten(0, (-1, ways))  # [batch, ways, m]
-            residuals = ((self.scale * matched.sum(2)).softmax(1) - onehot[batch]) * (self.scale / len(batch))
+            pairs = (*batch.shape, ways)
+            matched = cosines.mul_(plan).sum(1).unflatten(0, pairs)  # [..., batch, ways, m]
+            residuals = ((self.scale * matched.sum(-1)).softmax(-1) - onehot[batch]) * (self.scale / batch.shape[-1])
             # A cosine's gradient for a node: the other direction less its part along the node's own, over its length.
-            slopes = residuals[:, :, None] / lengths[:, :, 0]
-            pulls = (plan.unflatten(0, (-1, ways)) * slopes[:, :, None]).transpose(1, 2).flatten(2).flatten(0, 1)
-            along = prototypes.mul_(-(matched * slopes).sum(0)[:, :, None])
-            return [along.flatten(0, 1).addmm(pulls.T, images.flatten(0, 1)).view_as(nodes)]
+            slopes = residuals[..., None] / lengths[..., None, :, :, 0]
+            pulls = (plan.unflatten(0, pairs) * slopes[..., None, :]).transpose(-3, -2).flatten(-2).flatten(-3, -2)
+            gradient = (pulls.mT @ images.flatten(-3, -2)).view(nodes.shape)
+            return [gradient.addcmul_(prototypes, (matched * slopes).sum(-3)[..., None], value=-1)]
 
         return of_batch
 
@@ -158,11 +181,12 @@ class EarthMover(Metric):
 
 
 def _weights(images: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
-    """Each pair's node weights on the image's side [Q, ways, n] and on the prototype's [Q, ways, m]."""
-    return cross_reference(images, prototypes), cross_reference(prototypes, images).transpose(0, 1)
+    """Each pair's node weights on the image's side [..., Q, ways, n] and on the prototype's [..., Q, ways, m]."""
+    return cross_reference(images, prototypes), cross_reference(prototypes, images).transpose(-3, -2)
 
 
 def _cosines(images: Tensor, prototypes: Tensor) -> Tensor:
-    """[Q * ways, n, m], for directions [Q, n, C] and [ways, m, C], by one product."""
-    products = images @ prototypes.flatten(0, 1).T
-    return products.unflatten(2, prototypes.shape[:2]).transpose(1, 2).contiguous().flatten(0, 1)
+    """[pairs, n, m], for directions [..., Q, n, C] and [..., ways, m, C], by one product."""
+    products = images.flatten(-3, -2) @ prototypes.flatten(-3, -2).mT
+    by_pair = products.unflatten(-1, prototypes.shape[-3:-1]).unflatten(-3, images.shape[-3:-1]).transpose(-3, -2)
+    return by_pair.contiguous().flatten(0, -3)

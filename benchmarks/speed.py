@@ -140,6 +140,26 @@ def fits(arguments, device):
     print_table(("Fit", "Ours, ms", "scikit-learn, ms", "Ratio", "Our probabilities' error", "Theirs"), rows)
 
 
+def described(arguments, device):
+    """gemd_multi beside gemd_t once the images are described, fitting eight episodes at a time as `gemd eval` does."""
+    rows = []
+    for shots in (1, 5):
+        support, targets, query, _ = real_episode(arguments.data, device, 10, shots, 10, stages=(-2, -1))
+        seconds = []
+        for spec, stages in (("gemd_multi", (-2, -1)), ("gemd_t", (-1,))):
+            head = make_head(spec, [support[stage].shape[1] for stage in stages], device)
+            vectors, unseen = (head.describe([maps[stage] for stage in stages]) for maps in (support, query))
+            seconds.append(
+                measure(partial(_eight, head.classifier, vectors.repeat(8, 1, 1), targets, unseen), device).seconds / 8
+            )
+        rows.append((shots, *(f"{1000 * time:.1f}" for time in seconds)))
+    print_table(("Shots, at 10 ways", "`gemd_multi`, ms", "`gemd_t`, ms"), rows)
+
+
+def _eight(classifier, supports, targets, query):
+    return [classifier.score(state, query) for state in classifier.fit_many(supports, targets, 10)]
+
+
 def layers(arguments, device):
     """The structured layers at 5 ways and 5 shots; DeepEMD's for 10 of its 100 epochs."""
     support, targets, query, answers = real_episode(arguments.data, device, 5, 5, 1)
@@ -211,7 +231,7 @@ def training(arguments, device):
     )
 
 
-PARTS = {part.__name__: part for part in (heads, shortlist, fits, layers, whole_run, training)}
+PARTS = {part.__name__: part for part in (heads, shortlist, fits, described, layers, whole_run, training)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

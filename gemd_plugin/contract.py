@@ -1,6 +1,6 @@
 """What a head is: a descriptor of single images, and a classifier fitted on one episode's descriptions."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -34,9 +34,9 @@ class Classifier(nn.Module):
         """Logits [Q, ways] of descriptions [Q, ...]. Each row depends on its own query alone."""
         raise NotImplementedError
 
-    def fit_many(self, supports: Tensor, targets: Tensor, ways: int) -> list[State]:
-        """`fit` for episodes [E, N, ...] that share their targets. Iterative solvers run them as one batch."""
-        return [self.fit(support, targets, ways) for support in supports]
+    def fit_many(self, supports: Tensor, targets: Tensor, ways: int) -> Iterable[State]:
+        """`fit` for episodes [E, N, ...] that share their targets, without gradients. Solvers may batch them."""
+        return (self.fit(support, targets, ways) for support in supports)
 
     def start(self, support: Tensor, targets: Tensor, ways: int) -> State | None:
         """A state to train along with the backbone, for `score` to read; `None` if the classifier must refit.

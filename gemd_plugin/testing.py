@@ -97,7 +97,7 @@ def _fits_many(case: _Case) -> None:
     """Fitting several episodes at once equals fitting each."""
     head, targets = case.head, case.labels.unique(return_inverse=True)[1]
     supports = torch.stack([head.describe(case.maps(_LABELS)), head.describe(case.support)])
-    state = head.classifier.fit_many(supports, targets, 3)[1]
+    _, state = head.classifier.fit_many(supports, targets, 3)
     _same(head.classifier.score(state, head.describe(case.query)), case.logits())
 
 

@@ -7,7 +7,7 @@ from itertools import groupby, islice
 import torch
 from torch import Tensor
 
-from gemd_plugin.contract import Classifier, Head, check_support_size
+from gemd_plugin.contract import Classifier, Head, State, check_support_size
 from gemd_plugin.data.episodes import Episode, EpisodeSampler
 from gemd_plugin.errors import GemdError
 from gemd_plugin.evaluation.features import Describer, Embedder
@@ -21,7 +21,10 @@ from gemd_plugin.models.finetune import FineTuning
 _SUPPORT_PER_BATCH = {"cpu": 400, "cuda": 4000}
 
 Scored = tuple[int, Episode, Tensor, float]
-"""An episode's index, the episode, its logits, and the seconds that fitting and scoring took."""
+"""An episode's index, the episode, its logits, and the seconds that fitting and scoring took.
+
+The first episode of a batch bears the whole batch's fit.
+"""
 
 
 def episode_content(embedder: Embedder, episode: Episode) -> str:
@@ -61,17 +64,15 @@ def _frozen(episodes: Iterator[tuple[int, Episode]], describer: Describer) -> It
         while batch := list(islice(alike, size)):
             rows = describer.rows([image for _, episode in batch for image in episode.support])
             supports = torch.stack(rows).unflatten(0, (len(batch), -1))
-            started = _clock(device)
-            with full_precision(device):
-                states = classifier.fit_many(supports, targets, ways)
-            fitting = (_clock(device) - started) / len(batch)
-            del rows, supports
-            for (index, episode), state in zip(batch, states, strict=True):
+            del rows
+            states: Iterator[State] | None = None
+            for index, episode in batch:
                 query = torch.stack(describer.rows(episode.query))
                 started = _clock(device)
                 with full_precision(device):
-                    logits = classifier.score(state, query).cpu()
-                yield index, episode, logits, fitting + _clock(device) - started
+                    states = states or iter(classifier.fit_many(supports, targets, ways))
+                    logits = classifier.score(next(states), query).cpu()
+                yield index, episode, logits, _clock(device) - started
 
 
 def _finetuned(episodes: Iterator[tuple[int, Episode]], embedder: Embedder, model: FewShotModel) -> Iterator[Scored]:

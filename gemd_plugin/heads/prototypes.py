@@ -79,6 +79,9 @@ class StructuredLayer:
         check_number("lr", self.lr)
         check_number("weight_decay", self.weight_decay, zero=True)
 
+    def applies(self, count: int, ways: int) -> bool:
+        return self.epochs > 0 and (count > ways or self.at_one_shot)
+
     def batches(self, support: Tensor) -> Iterator[Tensor]:
         """Seeded shuffles of an order that follows the images' content, not their labels or their listing."""
         order = support.flatten(1).square().sum(1, dtype=torch.float64).argsort(stable=True)
@@ -115,7 +118,7 @@ class PrototypeClassifier(Classifier):
     def fit(self, support: Tensor, targets: Tensor, ways: int) -> State:
         prototypes = self.metric.prototypes(support, targets, ways)
         layer = self.layer
-        if layer is None or not layer.epochs or (len(support) == ways and not layer.at_one_shot):
+        if layer is None or not layer.applies(len(support), ways):
             return prototypes
         with learning():
             support, targets = support.detach().clone(), targets.clone()

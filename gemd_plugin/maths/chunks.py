@@ -11,13 +11,17 @@ CPU_BUDGET = 2**20
 GPU_BUDGET = 2**26
 
 
+def chunk_size(device: torch.device, cost: int) -> int:
+    """How many items of `cost` elements each to take at once."""
+    return max(1, (CPU_BUDGET if device.type == "cpu" else GPU_BUDGET) // max(cost, 1))
+
+
 def in_chunks(work: Callable[..., Tensor], *rows: Tensor, cost: int, threaded: bool = False) -> Tensor:
     """`work(*rows)`, for work that treats rows independently and needs `cost` elements for each.
 
     `threaded` gives each CPU thread its own chunks, for small products and for LAPACK, which use one core well.
     """
-    on_cpu = rows[0].device.type == "cpu"
-    size = max(1, (CPU_BUDGET if on_cpu else GPU_BUDGET) // max(cost, 1))
+    size = chunk_size(rows[0].device, cost)
     if size >= len(rows[0]):
         return work(*rows)
     chunks = list(zip(*(tensor.split(size) for tensor in rows), strict=True))
@@ -34,7 +38,7 @@ def in_chunks(work: Callable[..., Tensor], *rows: Tensor, cost: int, threaded: b
             result[index * size : (index + 1) * size] = work(*chunks[index])
 
     threads = torch.get_num_threads()
-    if threaded and on_cpu and threads > 1:
+    if threaded and result.is_cpu and threads > 1:
         try:
             with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
                 list(pool.map(fill, range(1, len(chunks))))
