@@ -20,7 +20,7 @@ from gemd_plugin.training.run import Run
 from gemd_plugin.training.schedule import make_optimizer, rate_factor
 from gemd_plugin.training.stopping import TrainingStopped, outlive_signals, signal_flags
 
-_LOG_ROWS = 200  # for each stage
+_LOG_ROWS, _MAX_STEPS_PER_ROW = 200, 100  # a stage logs that many rows, or more if it is long
 
 
 class Diverged(GemdError):
@@ -58,6 +58,7 @@ class Stage:
 
     def train(self) -> None:
         position, steps = self.run.position, self.feed.steps
+        steps_per_row = min(max(1, steps // _LOG_ROWS), _MAX_STEPS_PER_ROW)
         self.module.train()
         self._validate_if_due()
         last_save = last_row = time.monotonic()
@@ -83,7 +84,7 @@ class Stage:
                 position.step += 1
                 position.window = [a + b for a, b in zip(position.window, (loss, accuracy, 1), strict=True)]
                 images += int(seen)
-                if position.step % max(1, steps // _LOG_ROWS) == 0 or position.step == steps:
+                if position.step % steps_per_row == 0 or position.step == steps:
                     row = self._log_window(images / max(time.monotonic() - last_row, 1e-9))
                     bar.set_postfix_str(f"{row['images_per_second']:.0f} images/s, loss {row['loss']:.3g}", False)
                     last_row, images = time.monotonic(), 0

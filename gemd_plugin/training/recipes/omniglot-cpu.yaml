@@ -33,5 +33,11 @@ distill:
   distill_temperature: 2
 
 metatrain:
-  head: gemd_m:refine_steps=0
+  head: gemd_m:refine_steps=0,scale=0.02  # distances grow with the square of reduction_gain
+  sampler: official
+  shots: 1
+  queries: 2
+  freeze_batchnorm: true  # an episode holds one alphabet, whose statistics are not the dataset's
   steps: 400
+  lr: 1.0e-3
+  validation_episodes: 100
