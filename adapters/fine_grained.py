@@ -16,10 +16,7 @@ from gemd_plugin.errors import DataError
 from gemd_plugin.files import digest
 
 _CHEN_SPLIT = ("test", "train", "valid", "train")  # by the class's number, from 001, modulo 4
-_CARS_ANNOTATIONS = {
-    "cars_train": "devkit/cars_train_annos.mat",
-    "cars_test": "cars_test_annos_withlabels.mat",
-}
+_CARS_ANNOTATIONS = {"cars_train": "devkit/cars_train_annos.mat", "cars_test": "cars_test_annos_withlabels.mat"}
 
 
 def cub_folders(root: Path) -> dict[str, Path]:

@@ -55,8 +55,5 @@ def open_omniglot(root: Path, split: str, split_file: Path | None) -> OmniglotSe
     for label, name in enumerate(names):
         groups.setdefault(folders[name].parent.name, []).append(label)
     images = OmniglotSet(root, split, list_files(root, folders, names), split_file)
-    images.alphabets, images.hierarchy = (
-        list(groups),
-        Hierarchy("bilevel", tuple(map(tuple, groups.values()))),
-    )
+    images.alphabets, images.hierarchy = (list(groups), Hierarchy("bilevel", tuple(map(tuple, groups.values()))))
     return images

@@ -93,8 +93,7 @@ def classes_for(names: Sequence[str], split: str, split_file: Path | None, origi
         raise DataError(f"{split_file} names classes that {origin} lacks: {a_few(missing)}. Correct or remove them.")
     if unlisted:
         warnings.warn(
-            f"{split_file} puts these classes in no split, so they are unused: {a_few(unlisted)}.",
-            stacklevel=2,
+            f"{split_file} puts these classes in no split, so they are unused: {a_few(unlisted)}.", stacklevel=2
         )
     return [present[key] for key in wanted]
 

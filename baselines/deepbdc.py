@@ -29,10 +29,7 @@ def deepbdc(
     check_choice("similarity", similarity, ("auto", "euclidean", "inner", "cosine"))
     metric = MetricByShots(scale=scale) if similarity == "auto" else VectorMetric(similarity, scale)
     return Head(
-        in_channels,
-        BdcPool(),
-        PrototypeClassifier(metric),
-        reduction=make_reduction(in_channels, dim, reduction),
+        in_channels, BdcPool(), PrototypeClassifier(metric), reduction=make_reduction(in_channels, dim, reduction)
     )
 
 

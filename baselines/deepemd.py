@@ -93,12 +93,7 @@ class EarthMover(Metric):
     """
 
     def __init__(
-        self,
-        solver: str,
-        regularisation: float | None,
-        steps: int | None,
-        warm_steps: int | None,
-        scale: float,
+        self, solver: str, regularisation: float | None, steps: int | None, warm_steps: int | None, scale: float
     ) -> None:
         super().__init__()
         check_choice("solver", solver, _TUNED)

@@ -81,10 +81,7 @@ class Divergence(Metric):
         classes = Density(*(prototypes[name] for name in Density._fields))
         cost = classes.covariance.numel() if self.matrix_per_pair else query.shape[2] ** 2 // 2
         return -in_chunks(
-            lambda chunk: self.divergence(fit_density(chunk, self.ridge), classes).to(query.dtype),
-            query,
-            cost=cost,
-            threaded=True,
+            lambda chunk: self.divergence(fit_density(chunk, self.ridge), classes).to(query.dtype), query, cost=cost
         )
 
 

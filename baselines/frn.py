@@ -13,11 +13,7 @@ from gemd_plugin.maths.roots import trace
 
 
 def frn(
-    in_channels: int,
-    *,
-    dim: int | None = None,
-    normalise: bool = True,
-    reduction: ReductionKind = "orthogonal",
+    in_channels: int, *, dim: int | None = None, normalise: bool = True, reduction: ReductionKind = "orthogonal"
 ) -> Head:
     """FRN: the error of rebuilding the query's local features from a class's, by ridge regression.
 

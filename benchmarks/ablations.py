@@ -18,29 +18,14 @@ STUDIES = [
     ("GEMD-T: dimension", 5, "gemd_t", [f"gemd_t:dim={dim}" for dim in (128, 256, 320)]),
     ("GEMD-M: dimension", 5, "gemd_m", [f"gemd_m:dim={dim}" for dim in (192, 256, 320)]),
     ("GEMD-T: Newton-Schulz steps", 5, "gemd_t", [f"gemd_t:iterations={steps}" for steps in (3, 7, 10, 15)]),
-    (
-        "GEMD-M: Newton-Schulz steps",
-        5,
-        "gemd_m",
-        [f"gemd_m:iterations={steps}" for steps in (3, 5, 15, "none")],
-    ),
+    ("GEMD-M: Newton-Schulz steps", 5, "gemd_m", [f"gemd_m:iterations={steps}" for steps in (3, 5, 15, "none")]),
     ("GEMD-T: U", 5, "gemd_t", ["gemd_t:rotation=classwise", "gemd_t:rotation=none"]),
     ("Solvers", 5, PLAIN_EMD, [f"{PLAIN_EMD},solver=ipot", f"{PLAIN_EMD},solver=exact", "gemd_m", "gemd_t"]),
     ("Divergences", 5, "gemd_m", ["adm:dim=128", "gjsd:dim=128", "gjsd:dim=128,dual=true", "gemd_t"]),
-    (
-        "Meta DeepBDC: dimension",
-        5,
-        "deepbdc:dim=256",
-        ["deepbdc:dim=64", "deepbdc:dim=128", "deepbdc", "protonet"],
-    ),
+    ("Meta DeepBDC: dimension", 5, "deepbdc:dim=256", ["deepbdc:dim=64", "deepbdc:dim=128", "deepbdc", "protonet"]),
     ("STL DeepBDC: dimension", 5, "deepbdc_stl", ["deepbdc_stl:dim=64", "deepbdc_stl:dim=256", "rfs"]),
     *(
-        (
-            "Meta DeepBDC: similarity",
-            shots,
-            "deepbdc:dim=256",
-            [f"deepbdc:dim=256,similarity={kind}" for kind in kinds],
-        )
+        ("Meta DeepBDC: similarity", shots, "deepbdc:dim=256", [f"deepbdc:dim=256,similarity={kind}" for kind in kinds])
         for shots, kinds in ((1, ("cosine", "euclidean")), (5, ("cosine", "inner")))
     ),
     *(

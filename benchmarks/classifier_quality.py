@@ -89,12 +89,7 @@ def calibration_error(confidences: Tensor, hits: Tensor, bins: int = 10) -> floa
 
 
 def row(*cells: object) -> None:
-    print(
-        "|",
-        " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells),
-        "|",
-        flush=True,
-    )
+    print("|", " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
 
 
 def defaults(arguments: argparse.Namespace) -> None:
@@ -105,15 +100,11 @@ def defaults(arguments: argparse.Namespace) -> None:
             for pool in (sample(model, location, "train") for location in arguments.data):
                 for shots in (1, 5):
                     for task in tasks(pool, CLASSES, shots, arguments.tasks):
-                        logits = classifier.score(
-                            classifier.fit(task.support, task.targets, CLASSES), task.query
-                        )
+                        logits = classifier.score(classifier.fit(task.support, task.targets, CLASSES), task.query)
                         accuracies[shots].append(percent(logits.argmax(1) == task.answers))
             started = time.process_time()
             list(described(model, find_photos([Image.effect_noise((256, 256), 64)] * 10)))
-            row(
-                backbone, head, *map(fmean, accuracies.values()), round(100 * (time.process_time() - started))
-            )
+            row(backbone, head, *map(fmean, accuracies.values()), round(100 * (time.process_time() - started)))
 
 
 def sharpness(arguments: argparse.Namespace) -> None:
@@ -128,9 +119,7 @@ def sharpness(arguments: argparse.Namespace) -> None:
                 for task in tasks(sample(model, location, "train"), 5, 1, arguments.tasks):
                     state = classifier.fit(task.support, task.targets, 5)
                     logits = finite_logits(classifier, state, task.query)
-                    scaled = (
-                        candidates[:, None, None] * logits / support_lead(classifier, state, task.support)
-                    )
+                    scaled = candidates[:, None, None] * logits / support_lead(classifier, state, task.support)
                     losses -= scaled.log_softmax(2)[:, torch.arange(len(logits)), task.answers].sum(1)
                 best.append(float(candidates[losses.argmin()]))
             row(backbone, head, *best)
@@ -141,9 +130,7 @@ def quality(arguments: argparse.Namespace) -> None:
         "known lost", "other classes kept", "other data kept")  # fmt: skip
     for backbone in arguments.backbone or [DEFAULT_BACKBONE]:
         for head, model in models(backbone, arguments.head or [DEFAULT_HEAD]):
-            pools = {
-                Path(location).name: sample(model, location, arguments.split) for location in arguments.data
-            }
+            pools = {Path(location).name: sample(model, location, arguments.split) for location in arguments.data}
             for shots in arguments.shots:
                 lines = []
                 for name, pool in pools.items():
@@ -173,9 +160,7 @@ def judge(model: FewShotModel, drawn: Iterator[Task], foreign: list[Tensor]) -> 
             found["holds"].append(torch.tensor([low <= percent(hits) <= high]))
         if len(task.targets) > 2 * len(classes):  # the first photo gets the second class's label
             wrong = torch.cat([torch.ones(1, dtype=torch.long), task.targets[1:]])
-            suspects = fit_report(
-                entries(wrong), classes, decide(head, task.support, wrong, 5).held_out
-            ).suspects
+            suspects = fit_report(entries(wrong), classes, decide(head, task.support, wrong, 5).held_out).suspects
             found["first"].append(torch.tensor([bool(suspects) and suspects[0].name == "0"]))
     joined = defaultdict(lambda: torch.empty(0), {name: torch.cat(parts) for name, parts in found.items()})
     return [

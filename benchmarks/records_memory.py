@@ -51,9 +51,7 @@ def measure(folder: Path, episodes: int, workers: int) -> str:
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     stream = Episodes(folder, episodes=episodes, transform=Preprocessing(8), ways=5, shots=1, queries=1)
-    loader = DataLoader(
-        stream, None, num_workers=workers, multiprocessing_context="fork" if workers else None
-    )
+    loader = DataLoader(stream, None, num_workers=workers, multiprocessing_context="fork" if workers else None)
     start, peaks, open_files = time.perf_counter(), [], 0
     for _ in loader:
         processes = ["self", *(str(child.pid) for child in active_children())]
@@ -77,9 +75,7 @@ def main() -> None:
             for workers, index in ((0, "built"), (2, "reused")):
                 with ProcessPoolExecutor(1, get_context("spawn")) as process:
                     figures = process.submit(measure, folder, arguments.episodes, workers).result()
-                print(
-                    f"| {classes} | {classes * per_class:,} | {workers} | {index} | {figures} |", flush=True
-                )
+                print(f"| {classes} | {classes * per_class:,} | {workers} | {index} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -40,11 +40,7 @@ def largest_episode(spec):
 def evaluation(classes, per_class, episodes):
     """Generated images under a tiny backbone, so that the library's own costs show."""
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["GEMD_CACHE"], folder, rng = (
-            f"{scratch}/cache",
-            Path(scratch, "data"),
-            np.random.default_rng(0),
-        )
+        os.environ["GEMD_CACHE"], folder, rng = (f"{scratch}/cache", Path(scratch, "data"), np.random.default_rng(0))
         for label in range(classes):
             (folder / str(label)).mkdir(parents=True)
             for number in range(per_class):

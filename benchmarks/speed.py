@@ -103,21 +103,12 @@ def shortlist(arguments, device):
     full, listed = (make_head(f"gemd_m:refine_steps=0,shortlist={n}", 512, device) for n in (None, arguments.shortlist))
     ours = measure(lambda: listed.fit_(support[-1], targets)(query[-1]), device)
     other = measure_sampled(
-        lambda maps: plain.gemd_m(full.reduction(support[-1]), targets, full.reduction(maps)),
-        query[-1],
-        40,
-        device,
+        lambda maps: plain.gemd_m(full.reduction(support[-1]), targets, full.reduction(maps)), query[-1], 40, device
     )
     same = (ours.value.argmax(1) == full.fit_(support[-1], targets)(query[-1]).argmax(1)).float().mean()
-    row = (
-        arguments.shortlist,
-        f"{ours.seconds:.3g}",
-        f"{other.seconds:.3g}",
-        f"{other.seconds / ours.seconds:.1f}x",
-    )
+    row = (arguments.shortlist, f"{ours.seconds:.3g}", f"{other.seconds:.3g}", f"{other.seconds / ours.seconds:.1f}x")
     print_table(
-        ("Shortlist, 50 ways", "Seconds", "Plain (40 queries)", "Ratio", "Same predictions"),
-        [(*row, f"{same:.1%}")],
+        ("Shortlist, 50 ways", "Seconds", "Plain (40 queries)", "Ratio", "Same predictions"), [(*row, f"{same:.1%}")]
     )
 
 
@@ -196,9 +187,7 @@ def whole_run(arguments, device, episodes=600):
 
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, GEMD_CACHE=cache):
         ours = measure(
-            lambda: gp.evaluate(images, "gemd_t", backbone, episodes=episodes, device=device, progress=False),
-            device,
-            0,
+            lambda: gp.evaluate(images, "gemd_t", backbone, episodes=episodes, device=device, progress=False), device, 0
         )
     distinct = load(
         sorted({image for index in range(episodes) for image in sampler[index].support + sampler[index].query})
@@ -226,8 +215,7 @@ def training(arguments, device):
         found = pretraining_step.measure(device=device)
     times = (f"{seconds:.3g}" for seconds in found["seconds_per_step"].values())
     print_table(
-        ("Pre-training step, average pooling", "GEMD's descriptor", "Ratio"),
-        [(*times, f"{found['ratio']:.2f}x")],
+        ("Pre-training step, average pooling", "GEMD's descriptor", "Ratio"), [(*times, f"{found['ratio']:.2f}x")]
     )
 
 

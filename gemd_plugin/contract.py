@@ -110,8 +110,15 @@ class Head(nn.Module):
     def describe(self, maps: Maps) -> Tensor:
         """Descriptions [N, ...] of maps [N, C, H, W], in float32 or float64."""
         stages = self._checked(maps)
-        with full_precision(stages[0].device):
-            return self.descriptor(self.reduction(stages if isinstance(self.in_channels, tuple) else stages[0]))
+        try:
+            with full_precision(stages[0].device):
+                reduced = self.reduction(stages if isinstance(self.in_channels, tuple) else stages[0])
+                descriptions = self.descriptor(reduced)
+        except torch.linalg.LinAlgError:
+            _require_finite(*stages)
+            raise
+        _require_finite(descriptions)  # usually far smaller than the maps
+        return descriptions
 
     def vector(self, descriptions: Tensor) -> Tensor:
         """Descriptions as vectors [N, D], which pre-training puts a linear layer on."""
@@ -171,17 +178,18 @@ class Head(nn.Module):
                     f"Feature maps must have shape [N, {width}, H, W] (in_channels={width}) and not be empty; "
                     f"got {list(stage.shape)}. For flat features, pass features[:, :, None, None]."
                 )
-            stage = stage if stage.dtype == torch.float64 else stage.float()
-            # One pass without a mask: any NaN or infinity makes the sum non-finite.
-            if not torch.isfinite(stage.detach().sum()):
-                raise ValueError(
-                    "The feature maps hold NaN or infinite values. Check the images' scale and the backbone's "
-                    "weights; if training diverged, lower the learning rate."
-                )
-            checked.append(stage)
+            checked.append(stage if stage.dtype == torch.float64 else stage.float())
         if len({len(stage) for stage in checked}) > 1:
             raise ValueError(f"The stages hold different numbers of images: {[len(stage) for stage in checked]}.")
         return checked
+
+
+def _require_finite(*tensors: Tensor) -> None:
+    if not all(tensor.detach().sum().isfinite() for tensor in tensors):  # one pass, and no mask
+        raise ValueError(
+            "The feature maps hold NaN, infinite or overflowing values. Check the images' scale and the backbone's "
+            "weights; if training diverged, lower the learning rate."
+        )
 
 
 def encode_labels(labels: Tensor | Sequence[int], count: int, device: torch.device) -> tuple[Tensor, Tensor]:

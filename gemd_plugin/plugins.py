@@ -22,14 +22,7 @@ if TYPE_CHECKING:
     from gemd_plugin.data.source import ImageSet
 
 _GROUP = "gemd_plugin"
-_SPLITS = {
-    "train": "train",
-    "valid": "valid",
-    "val": "valid",
-    "validation": "valid",
-    "test": "test",
-    "all": "all",
-}
+_SPLITS = {"train": "train", "valid": "valid", "val": "valid", "validation": "valid", "test": "test", "all": "all"}
 
 hookimpl = pluggy.HookimplMarker(_GROUP)
 _hookspec = pluggy.HookspecMarker(_GROUP)

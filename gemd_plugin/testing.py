@@ -137,10 +137,7 @@ def _stays_finite(case: _Case) -> None:
         if logits.requires_grad:
             leaves = [stage for part in maps for stage in ([part] if isinstance(part, Tensor) else part)]
             gradients = torch.autograd.grad(logits.log_softmax(1)[:, 0].sum(), leaves, allow_unused=True)
-            _require(
-                all(g is None or g.isfinite().all() for g in gradients),
-                f"{kind} maps gave no finite gradient",
-            )
+            _require(all(g is None or g.isfinite().all() for g in gradients), f"{kind} maps gave no finite gradient")
 
 
 def _takes_any_size(case: _Case) -> None:

@@ -124,8 +124,7 @@ def test_evaluating_on_trained_classes_warns():
     images = SimpleNamespace(name="digits", split="test", class_names=list("0123456789"))
     with pytest.warns(UserWarning, match="trained on 2 of the 10 classes"):
         warn_if_trained_on(
-            SimpleNamespace(metadata={"training_classes": {images.name: list(images.class_names[:2])}}),
-            images,
+            SimpleNamespace(metadata={"training_classes": {images.name: list(images.class_names[:2])}}), images
         )
     with warnings.catch_warnings():
         warnings.simplefilter("error")

@@ -192,8 +192,7 @@ def test_known_distances_leave_each_photo_out():
     vectors, targets = torch.randn(7, 5), torch.tensor([0, 1, 1, 2, 2, 2, 1])
     cosines = torch.cosine_similarity(vectors[:, None], vectors, dim=2)
     expected = [
-        1 - max(cosines[i, (targets == k) & (torch.arange(7) != i)].mean() for k in range(3))
-        for i in range(1, 7)
+        1 - max(cosines[i, (targets == k) & (torch.arange(7) != i)].mean() for k in range(3)) for i in range(1, 7)
     ]
     found = fit_familiarity(gp.create_head("protonet", 5), vectors, targets, 3).known
     torch.testing.assert_close(found.float(), torch.tensor(sorted(expected)))
@@ -291,10 +290,7 @@ def test_damaged_newer_and_other_files_are_refused(fitted, tmp_path):
         (lambda: path.write_bytes(whole[:-9]), "cut short"),
         (lambda: path.write_bytes(whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:]), "checksum"),
         (lambda: write_tensor_file(path, "classifier", 2, tensors, description), "Upgrade"),
-        (
-            lambda: write_tensor_file(path, "classifier", 1, tensors, description | {"photos": []}),
-            "Fit it again",
-        ),
+        (lambda: write_tensor_file(path, "classifier", 1, tensors, description | {"photos": []}), "Fit it again"),
         (lambda: gp.save_checkpoint(fitted.model_, path), "holds a checkpoint"),
     ]
     for spoil, message in faults:

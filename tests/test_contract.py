@@ -91,11 +91,7 @@ def test_gradients_of_support_and_query_are_right(spec):
 
 @pytest.mark.parametrize("spec", [*gp.list_heads(), "adm:image_to_class=true", "gemd_m:shortlist=2"])
 def test_chunks_and_threads_change_nothing(spec, monkeypatch):
-    support, query, labels = (
-        torch.rand(7, 6, 3, 3).double(),
-        torch.rand(5, 6, 3, 3).double(),
-        [0, 1, 2, 0, 1, 2, 0],
-    )
+    support, query, labels = (torch.rand(7, 6, 3, 3).double(), torch.rand(5, 6, 3, 3).double(), [0, 1, 2, 0, 1, 2, 0])
     head, threads = make(spec), torch.get_num_threads()
     with torch.inference_mode():
         whole = head.fit_(support, labels)(query)

@@ -36,9 +36,7 @@ def test_the_files_are_those_of_an_independent_writer(gemd, source, dest):
     assert status == 0 and "2 train, 1 valid, 1 test" in out and "splits.json" in out
     for label, name in enumerate("dacb"):
         files = [(source / name / f"{place}.jpg").read_bytes() for place in range(2)]
-        either_order = [
-            b"".join(framed(example(f, label, True, swap)) for f in files) for swap in (False, True)
-        ]
+        either_order = [b"".join(framed(example(f, label, True, swap)) for f in files) for swap in (False, True)]
         assert (dest / f"{label}.tfrecords").read_bytes() in either_order
     assert spec_of(dest) == {
         "__class__": "DatasetSpecification",

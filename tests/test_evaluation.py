@@ -54,13 +54,7 @@ def folder(tmp_path):
 def run(folder, heads="protonet", backbone=None, **options):
     """The accuracies of each head, and the number of images that passed the backbone."""
     Counting.seen = 0
-    options = {
-        "protocol": COUNTS,
-        "episodes": 20,
-        "image_size": 16,
-        "progress": False,
-        "device": "cpu",
-    } | options
+    options = {"protocol": COUNTS, "episodes": 20, "image_size": 16, "progress": False, "device": "cpu"} | options
     results = gp.evaluate(folder, heads, backbone or Counting(), **options)
     return [row["accuracies"] for row in results["results"]], Counting.seen
 

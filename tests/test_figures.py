@@ -63,9 +63,7 @@ def test_squares_of_one_colour_frame_the_same_content():
     matches = match_patches(patchwise("gemd_m"), Image.fromarray(pixels), Image.fromarray(shifted))
     first, second = (np.asarray(picture) for picture in matches.draw(3))
     for colour in ((255, 45, 45), (255, 225, 25), (0, 229, 255)):
-        here, there = (
-            np.argwhere((drawn == colour).all(2)).mean(0) / len(drawn) for drawn in (first, second)
-        )
+        here, there = (np.argwhere((drawn == colour).all(2)).mean(0) / len(drawn) for drawn in (first, second))
         assert (there - here) % 1 == pytest.approx([1 / SIDE, 2 / SIDE], abs=0.02)
 
 
@@ -142,8 +140,7 @@ def test_every_head_heats_the_part_that_shows_the_class(head):
     mixed = np.zeros((48, 48, 1))
     mixed[:24, 24:], mixed[24:, :24] = across[:24, 24:], down[24:, :24]
     pictures = [
-        Image.fromarray((128 + a + b).astype(np.uint8))
-        for a, b in zip((across, down, mixed), stripes, strict=True)
+        Image.fromarray((128 + a + b).astype(np.uint8)) for a, b in zip((across, down, mixed), stripes, strict=True)
     ]
     model = patchwise(head).eval()
     model.fit_(torch.stack([model.preprocessing(picture) for picture in pictures[:2]]), [4, 9])

@@ -74,9 +74,7 @@ def test_unreadable_files_are_reported_and_the_others_written(gemd, monkeypatch)
         return scandir(path)
 
     monkeypatch.setattr(os, "scandir", guarded)
-    status, _, errors = gemd(
-        "predict", "model.safetensors", "gone.png", "photos", "empty", "--out", "out.csv"
-    )
+    status, _, errors = gemd("predict", "model.safetensors", "gone.png", "photos", "empty", "--out", "out.csv")
     assert status == 1
     for fault in ("gone.png does not exist", "1.png is damaged", "green cannot be listed", "empty holds no"):
         assert fault in errors

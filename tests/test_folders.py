@@ -45,11 +45,7 @@ def test_an_empty_folder_is_no_class(flat):
 
 def test_what_is_no_dataset_is_named(flat, tmp_path):
     (tmp_path / "void").mkdir()
-    for location, fault in [
-        (flat / "a", "no class folders"),
-        (tmp_path / "void", "no images"),
-        ("gone", "exist"),
-    ]:
+    for location, fault in [(flat / "a", "no class folders"), (tmp_path / "void", "no images"), ("gone", "exist")]:
         with pytest.raises(DataError, match=fault):
             open_dataset(location)
 
@@ -136,9 +132,7 @@ def test_omniglot_has_the_official_classes_in_the_official_order(shared, tmp_pat
     spec = json.loads((specs / "omniglot_dataset_spec.json").read_text())
     names = list(spec["class_names"].values())
     for number, name in enumerate(names):
-        folder = tmp_path.joinpath(
-            "images_background" if number < 964 else "images_evaluation", *name.rsplit("-", 1)
-        )
+        folder = tmp_path.joinpath("images_background" if number < 964 else "images_evaluation", *name.rsplit("-", 1))
         folder.mkdir(parents=True)
         (folder / "1.png").touch()
     parts = [open_dataset(tmp_path, split) for split in ("train", "valid", "test")]

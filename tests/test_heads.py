@@ -222,8 +222,7 @@ def test_roots_agree_on_either_side(count, width, iterations, seed):
 def test_exact_root_equals_scipys_and_has_the_right_gradient():
     factors = torch.randn(1, 9, 4).double().requires_grad_()
     np.testing.assert_allclose(
-        roots.covariance_root(factors, None)[0].detach(),
-        scipy.linalg.sqrtm((factors.mT @ factors)[0].detach().numpy()),
+        roots.covariance_root(factors, None)[0].detach(), scipy.linalg.sqrtm((factors.mT @ factors)[0].detach().numpy())
     )
     for rows in (9, 2):
         assert torch.autograd.gradcheck(lambda x, rows=rows: roots.covariance_root(x[:, :rows], None), factors)
@@ -297,3 +296,9 @@ def test_gemd_multi_leans_on_the_earlier_stage_where_the_last_sees_little():
     head = gp.create_head("gemd_multi", (12, 12))
     shares = [head.fit_([early, last], range(4)).state_["part_weights"][0] for last in (varied, varied + 5)]
     assert shares == pytest.approx([1 / 3, 8 / 10])
+
+
+def test_sinkhorn_has_finite_gradients_in_float32():
+    cost = (2 * torch.rand(500, 4, 4)).requires_grad_()
+    a, b = (F.normalize(torch.rand(500, 4) ** 8 + 1e-3, p=1) for _ in range(2))
+    assert torch.autograd.grad((transport.sinkhorn(cost, a, b, 0.03, 50) * cost).sum(), cost)[0].isfinite().all()

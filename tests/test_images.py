@@ -49,10 +49,7 @@ def palette(**info):
 
 LOOKS = {
     "cmyk": (encoded(Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "JPEG"), (255, 0, 0)),
-    "cmyk, bad profile": (
-        encoded(Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "JPEG", icc_profile=b"x"),
-        (255, 0, 0),
-    ),
+    "cmyk, bad profile": (encoded(Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "JPEG", icc_profile=b"x"), (255, 0, 0)),
     "clear": (encoded(Image.new("RGBA", (4, 4), (9, 9, 9, 0))), (255, 255, 255)),
     "half clear": (encoded(Image.new("RGBA", (4, 4), (255, 0, 0, 128))), (255, 127, 127)),
     "colour key": (encoded(Image.new("RGB", (4, 4), (1, 2, 3)), transparency=(1, 2, 3)), (255, 255, 255)),

@@ -7,11 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = {
-    "gemd_plugin": "gemd_plugin",
-    "adapters": "gemd_plugin/adapters",
-    "baselines": "gemd_plugin/baselines",
-}
+FOLDERS = {"gemd_plugin": "gemd_plugin", "adapters": "gemd_plugin/adapters", "baselines": "gemd_plugin/baselines"}
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")

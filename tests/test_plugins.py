@@ -56,10 +56,7 @@ def test_a_broken_plugin_is_named_and_the_rest_work(site, name, source):
 
 def test_a_duplicate_names_both_owners(site):
     install(site, "rival", "import gemd_plugin as gp\n@gp.hookimpl\ndef gemd_heads(): return {'rfs': print}")
-    with (
-        pytest.warns(RuntimeWarning),
-        pytest.raises(ValueError, match=r"(?=.*rival)(?=.*gemd_plugin\.baselines)"),
-    ):
+    with pytest.warns(RuntimeWarning), pytest.raises(ValueError, match=r"(?=.*rival)(?=.*gemd_plugin\.baselines)"):
         gp.create_head("rfs", 4)
     assert gp.create_head("protonet", 4).name == "protonet"
 

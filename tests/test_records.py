@@ -96,11 +96,7 @@ def test_a_stale_damaged_or_unwritable_index_does_no_harm(records, monkeypatch):
     read_all(records)
     changed = [[encoded(noise(place, (3, place + 1))) for place in range(4)], *CLASSES[1:]]
     assert read_all(make_records(records, changed)) == changed
-    for spoil in (
-        lambda data: data[:40],
-        lambda data: data[:32] + b"\xff" * 40,
-        lambda data: data[:32] + bytes(40),
-    ):
+    for spoil in (lambda data: data[:40], lambda data: data[:32] + b"\xff" * 40, lambda data: data[:32] + bytes(40)):
         for index in cache_root().rglob("*.index"):
             index.write_bytes(spoil(index.read_bytes()))
         assert read_all(records) == changed
@@ -278,9 +274,7 @@ def test_episodes_are_the_same_for_any_number_of_workers(records):
 def test_episodes_pair_images_with_labels_and_mix_their_sources(tmp_path):
     def greys(name, first):
         colours = range(first, first + 5)
-        return make_records(
-            tmp_path / name, [[encoded(Image.new("L", (1, 1), grey))] * 4 for grey in colours]
-        )
+        return make_records(tmp_path / name, [[encoded(Image.new("L", (1, 1), grey))] * 4 for grey in colours])
 
     bright = []
     for support, labels, query, query_labels in Episodes([greys("a", 0), greys("b", 200)], episodes=12):

@@ -119,10 +119,7 @@ def test_ipot(reference):
 
 @pytest.mark.parametrize(("name", "lr", "momentum"), [("plain", 0.01, 0), ("clipped", 1, 0), ("momentum", 0.01, 0.9)])
 def test_landing(reference, name, lr, momentum):
-    matrix, direction = (
-        reference["landing_start"],
-        reference["landing_grads"][0],
-    )  # the authors' first momentum
+    matrix, direction = (reference["landing_start"], reference["landing_grads"][0])  # the authors' first momentum
     for gradient, expected in zip(reference["landing_grads"], reference[f"landing_{name}"], strict=True):
         direction = momentum * direction + landing.relative_gradient(matrix, gradient)
         matrix = landing.landing_step(matrix, direction, lr)

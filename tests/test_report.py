@@ -110,9 +110,7 @@ def test_only_shared_episodes_are_paired(figures):
     others = [entry("mnist", "slow", [82, 94]), entry("mnist", "apart", [1, 2], episodes_fingerprint="other")]
     found, notes = figures([content([ENTRIES[0], *others])])
     assert found["mnist", "slow", "difference"][0] == "3.00" and "rfs: 4; slow: 2" in notes
-    assert (
-        found["mnist", "apart", "difference"] == ("", "") and "apart and rfs ran different episodes" in notes
-    )
+    assert found["mnist", "apart", "difference"] == ("", "") and "apart and rfs ran different episodes" in notes
 
 
 @pytest.mark.parametrize(
@@ -154,14 +152,11 @@ def test_published_figures_are_marked_and_match_only_their_protocol(figures):
     fixed = [entry(name, "rfs", [50], protocol=FIXED) for name in ("miniImageNet", "omniglot")]
     found, notes = figures([content(fixed)], "--published", "deepbdc", "--published", "gemd-sdl")
     assert found["miniImageNet", "STL DeepBDC (published, deepbdc)", "published"] == ("67.83", "0.43")
-    assert (
-        not any("gemd-sdl" in head for _, head, _ in found) and "gemd-sdl has no figure for omniglot" in notes
-    )
+    assert not any("gemd-sdl" in head for _, head, _ in found) and "gemd-sdl has no figure for omniglot" in notes
 
 
 @pytest.mark.parametrize(
-    ("table", "printed"),
-    [("gemd-sdl", [68.8, 69.0, 69.5, 72.0, 75.6]), ("gemd-mdl", [77.9, 78.1, 78.3, 79.2, 80.8])],
+    ("table", "printed"), [("gemd-sdl", [68.8, 69.0, 69.5, 72.0, 75.6]), ("gemd-mdl", [77.9, 78.1, 78.3, 79.2, 80.8])]
 )
 def test_the_transcribed_figures_give_the_papers_averages(table, printed):
     columns = [method["accuracies"]["official"] for method in published_tables()[table]["methods"]]

@@ -95,9 +95,7 @@ def test_episodes_agree_with_the_official_sampler(name, official, upstream):
 @pytest.mark.parametrize("mode", ["url_1shot", "url_5shot"])
 def test_fixed_modes_agree_with_the_official_sampler(mode, official, upstream):
     for name, expected in upstream[mode]["datasets"].items():
-        assert_same_statistics(
-            official(name), from_upstream(upstream[mode]["config_override"]), expected, 500
-        )
+        assert_same_statistics(official(name), from_upstream(upstream[mode]["config_override"]), expected, 500)
 
 
 def test_exact_cases(upstream):

@@ -105,17 +105,7 @@ def test_every_heads_descriptor_pretrains(head, data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "head",
-    [
-        "gemd_m:refine_steps=0",
-        "deepbdc",
-        "deepemd:refine_steps=1",
-        "protonet",
-        "adm",
-        "gjsd",
-        "covnet",
-        "frn",
-    ],
+    "head", ["gemd_m:refine_steps=0", "deepbdc", "deepemd:refine_steps=1", "protonet", "adm", "gjsd", "covnet", "frn"]
 )
 def test_metric_heads_meta_train_from_a_checkpoint(head, run, data, tmp_path):
     model = metatrain(data, None, tmp_path, checkpoint=run, **FROM_CHECKPOINT | EPISODES, head=head, weight_decay=0)
@@ -205,10 +195,7 @@ def test_the_reductions_gain_stays_fixed(data, tmp_path):
 
 @pytest.mark.parametrize(
     ("device", "precision"),
-    [
-        ("cpu", "bf16-mixed"),
-        *(pytest.param("cuda", each, marks=pytest.mark.cuda) for each in ("auto", "16-mixed")),
-    ],
+    [("cpu", "bf16-mixed"), *(pytest.param("cuda", each, marks=pytest.mark.cuda) for each in ("auto", "16-mixed"))],
 )
 def test_mixed_precision_leaves_the_roots_in_float32(device, precision, data, tmp_path):
     seen = {}
@@ -258,9 +245,6 @@ def test_a_damaged_image_is_named_from_a_worker(tmp_path):
     data = write_patterns(tmp_path / "tiles", 2, 0, 3)
     (data / "splits.json").unlink()
     (data / "tiles1" / "02.png").write_bytes((data / "tiles1" / "02.png").read_bytes()[:60])
-    with (
-        pytest.warns(UserWarning, match="last weights"),
-        pytest.raises(ValueError, match=r"02\.png") as error,
-    ):
+    with pytest.warns(UserWarning, match="last weights"), pytest.raises(ValueError, match=r"02\.png") as error:
         pretrain(data, None, tmp_path / "run", **TINY, steps=1, workers=1)
     assert "Traceback" not in str(error.value)

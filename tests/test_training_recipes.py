@@ -21,30 +21,16 @@ def data(tmp_path_factory):
 
 
 def test_every_benchmark_has_a_recipe_for_every_method():
-    assert set(list_recipes()) == {
-        "omniglot-cpu",
-        *(f"{data}-{method}" for data in BENCHMARKS for method in METHODS),
-    }
+    assert set(list_recipes()) == {"omniglot-cpu", *(f"{data}-{method}" for data in BENCHMARKS for method in METHODS)}
 
 
 @pytest.mark.parametrize("name", list_recipes())
 def test_each_recipe_runs_a_few_steps_on_a_narrow_backbone(name, data, tmp_path, monkeypatch):
     monkeypatch.setattr(Logs, "plot", lambda *_, **__: None)
     recipes = load_recipe(name)
-    short = {
-        "steps": 2,
-        "validations": 1,
-        "validation_episodes": 1,
-        "validation_shots": 1,
-        "validation_queries": 1,
-    }
+    short = {"steps": 2, "validations": 1, "validation_episodes": 1, "validation_shots": 1, "validation_queries": 1}
     short |= {"validation_head": "protonet", "progress": False}
-    narrow = {
-        "backbone": "resnet12",
-        "backbone_options": {"widths": [4, 4]},
-        "image_size": 8,
-        "batch_size": 2,
-    }
+    narrow = {"backbone": "resnet12", "backbone_options": {"widths": [4, 4]}, "image_size": 8, "batch_size": 2}
     model = pretrain(data, name, tmp_path / "run", **short, **narrow)
     generations = recipes.pretrain.generations
     assert model.metadata["stage"] == (f"distill{generations}" if generations else "pretrain")
@@ -74,24 +60,14 @@ def test_the_recipes_backbones_give_the_papers_maps(name, shape):
         (
             "meta-dataset-sdl-gemd-t",
             "distill",
-            {
-                "steps": 600_000,
-                "milestones": [350_000, 500_000],
-                "lr": 0.05,
-                "weight_decay": 1e-4,
-                "generations": 1,
-            },
+            {"steps": 600_000, "milestones": [350_000, 500_000], "lr": 0.05, "weight_decay": 1e-4, "generations": 1},
         ),
         (
             "meta-dataset-mdl-gemd-m",
             "pretrain",
             {"steps": 248_000, "lr": 0.35, "schedule": "cosine", "batch_weights": {"ilsvrc_2012": 7}},
         ),
-        (
-            "cub-gemd-t",
-            "pretrain",
-            {"epochs": 400, "milestones": [300, 350], "image_size": 224, "weight_decay": 5e-4},
-        ),
+        ("cub-gemd-t", "pretrain", {"epochs": 400, "milestones": [300, 350], "image_size": 224, "weight_decay": 5e-4}),
         (
             "mini-imagenet-gemd-m",
             "metatrain",
@@ -129,10 +105,7 @@ def test_flags_win_over_sections_which_win_over_the_top_level(tmp_path):
 def test_a_printed_recipe_reads_back(name, gemd, tmp_path):
     (tmp_path / "copy.yaml").write_text(gemd("pretrain", "--recipe", name, "--seed", 3, "--print-recipe")[1])
     copy, original = load_recipe(tmp_path / "copy.yaml"), load_recipe(name)
-    assert (copy.pretrain, copy.distill) == (
-        replace(original.pretrain, seed=3),
-        replace(original.distill, seed=3),
-    )
+    assert (copy.pretrain, copy.distill) == (replace(original.pretrain, seed=3), replace(original.distill, seed=3))
 
 
 @pytest.mark.parametrize(

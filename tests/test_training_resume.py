@@ -167,13 +167,7 @@ def test_two_processes_give_one_processs_gradients_and_results(device, gemd, dat
     # After one step without decay, SGD's momentum is the gradient. Odd sizes make the shares unequal.
     common = {"steps": 1, "weight_decay": 0, "dropout": 0, "freeze_batchnorm": True, "precision": "32-true"}
     common |= {"device": device, "validations": 1, "validation_episodes": 3}
-    episodes = {
-        "head": "gemd_m:dim=4,refine_steps=0",
-        "episodes_per_step": 3,
-        "ways": 3,
-        "shots": 2,
-        "queries": 2,
-    }
+    episodes = {"head": "gemd_m:dim=4,refine_steps=0", "episodes_per_step": 3, "ways": 3, "shots": 2, "queries": 2}
 
     scoring = f"--split valid --head gemd_t:steps=20 protonet --shots 1 --queries 5 --device {device}".split()
     scoring += ["--episodes", "5"]

@@ -26,10 +26,7 @@ TINY = {
 
 def write_patterns(root, train=5, valid=5, count=21, seed=0):
     """Class folders, each of one blocky pattern under noise, with a split file."""
-    generator, names = (
-        np.random.default_rng(seed),
-        [f"{root.name}{number}" for number in range(train + valid)],
-    )
+    generator, names = (np.random.default_rng(seed), [f"{root.name}{number}" for number in range(train + valid)])
     for name in names:
         (root / name).mkdir(parents=True)
         pattern = generator.uniform(0, 255, (2, 2, 3)).repeat(8, 0).repeat(8, 1)

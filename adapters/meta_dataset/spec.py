@@ -106,9 +106,7 @@ def _ontology(
 
 
 def spec_content(
-    folder: Path,
-    classes: Mapping[str, Sequence[tuple[str, int]]],
-    alphabets: Mapping[str, Sequence[tuple[str, int]]],
+    folder: Path, classes: Mapping[str, Sequence[tuple[str, int]]], alphabets: Mapping[str, Sequence[tuple[str, int]]]
 ) -> dict[str, Any]:
     """A spec as upstream writes it, from each split's (class, images) and, if any, (alphabet, classes)."""
 

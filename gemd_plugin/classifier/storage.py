@@ -76,11 +76,7 @@ def _restored(
     # A head from another package may have changed since the file was written.
     with evaluating(model):
         blank = model.describe(model.backbone.blank_image())
-    found = (
-        gallery.descriptions.shape,
-        decision.held_out.shape,
-        decision.probabilities(model.head, blank).shape,
-    )
+    found = (gallery.descriptions.shape, decision.held_out.shape, decision.probabilities(model.head, blank).shape)
     if found != ((count, *blank.shape[1:]), (count, ways), (1, ways)):
         raise ValueError("its tensors do not match its model and its list of photos")
     return Fitted(model, gallery, decision)

@@ -19,10 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     splits.add_argument("--all-test", action="store_true", help="make all classes test classes, split or not")
     parser.add_argument(
-        "--resize",
-        metavar="N",
-        type=int,
-        help="Lanczos-resize to N x N; the benchmark's MNIST and CIFAR use 84",
+        "--resize", metavar="N", type=int, help="Lanczos-resize to N x N; the benchmark's MNIST and CIFAR use 84"
     )
     parser.add_argument("--lossless", action="store_true", help="encode as PNG, not as the official JPEG")
 

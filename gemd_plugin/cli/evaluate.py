@@ -69,20 +69,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--devices", type=int, default=1, metavar="N", help="processes per machine that share the episodes")
     add("--nodes", type=int, default=1, metavar="N", help="machines")
     add("--no-cache", dest="cache", action="store_false", help="keep no feature maps on disk")
-    add(
-        "--disk-gb",
-        type=float,
-        default=DEFAULT_DISK_GB,
-        metavar="GB",
-        help="cache limit; default: %(default)s",
-    )
-    add(
-        "--memory-gb",
-        type=float,
-        default=DEFAULT_MEMORY_GB,
-        metavar="GB",
-        help="cache limit; default: %(default)s",
-    )
+    add("--disk-gb", type=float, default=DEFAULT_DISK_GB, metavar="GB", help="cache limit; default: %(default)s")
+    add("--memory-gb", type=float, default=DEFAULT_MEMORY_GB, metavar="GB", help="cache limit; default: %(default)s")
 
 
 def run(arguments: argparse.Namespace) -> None:

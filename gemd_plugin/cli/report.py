@@ -25,9 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="set a paper's figures beside ours; may be repeated: %(choices)s",
     )
     parser.add_argument(
-        "--baseline",
-        metavar="HEAD",
-        help="the column that paired differences start from (default: the first)",
+        "--baseline", metavar="HEAD", help="the column that paired differences start from (default: the first)"
     )
     parser.add_argument(
         "--in-domain",

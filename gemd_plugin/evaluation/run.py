@@ -106,9 +106,7 @@ def evaluate(
         for sampler in samplers:
             warn_if_trained_on(model, sampler.images)
     network = frozen_backbone(
-        copy.deepcopy(DEFAULT_BACKBONE if backbone is None else backbone),
-        image_size=image_size,
-        downsample=downsample,
+        copy.deepcopy(DEFAULT_BACKBONE if backbone is None else backbone), image_size=image_size, downsample=downsample
     )
     network.place(place)
     entrants = _entrants(heads, finetune, network, trained, place)

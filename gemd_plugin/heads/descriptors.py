@@ -17,9 +17,7 @@ def check_iterations(iterations: int | None) -> None:
 
 def root_triangles(factors: Tensor, iterations: int | None) -> Tensor:
     """For X [N, n, p]: the isometric triangle of the root of X'X, [N, p(p+1)/2]."""
-    return in_chunks(
-        lambda chunk: to_triangle(covariance_root(chunk, iterations)), factors, cost=_cost(factors), threaded=True
-    )
+    return in_chunks(lambda chunk: to_triangle(covariance_root(chunk, iterations)), factors, cost=_cost(factors))
 
 
 def _cost(features: Tensor) -> int:
@@ -33,7 +31,7 @@ def root_and_mean(features: Tensor, iterations: int | None) -> Tensor:
         mean, factor = mean_and_factor(chunk)
         return torch.cat([to_triangle(covariance_root(factor, iterations)), mean], 1)
 
-    return in_chunks(describe, features, cost=_cost(features), threaded=True)
+    return in_chunks(describe, features, cost=_cost(features))
 
 
 class MeanPool(nn.Module):

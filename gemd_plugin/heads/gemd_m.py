@@ -90,7 +90,7 @@ class GaussianEmd(Metric):
         def distances(row: Tensor, k: Tensor) -> Tensor:
             return gaussian_emd(means[row], factors[row], centres[k], covariances[k], self.iterations)
 
-        return -self.scale * in_chunks(distances, rows, classes, cost=2 * factors.shape[2] ** 2, threaded=True)
+        return -self.scale * in_chunks(distances, rows, classes, cost=2 * factors.shape[2] ** 2)
 
     def gradients(self, support: Tensor, targets: Tensor, ways: int) -> Gradients:
         return _SparseGradients(self, support, targets, ways)
@@ -140,13 +140,7 @@ class _SparseGradients:
             return [torch.zeros_like(value) for value in trainable.values()]
 
         width = prototypes["mean"].shape[1]
-        table = in_chunks(
-            partial(self._logits_and_slopes, prototypes),
-            batch[rows],
-            classes,
-            cost=4 * width**2,
-            threaded=True,
-        )
+        table = in_chunks(partial(self._logits_and_slopes, prototypes), batch[rows], classes, cost=4 * width**2)
         self.known[batch[rows], classes] = (-table[:, 0]).clamp_min(0).sqrt()
         self.doubt[batch[rows], classes] = 0
         logits = own.log().index_put_((rows, classes), table[:, 0])

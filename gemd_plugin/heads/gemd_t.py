@@ -36,12 +36,7 @@ def gemd_t(
         step for step, and many times slower.
     """
     classifier = ParametricEmd(Sgd(steps, lr, momentum, weight_decay), rotation, landing_steps, bias)
-    return Head(
-        in_channels,
-        RootAndMean(iterations),
-        classifier,
-        reduction=make_reduction(in_channels, dim, reduction),
-    )
+    return Head(in_channels, RootAndMean(iterations), classifier, reduction=make_reduction(in_channels, dim, reduction))
 
 
 class ParametricEmd(LinearClassifier):
@@ -81,10 +76,7 @@ class ParametricEmd(LinearClassifier):
         sgd, (ways, count), side = self.sgd, onehot.shape, rotations.shape[-1]
         size = triangle_size(side)
         matrices = supports.new_zeros(len(supports), ways, side, side)
-        vectors, bias = (
-            supports.new_zeros(len(supports), ways, side),
-            supports.new_zeros(len(supports), ways, 1),
-        )
+        vectors, bias = (supports.new_zeros(len(supports), ways, side), supports.new_zeros(len(supports), ways, 1))
         velocities = [torch.zeros_like(value) for value in (matrices, vectors, bias)]
         direction = torch.zeros_like(rotations)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 # Elements in the largest intermediate. A CPU is fastest inside its cache, a GPU with few launches.
 CPU_BUDGET = 2**20
 GPU_BUDGET = 2**26
+_MAX_WORKERS = 4  # more would queue for the interpreter lock
 
 
 def chunk_size(device: torch.device, cost: int) -> int:
@@ -16,10 +17,10 @@ def chunk_size(device: torch.device, cost: int) -> int:
     return max(1, (CPU_BUDGET if device.type == "cpu" else GPU_BUDGET) // max(cost, 1))
 
 
-def in_chunks(work: Callable[..., Tensor], *rows: Tensor, cost: int, threaded: bool = False) -> Tensor:
+def in_chunks(work: Callable[..., Tensor], *rows: Tensor, cost: int) -> Tensor:
     """`work(*rows)`, for work that treats rows independently and needs `cost` elements for each.
 
-    `threaded` gives each CPU thread its own chunks, for small products and for LAPACK, which use one core well.
+    Without gradients, each CPU thread takes its own chunks: small products and LAPACK use one core best.
     """
     size = chunk_size(rows[0].device, cost)
     if size >= len(rows[0]):
@@ -38,9 +39,10 @@ def in_chunks(work: Callable[..., Tensor], *rows: Tensor, cost: int, threaded: b
             result[index * size : (index + 1) * size] = work(*chunks[index])
 
     threads = torch.get_num_threads()
-    if threaded and result.is_cpu and threads > 1:
+    workers = min(threads, _MAX_WORKERS, len(chunks) - 1)
+    if result.is_cpu and workers > 1:
         try:
-            with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,)) as pool:
                 list(pool.map(fill, range(1, len(chunks))))
         finally:
             torch.set_num_threads(threads)

@@ -6,15 +6,7 @@ import torch
 from torch import Tensor
 
 from gemd_plugin.maths.moments import mean_and_factor
-from gemd_plugin.maths.roots import (
-    covariance_root,
-    matrix_root,
-    newton_schulz,
-    nonzero,
-    root_trace,
-    safe_sqrt,
-    trace,
-)
+from gemd_plugin.maths.roots import covariance_root, matrix_root, newton_schulz, nonzero, root_trace, safe_sqrt, trace
 
 
 def gaussian_emd(
@@ -39,10 +31,7 @@ def gaussian_emd(
     trace_x, trace_y = factor_x.square().sum((-2, -1)), trace(covariance_y)
     # Scaled to unit trace, or the product would overflow long before its root does.
     root_x, root_y = safe_sqrt(trace_x), safe_sqrt(trace_y)
-    factor, covariance = (
-        factor_x / nonzero(root_x)[:, None, None],
-        covariance_y / nonzero(trace_y)[:, None, None],
-    )
+    factor, covariance = (factor_x / nonzero(root_x)[:, None, None], covariance_y / nonzero(trace_y)[:, None, None])
     if iterations is None:
         factor, covariance = factor.double(), covariance.double()
     if spectral is None:
@@ -72,10 +61,7 @@ def transport_features(source: Tensor, target: Tensor, ridge: float = 1e-3) -> T
     x -> mu_y + T (x - mu_x), T = S_x^-1/2 (S_x^1/2 S_y S_x^1/2)^1/2 S_x^-1/2. Both covariances gain `ridge`
     times their mean eigenvalue, since T does not exist for singular ones.
     """
-    (mean_x, factor_x), (mean_y, factor_y) = (
-        mean_and_factor(source.double()),
-        mean_and_factor(target.double()),
-    )
+    (mean_x, factor_x), (mean_y, factor_y) = (mean_and_factor(source.double()), mean_and_factor(target.double()))
     covariance_x, covariance_y = factor_x.mT @ factor_x, factor_y.mT @ factor_y
     identity = torch.eye(len(mean_x), dtype=mean_x.dtype, device=mean_x.device)
     floor = ridge * nonzero(trace(covariance_x + covariance_y) / (2 * len(identity))) * identity

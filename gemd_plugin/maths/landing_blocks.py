@@ -21,16 +21,20 @@ from gemd_plugin.maths.symmetric import from_triangle, to_triangle, triangle_sid
 MAX_RECORD = 2**28
 """Steps x ways x support size. Up to three arrays of this size are held: 3 GB."""
 
+# These bear only on how closely few blocks follow the step-for-step iteration. They were set on real maps.
 _PROGRESS_POWER = 0.6  # between blocks of equal length (0) and blocks of equal summed gradient (1)
+_FELT_POWER = 0.5  # how much more a step with a large gradient counts within its block
+_LAG_SHARE = 0.6  # how well the last turn stands for its neighbours
 
 
 class Blocks(NamedTuple):
-    """Per block, as coefficients of the support [blocks, E, ways, N]; and `ramps` [E, steps + 1, blocks]."""
+    """Per block, as coefficients of the support [blocks, E, ways, N], and their timing."""
 
     gradient: Tensor  # summed, each step weighted by how far momentum will still carry it
     weights: Tensor  # those that the gradients met
     turned: Tensor  # those that the turn acts on: later ones, since U has momentum too, and velocity included
-    ramps: Tensor  # how much of the block's turn has reached the logits before each step
+    ramps: Tensor  # [E, steps + 1, blocks]: how much of the block's turn has reached the logits before each step
+    lags: Tensor  # [E, blocks]: the turns that the block's gradients met, less the finished ones, in units of the last
 
 
 def summed_products(first: Tensor, second: Tensor, shared: bool) -> Tensor:
@@ -60,7 +64,7 @@ def descend_in_blocks(
         )
     identity = torch.eye(side, dtype=gram.dtype, device=gram.device)
     rotations = identity.expand(episodes, 1 if shared else ways, side, side)
-    outside = gram.new_zeros(episodes, ways, side, side)  # M_k', less its part in the span
+    change = outside = gram.new_zeros(episodes, ways, side, side)  # M_k', less its part in the span
     effects = gram.new_zeros(episodes, count, onehot.numel())  # of each block's turn on the support's logits
     ramps = gram.new_zeros(episodes, sgd.steps + 1, count)
 
@@ -77,7 +81,9 @@ def descend_in_blocks(
             blocks = _summarise(gram, path, residuals, shares, sgd)
         coefficients = torch.cat([blocks.gradient[block], blocks.weights[block], blocks.turned[block]], 1)
         gradient, weights, turned = from_triangle(coefficients @ roots).split(ways, 1)
-        pull = summed_products(gradient, weights.add_(outside), shared)
+        if block:
+            weights.add_(outside).addcmul_(change, blocks.lags[:, block, None, None, None], value=_LAG_SHARE)
+        pull = summed_products(gradient, weights, shared)
         skew = (pull.mT - pull).mul_(sgd.lr / 2).nan_to_num_(0, 0, 0)
         skew /= torch.linalg.matrix_norm(skew, keepdim=True).clamp_min(1)  # as landing bounds its step
         turn = skew + skew @ skew / 2  # many small landing steps compose to exp(skew)
@@ -113,7 +119,7 @@ def _summarise(gram: Tensor, path: Tensor, residuals: Tensor, shares: Tensor, sg
     path, residuals = path.flatten(2).transpose(0, 1), residuals.flatten(2).transpose(0, 1)
     before, after = path[:, :-1], path[:, 1:]
 
-    felt = shares * residuals.norm(dim=2)[:, None]
+    felt = shares * residuals.norm(dim=2)[:, None] ** _FELT_POWER
     felt /= nonzero(felt.sum(2, keepdim=True))
     acting = felt @ carry
     acting /= nonzero(acting.sum(2, keepdim=True))
@@ -127,4 +133,6 @@ def _summarise(gram: Tensor, path: Tensor, residuals: Tensor, shares: Tensor, sg
     decayed = arrived * (-sgd.lr * sgd.weight_decay * pending * arrived.abs().cumsum(2)).exp()
     ramps = torch.nn.functional.pad(decayed.clamp(-2, 2), (1, 0)).mT
     gradient, weights, turned = (part.unflatten(2, shape).transpose(0, 1) for part in (gradient, felt @ before, turned))
-    return Blocks(gradient, weights, turned, ramps)
+    met = felt @ ramps[:, :-1]
+    lags = (met - ramps[:, -1:]).tril(-1).sum(2) + met.diagonal(dim1=1, dim2=2) / 2
+    return Blocks(gradient, weights, turned, ramps, lags)

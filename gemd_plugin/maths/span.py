@@ -87,11 +87,7 @@ class SquaredHinge:
 
 
 def minimise(
-    loss: type[CrossEntropy | SquaredHinge],
-    gram: Tensor,
-    onehot: Tensor,
-    c: float,
-    max_iterations: int = 5000,
+    loss: type[CrossEntropy | SquaredHinge], gram: Tensor, onehot: Tensor, c: float, max_iterations: int = 5000
 ) -> tuple[Tensor, Tensor]:
     """Minimise c * loss(A gram + b) + |W|^2 / 2 by nonlinear conjugate gradients, with b unpenalised.
 

@@ -18,12 +18,7 @@ def _kernel(cost: Tensor, regularisation: float, *, precise: bool) -> Tensor:
 
 
 def sinkhorn(
-    cost: Tensor,
-    source: Tensor,
-    target: Tensor,
-    regularisation: float,
-    iterations: int,
-    warm: Tensor | None = None,
+    cost: Tensor, source: Tensor, target: Tensor, regularisation: float, iterations: int, warm: Tensor | None = None
 ) -> Tensor:
     """The entropic plan diag(u) K diag(v), K = exp(-cost / regularisation): from u = 1, v = b/K'u, u = a/Kv.
 
@@ -69,8 +64,4 @@ def network_simplex(cost: Tensor, source: Tensor, target: Tensor) -> tuple[Tenso
         balanced = b * (a.sum() / b.sum())
         plans[index], log = ot.emd(a, balanced, pair_cost, numItermax=10**7, log=True)
         rows[index], columns[index] = log["u"], log["v"]
-    return (
-        torch.from_numpy(plans).to(cost),
-        torch.from_numpy(rows).to(cost),
-        torch.from_numpy(columns).to(cost),
-    )
+    return (torch.from_numpy(plans).to(cost), torch.from_numpy(rows).to(cost), torch.from_numpy(columns).to(cost))

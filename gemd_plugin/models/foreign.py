@@ -159,10 +159,7 @@ def _read_weights(path: Path) -> tuple[str, Weights]:
 
 def _unpickled(path: Path) -> Any:
     try:
-        with (
-            warnings.catch_warnings(),
-            torch.serialization.safe_globals([(_Inert, name) for name in _IGNORED_GLOBALS]),
-        ):
+        with warnings.catch_warnings(), torch.serialization.safe_globals([(_Inert, name) for name in _IGNORED_GLOBALS]):
             warnings.simplefilter("ignore")  # about pickle protocols, which say nothing to the user
             with path.open("rb") as file:
                 return torch.load(file, map_location="cpu", weights_only=True)

@@ -17,10 +17,7 @@ _MARKERS = "osD^vPX"
 def save_plot(table: Table, notes: Sequence[str], path: Path) -> None:
     """One band per dataset and one marker per head, with its interval. Published figures are hollow."""
     check_choice("type of plot file", path.suffix.lower(), (".png", ".pdf", ".svg"))
-    with (
-        matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}),
-        atomic_path(path) as scratch,
-    ):
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}), atomic_path(path) as scratch:
         _draw(table, notes).savefig(scratch, dpi=150, bbox_inches="tight")
 
 
