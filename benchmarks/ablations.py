@@ -12,6 +12,7 @@ from benchmarks.measure import print_table
 from gemd_plugin.evaluation.results import mean_and_interval
 
 PLAIN_EMD = "deepemd:refine_steps=0"
+DIVERGENCES = ("adm:dim=128", "gjsd:dim=128", "gjsd:dim=128,dual=true")
 
 # (title, shots, the head that the others are compared with, the others)
 STUDIES = [
@@ -21,7 +22,8 @@ STUDIES = [
     ("GEMD-M: Newton-Schulz steps", 5, "gemd_m", [f"gemd_m:iterations={steps}" for steps in (3, 5, 15, "none")]),
     ("GEMD-T: U", 5, "gemd_t", ["gemd_t:rotation=classwise", "gemd_t:rotation=none"]),
     ("Solvers", 5, PLAIN_EMD, [f"{PLAIN_EMD},solver=ipot", f"{PLAIN_EMD},solver=exact", "gemd_m", "gemd_t"]),
-    ("Divergences", 5, "gemd_m", ["adm:dim=128", "gjsd:dim=128", "gjsd:dim=128,dual=true", "gemd_t"]),
+    ("Divergences", 5, "gemd_m", [*DIVERGENCES, "gemd_t"]),
+    ("Divergences with a tuned ridge", 5, "gemd_m", [f"{head},ridge=100" for head in DIVERGENCES]),
     ("Meta DeepBDC: dimension", 5, "deepbdc:dim=256", ["deepbdc:dim=64", "deepbdc:dim=128", "deepbdc", "protonet"]),
     ("STL DeepBDC: dimension", 5, "deepbdc_stl", ["deepbdc_stl:dim=64", "deepbdc_stl:dim=256", "rfs"]),
     *(
@@ -53,12 +55,12 @@ def main(data, episodes, image_size):
             episodes=episodes,
             progress=False,
         )["results"]
-        return [value for row in rows for value in row["accuracies"]], fmean(row["seconds_per_episode"] for row in rows)
+        return [value for row in rows for value in row["accuracies"]]
 
     def row(label, result, base):
-        gaps = [ours - theirs for ours, theirs in zip(result[0], base[0], strict=True)]
+        gaps = [ours - theirs for ours, theirs in zip(result, base, strict=True)]
         difference = "" if result is base else "{:+.2f} ± {:.2f}".format(*mean_and_interval(gaps))
-        return label, f"{fmean(result[0]):.2f}", difference, f"{1000 * result[1]:.0f}"
+        return label, f"{fmean(result):.2f}", difference
 
     def rows():
         for title, shots, first, others in STUDIES:
@@ -68,12 +70,12 @@ def main(data, episodes, image_size):
         for head in ("gemd_t", "gemd_m"):
             yield "Map size, 5-shot", *row(f"`{head} --downsample keep`", run(head, 5, "keep"), run(head, 5))
 
-    print_table(("Study", "Head", "Accuracy", "Paired difference", "ms per episode"), rows())
+    print_table(("Study", "Head", "Accuracy", "Paired difference"), rows())
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="+")
-    parser.add_argument("--episodes", type=int, default=50)
+    parser.add_argument("--episodes", type=int, default=30)
     parser.add_argument("--image-size", type=int, default=128)
     main(**vars(parser.parse_args()))

@@ -113,8 +113,8 @@ class Backbone(nn.Module):
                 return {stage: maps.shape[1] for stage, maps in self.stages(blank).items()}
         except (RuntimeError, AssertionError) as error:
             raise ValueError(
-                f"The backbone {self.name} fails on an image of shape {list(blank.shape[1:])}: {error}. Set an image_size "
-                "that it takes, or make the head with create_head(name, in_channels=...)."
+                f"The backbone {self.name} fails on an image of shape {list(blank.shape[1:])}: {error}. Set an "
+                "image_size that it takes, or make the head with create_head(name, in_channels=...)."
             ) from error
 
 
