@@ -99,7 +99,7 @@ def test_names_survive_and_stay_text(gemd):
 
 def test_loose_photos_are_pointed_out(gemd):
     shutil.copy("new.png", "photos")
-    assert "lie in no class folder and are left out: new.png" in gemd(*FIT)[2]
+    assert "lie in no class folder and are left out: 'new.png'" in gemd(*FIT)[2]
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_each_recipe_runs_a_few_steps_on_a_narrow_backbone(name, data, tmp_path,
     assert model.metadata["stage"] == (f"distill{generations}" if generations else "pretrain")
     assert len(logged(tmp_path / "run", "loss")) == 2 * (1 + generations)
     if name.endswith(("gemd-m", "deepbdc", "cpu")):
-        model = metatrain(data, name, tmp_path / "meta", checkpoint=tmp_path / "run", **short, queries=1)
+        model = metatrain(data, name, tmp_path / "meta", checkpoint=tmp_path / "run", **short, queries=1, lr=1e-6)
         assert model.metadata["stage"] == "metatrain"
 
 
