@@ -50,7 +50,7 @@ def _clock(device):
     return time.perf_counter()
 
 
-def measure(work, device, budget=1.5):
+def measure(work, device, budget=2.5):
     """Call `work` until `budget` seconds are spent (at most 50 times), and keep its best time."""
     before, times = _reset_peak(device), []
     while not times or (sum(times) < budget and len(times) < 50):

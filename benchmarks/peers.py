@@ -7,8 +7,11 @@ import ot
 import torch
 import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
+from threadpoolctl import ThreadpoolController
 
 from benchmarks import plain
+
+_THREAD_POOLS = ThreadpoolController()
 
 
 def pot_bures(support, targets, query):
@@ -48,7 +51,8 @@ def pot_batched(support, targets, query):
 
 def scikit_fit(vectors, targets, c, tolerance=1e-4):
     units = F.normalize(vectors).cpu().numpy()
-    return LogisticRegression(C=c, max_iter=1000, tol=tolerance).fit(units, targets.cpu().numpy())
+    with _THREAD_POOLS.limit(limits=1):  # at these sizes it is several times faster on one thread
+        return LogisticRegression(C=c, max_iter=1000, tol=tolerance).fit(units, targets.cpu().numpy())
 
 
 def scikit_logits(model, vectors):

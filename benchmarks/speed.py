@@ -132,7 +132,7 @@ def fits(arguments, device):
 
 
 def described(arguments, device):
-    """gemd_multi beside gemd_t once the images are described, fitting eight episodes at a time as `gemd eval` does."""
+    """gemd_multi beside gemd_t once the images are described, fitting four episodes at a time."""
     rows = []
     for shots in (1, 5):
         support, targets, query, _ = real_episode(arguments.data, device, 10, shots, 10, stages=(-2, -1))
@@ -141,13 +141,13 @@ def described(arguments, device):
             head = make_head(spec, [support[stage].shape[1] for stage in stages], device)
             vectors, unseen = (head.describe([maps[stage] for stage in stages]) for maps in (support, query))
             seconds.append(
-                measure(partial(_eight, head.classifier, vectors.repeat(8, 1, 1), targets, unseen), device).seconds / 8
+                measure(partial(_batch, head.classifier, vectors.repeat(4, 1, 1), targets, unseen), device).seconds / 4
             )
         rows.append((shots, *(f"{1000 * time:.1f}" for time in seconds)))
     print_table(("Shots, at 10 ways", "`gemd_multi`, ms", "`gemd_t`, ms"), rows)
 
 
-def _eight(classifier, supports, targets, query):
+def _batch(classifier, supports, targets, query):
     return [classifier.score(state, query) for state in classifier.fit_many(supports, targets, 10)]
 
 

@@ -18,7 +18,7 @@ from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.models.finetune import FineTuning
 
 # How many support images, over episodes of one shape, an iterative classifier fits at once.
-_SUPPORT_PER_BATCH = {"cpu": 400, "cuda": 4000}
+_SUPPORT_PER_BATCH = {"cpu": 125, "cuda": 4000}
 
 Scored = tuple[int, Episode, Tensor, float]
 """An episode's index, the episode, its logits, and the seconds that fitting and scoring took.
@@ -60,7 +60,7 @@ def _frozen(episodes: Iterator[tuple[int, Episode]], describer: Describer) -> It
     for support_targets, alike in groupby(episodes, key=lambda item: item[1].support_targets):
         check_support_size(len(support_targets))
         targets, ways = torch.tensor(support_targets, device=device), max(support_targets) + 1
-        size = max(1, _SUPPORT_PER_BATCH[device.type] // max(len(targets), 2 * ways)) if batches else 1
+        size = max(1, _SUPPORT_PER_BATCH[device.type] // max(len(targets), 5 * ways)) if batches else 1
         while batch := list(islice(alike, size)):
             rows = describer.rows([image for _, episode in batch for image in episode.support])
             supports = torch.stack(rows).unflatten(0, (len(batch), -1))
