@@ -11,9 +11,16 @@ def local_features(maps: Tensor) -> Tensor:
 
 
 def mean_and_factor(features: Tensor) -> tuple[Tensor, Tensor]:
-    """For [..., n, p]: the mean [..., p], and X [..., n, p] such that X'X is the covariance with divisor n."""
-    mean = features.mean(-2)
-    return mean, (features - mean[..., None, :]).mul_(features.shape[-2] ** -0.5)
+    """For [..., n, p]: the mean [..., p], and X [..., n or n - 1, p] such that X'X is the covariance with divisor n.
+
+    Centred rows sum to zero, so a reflection can spread the last over the others. It does so where that leaves a
+    multiple of 8, as on every square map of odd side: products of such sizes are faster.
+    """
+    count, mean = features.shape[-2], features.mean(-2)
+    centre = mean[..., None, :]
+    if count > 1 and count % 8 == 1:
+        features, centre = features[..., :-1, :], centre.lerp(features[..., -1:, :], 1 / (count**0.5 + 1))
+    return mean, (features - centre).mul_(count**-0.5)
 
 
 def one_hot(targets: Tensor, ways: int, like: Tensor) -> Tensor:

@@ -26,14 +26,24 @@ def trace(matrices: Tensor) -> Tensor:
 
 
 def _inverse_root(matrices: Tensor, iterations: int) -> Tensor:
-    """Z of: Y = A, Z = I; repeat T = (3I - ZY)/2, Y <- YT, Z <- TZ. For A [B, p, p] of unit trace; Y = AZ."""
-    root = matrices * -0.5  # -Y/2, so that T is a product plus a diagonal
-    step = inverse = _plus_identity(root.clone(), 1.5)
-    for _ in range(iterations - 1):
-        root = torch.bmm(root, step)
-        step = _plus_identity(torch.bmm(inverse, root), 1.5)
+    """Z of: Y = A, Z = I; repeat T = (3I - ZY)/2, Y <- YT, Z <- TZ. For A [B, p, p] of unit trace; Y = AZ.
+
+    All of these commute, so M = ZY follows M <- MT^2 and Z is the product of the T's. Taking them in pairs
+    saves one product in six.
+    """
+    odd = iterations % 2
+    step = inverse = _plus_identity(matrices * -0.5, 1.5) if odd else _two_steps(matrices)
+    for _ in range((iterations - 1) // 2):
+        matrices = torch.bmm(step, torch.bmm(matrices, step))
+        step = _two_steps(matrices)
         inverse = torch.bmm(step, inverse)
     return inverse
+
+
+def _two_steps(m: Tensor) -> Tensor:
+    """Two successive T's multiplied: (M^4 - 9M^3 + 27M^2 - 39M + 36)/16, by completing the square."""
+    quadratic = _plus_identity(torch.baddbmm(m, m, m, beta=-9 / 2), 27 / 8)
+    return _plus_identity(torch.baddbmm(m, quadratic, quadratic, beta=-69 / 128, alpha=1 / 16), 1575 / 1024)
 
 
 def _plus_identity(matrices: Tensor, amount: float) -> Tensor:
