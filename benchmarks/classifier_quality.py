@@ -119,7 +119,8 @@ def sharpness(arguments: argparse.Namespace) -> None:
                 for task in tasks(sample(model, location, "train"), 5, 1, arguments.tasks):
                     state = classifier.fit(task.support, task.targets, 5)
                     logits = finite_logits(classifier, state, task.query)
-                    scaled = candidates[:, None, None] * logits / support_lead(classifier, state, task.support)
+                    lead = support_lead(classifier, state, task.support, task.targets)
+                    scaled = candidates[:, None, None] * logits / lead
                     losses -= scaled.log_softmax(2)[:, torch.arange(len(logits)), task.answers].sum(1)
                 best.append(float(candidates[losses.argmin()]))
             row(backbone, head, *best)

@@ -127,9 +127,17 @@ def test_copies_do_not_inflate_the_accuracy():
     pictures, names = labelled(count=1)
     with pytest.warns(UserWarning, match="repeat another"):
         assert classifier().fit(pictures * 3, names * 3).report_.tested == 0
+
+
+@pytest.mark.parametrize("head", ["gemd_multi", "gemd_t", "gemd_m", "deepbdc", "rfs"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_classes_of_the_same_photos_are_equally_likely(head, count, tmp_path):
+    pictures = labelled(count=1)[0][:count]
     with pytest.warns(UserWarning, match="two labels"):
-        twins = classifier().fit([pictures[0]] * 2, ["a", "b"])
-    np.testing.assert_allclose(twins.predict_proba(NEW), 0.5, atol=1e-6)
+        twins = classifier(QUICK.get(head, head)).fit(pictures * 2, ["a"] * count + ["b"] * count)
+    twins.save(tmp_path / "twins.safetensors")
+    for model in (twins, gp.ImageClassifier.load(tmp_path / "twins.safetensors", backbone=tiny_backbone())):
+        np.testing.assert_allclose(model.predict_proba(NEW), 0.5, atol=1e-6)
 
 
 def test_cross_validation_is_at_chance_on_meaningless_labels():

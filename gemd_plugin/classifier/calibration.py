@@ -6,12 +6,15 @@ in softmax(s * logits / lead), which varies little between tasks. So a prior ser
 and held-out photos take over as they come.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
 from gemd_plugin.contract import Classifier, State
 from gemd_plugin.errors import GemdError
 from gemd_plugin.heads.prototypes import PrototypeClassifier
+from gemd_plugin.maths.moments import class_means
 
 # The prior's median, from one-shot tasks on training classes: `benchmarks/classifier_quality.py sharpness`.
 _USUAL_SHARPNESS = {"gemd_multi": 25.0}
@@ -19,6 +22,7 @@ _OTHER_SHARPNESS = 14.0
 _PRIOR_SPREAD = 0.6  # of ln s
 _LABEL_NOISE = 0.02  # or one mislabelled photo would blunt every answer
 _LEAD_SAMPLE = 24
+_ROUNDING = 1e-5
 
 
 def finite_logits(classifier: Classifier, state: State, query: Tensor) -> Tensor:
@@ -29,10 +33,17 @@ def finite_logits(classifier: Classifier, state: State, query: Tensor) -> Tensor
     return logits
 
 
-def support_lead(classifier: Classifier, state: State, support: Tensor) -> float:
-    """How far the best logit stands above the mean of the others, on average over some of the support."""
+def support_lead(classifier: Classifier, state: State, support: Tensor, targets: Tensor) -> float:
+    """How far the best logit stands above the mean of the others, on average over some of the support.
+
+    Where all classes hold the same photos, any lead is rounding noise. It then counts as infinite, so that every
+    class is equally likely.
+    """
     logits = finite_logits(classifier, state, support[:: -(-len(support) // _LEAD_SAMPLE)])
     ways = logits.shape[1]
+    means = class_means(support, targets, ways)
+    if (means - means[0]).norm() <= _ROUNDING * means.norm():
+        return math.inf
     return float((logits.amax(1) - logits.mean(1)).mean()) * ways / (ways - 1) or 1.0
 
 
@@ -60,9 +71,9 @@ def held_out_logits(classifier: Classifier, support: Tensor, targets: Tensor, wa
     logits = torch.full((len(targets), ways), torch.nan, dtype=torch.float64, device="cpu")
     for fold in range(int(numbers.max()) + 1):
         out = numbers == fold
-        kept = support[~out]
-        state = classifier.fit(kept, targets[~out], ways)
-        logits[out.cpu()] = finite_logits(classifier, state, support[out]) / support_lead(classifier, state, kept)
+        kept = support[~out], targets[~out]
+        state = classifier.fit(*kept, ways)
+        logits[out.cpu()] = finite_logits(classifier, state, support[out]) / support_lead(classifier, state, *kept)
     return logits
 
 

@@ -42,7 +42,7 @@ def decide(head: Head, support: Tensor, targets: Tensor, folds: int) -> Decision
         sharpness = fit_sharpness(held_out, targets, head.name)
         return Decision(
             state,
-            sharpness / support_lead(classifier, state, support),
+            sharpness / support_lead(classifier, state, support, targets),
             (sharpness * held_out).softmax(1),
             fit_familiarity(head, support, targets, ways),
         )
