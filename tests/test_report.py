@@ -94,6 +94,11 @@ def test_averages_ranks_and_paired_differences(figures):
     assert found["Average, in-domain", "rfs", "measured"][0] == "80.00"
 
 
+def test_an_average_of_no_datasets_has_no_row(figures):
+    found, _ = figures([content([entry for entry in ENTRIES if entry["dataset"] == "mnist"])])
+    assert {label for label, _, _ in found if "domain" in label} == {"Average, out-of-domain"}
+
+
 def test_a_checkpoint_says_what_is_in_domain(figures):
     found, notes = figures([content(ENTRIES, backbone="best", checkpoint={"training_data": ["omniglot"]})])
     assert found["Average, in-domain", "rfs", "measured"][0] == "70.00" and "trained on omniglot" in notes

@@ -89,9 +89,9 @@ def _summary(grid: Grid, in_domain: Sequence[str] | None) -> list[Line]:
         grid.notes.append(f"These averages are not the whole of Meta-Dataset. Missing: {', '.join(absent)}.")
     if any(column.published for column in columns):
         grid.notes.append("Ranks are among the measured columns only.")
+    groups = {"Average, in-domain": inside, "Average, out-of-domain": outside}
     return [
-        ("Average, in-domain", list(map(average, columns, inside))),
-        ("Average, out-of-domain", list(map(average, columns, outside))),
+        *((label, list(map(average, columns, group))) for label, group in groups.items() if any(group)),
         (f"Average, all {len(rows)}", [average(column, rows) for column in columns]),
         ("Average rank", average_ranks(columns, rows)),
     ]
