@@ -88,7 +88,8 @@ class GaussianEmd(Metric):
         (means, factors), centres, covariances = gaussians, prototypes["mean"], prototypes["covariance"]
 
         def distances(row: Tensor, k: Tensor) -> Tensor:
-            return gaussian_emd(means[row], factors[row], centres[k], covariances[k], self.iterations)
+            factor, covariance = factors.index_select(0, row), covariances.index_select(0, k)
+            return gaussian_emd(means[row], factor, centres[k], covariance, self.iterations)
 
         return -self.scale * in_chunks(distances, rows, classes, cost=2 * factors.shape[2] ** 2)
 

@@ -17,6 +17,11 @@ def _kernel(cost: Tensor, regularisation: float, *, precise: bool) -> Tensor:
     return torch.rsub(cost, 1 / regularisation, alpha=1 / regularisation).exp_()
 
 
+def _as_rows(weights: Tensor, kernel: Tensor) -> Tensor:
+    """[B, 1, n]. The scalings inherit these strides, and bmm copies strided rows one by one."""
+    return weights.contiguous()[:, None].to(kernel)
+
+
 def sinkhorn(
     cost: Tensor, source: Tensor, target: Tensor, regularisation: float, iterations: int, warm: Tensor | None = None
 ) -> Tensor:
@@ -26,20 +31,20 @@ def sinkhorn(
     """
     # The backward pass squares the scalings, which overflows float32 at any usual regularisation.
     kernel = _kernel(cost, regularisation, precise=cost.requires_grad or source.requires_grad)
-    transposed, source, target = kernel.mT, source[:, None].to(kernel), target[:, None].to(kernel)
-    rows, columns = torch.ones_like(source) if warm is None else warm[:, None].to(kernel), target
+    transposed, source, target = kernel.mT, _as_rows(source, kernel), _as_rows(target, kernel)
+    rows, columns = torch.ones_like(source) if warm is None else _as_rows(warm, kernel), target
     for _ in range(iterations):
         columns = target / torch.bmm(rows, kernel)
         rows = source / torch.bmm(columns, transposed)
     if warm is not None:
         warm.copy_((rows / rows.amax(2, keepdim=True))[:, 0])
-    return (rows.mT * kernel * columns).to(cost.dtype)
+    return (rows.mT * kernel).mul_(columns).to(cost.dtype)
 
 
 def ipot(cost: Tensor, source: Tensor, target: Tensor, regularisation: float, iterations: int) -> Tensor:
     """The inexact proximal point plan: Q = P * exp(-cost / beta), u = a/Qv, v = b/Q'u, P = diag(u) Q diag(v)."""
     kernel = _kernel(cost, regularisation, precise=regularisation < 0.1)
-    source, target = source[:, None].to(kernel), target[:, None].to(kernel)
+    source, target = _as_rows(source, kernel), _as_rows(target, kernel)
     plan, columns = torch.ones_like(kernel), torch.ones_like(target)
     # Entries off the optimal plan shrink geometrically, and subnormal numbers are very slow on a CPU.
     floor = torch.finfo(kernel.dtype).tiny ** 0.6
