@@ -19,7 +19,7 @@ from benchmarks import plain
 from benchmarks.measure import real_episode
 from gemd_plugin.baselines.deepemd_nodes import Crops
 from gemd_plugin.heads.reduction import Projection
-from gemd_plugin.maths import moments, ridge, roots, transport
+from gemd_plugin.maths import chunks, moments, ridge, roots, transport
 from gemd_plugin.maths.gaussians import gaussian_emd
 from gemd_plugin.maths.precision import full_precision
 from gemd_plugin.maths.symmetric import from_triangle, to_triangle
@@ -84,8 +84,10 @@ def test_the_plain_gemd_t_is_equation_8_under_autograd():
 
 
 @pytest.mark.parametrize("rotation", ["shared", "classwise"])
-def test_fast_gemd_t_still_learns_the_rotation(rotation):
+@pytest.mark.parametrize("copies", [1, 8])  # large supports take another route
+def test_fast_gemd_t_still_learns_the_rotation(rotation, copies):
     support, targets, query = episode(width=24, side=4)
+    support, targets = support.repeat(copies, 1, 1, 1), targets.repeat(copies)
     expected, turned = plain.gemd_t(support, targets, query, classwise=rotation == "classwise", with_rotation=True)
     head = gp.create_head("gemd_t", 24, rotation=rotation).fit_(support, targets)
     error = (head(query) - expected).abs().max()
@@ -94,6 +96,28 @@ def test_fast_gemd_t_still_learns_the_rotation(rotation):
     found, identity = head.state_["rotation"], torch.eye(24)
     assert (found - turned).norm() < 0.1 * (turned - identity).norm()
     assert (found @ found.mT - identity).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("blocks", [1, 3, 8])
+def test_gemd_t_fits_episodes_together_as_it_does_alone(blocks, monkeypatch):
+    head = gp.create_head("gemd_t", 10, steps=60, landing_steps=blocks)
+    supports = torch.stack([head.describe(episode()[0]) for _ in range(4)])
+    alone = [head.classifier.fit(support, TARGETS, 4) for support in supports]
+    assert_close(head.classifier.fit_many(supports, TARGETS, 4), alone)
+    monkeypatch.setattr(chunks, "CPU_BUDGET", 1)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert_close(head.classifier.fit_many(supports, TARGETS, 4), alone)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@given(st.integers(1, 30), st.integers(0, 999))
+def test_the_factor_gives_numpys_covariance(count, seed):
+    features = torch.rand(count, 3, generator=torch.Generator().manual_seed(seed)).double()
+    factor = moments.mean_and_factor(features)[1]
+    np.testing.assert_allclose(factor.T @ factor, np.cov(features.numpy().T, bias=True), atol=1e-12)
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -202,7 +226,7 @@ def test_evidence_moves_weight_to_the_part_that_knows_the_labels():
     assert ridge.evidence_weights(kernels, labels - 0.25, torch.tensor([0.5, 0.5]).double(), 0.05, 3)[0] > 0.9
 
 
-@given(st.integers(1, 12), st.integers(1, 12), st.sampled_from([1, 5, 10]), st.integers(0, 999))
+@given(st.integers(1, 12), st.integers(1, 12), st.integers(1, 10), st.integers(0, 999))
 def test_roots_agree_on_either_side(count, width, iterations, seed):
     factors = torch.randn(2, count, width, generator=torch.Generator().manual_seed(seed)).double()
     covariances = factors.mT @ factors

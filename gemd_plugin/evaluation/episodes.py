@@ -18,7 +18,7 @@ from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.models.finetune import FineTuning
 
 # How many support images, over episodes of one shape, an iterative classifier fits at once.
-_SUPPORT_PER_BATCH = {"cpu": 125, "cuda": 4000}
+_SUPPORT_PER_BATCH = {"cpu": 600, "cuda": 4000}
 
 Scored = tuple[int, Episode, Tensor, float]
 """An episode's index, the episode, its logits, and the seconds that fitting and scoring took.

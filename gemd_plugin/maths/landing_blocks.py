@@ -8,12 +8,15 @@ runs again with what the turns add to the support's logits.
 Arrays over time have the steps first, as `softmax_descent` records them.
 """
 
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
+from scipy.linalg import helmert
 from torch import Tensor
 
+from gemd_plugin.maths.chunks import in_chunks
 from gemd_plugin.maths.roots import nonzero
 from gemd_plugin.maths.span import Sgd, softmax_descent
 from gemd_plugin.maths.symmetric import from_triangle, to_triangle, triangle_side
@@ -26,13 +29,18 @@ _PROGRESS_POWER = 0.6  # between blocks of equal length (0) and blocks of equal 
 _FELT_POWER = 0.5  # how much more a step with a large gradient counts within its block
 _LAG_SHARE = 0.6  # how well the last turn stands for its neighbours
 
+_UNPACKED_SUPPORT = 64  # up to here, unpacking the roots once costs less than unpacking every sum of them
+
 
 class Blocks(NamedTuple):
-    """Per block, as coefficients of the support [blocks, E, ways, N], and their timing."""
+    """What each block's turn is made of, and its timing.
 
-    gradient: Tensor  # summed, each step weighted by how far momentum will still carry it
-    weights: Tensor  # those that the gradients met
-    turned: Tensor  # those that the turn acts on: later ones, since U has momentum too, and velocity included
+    `coefficients` [E, blocks, 3, ways, N] give three sets of matrices in the span of the support:
+    the summed gradient, each step weighted by how far momentum will still carry it; the weights that the gradients
+    met; and those that the turn acts on, which are later ones, since U has momentum too, and include the velocity.
+    """
+
+    coefficients: Tensor
     ramps: Tensor  # [E, steps + 1, blocks]: how much of the block's turn has reached the logits before each step
     lags: Tensor  # [E, blocks]: the turns that the block's gradients met, less the finished ones, in units of the last
 
@@ -62,39 +70,63 @@ def descend_in_blocks(
             f"{ways} classes, {onehot.shape[1]} support images and {sgd.steps} steps are too many to learn U from. "
             "Set rotation=None, which changes the logits very little, or use fewer images."
         )
-    identity = torch.eye(side, dtype=gram.dtype, device=gram.device)
-    rotations = identity.expand(episodes, 1 if shared else ways, side, side)
-    change = outside = gram.new_zeros(episodes, ways, side, side)  # M_k', less its part in the span
+    rotations = torch.eye(side, dtype=gram.dtype, device=gram.device).repeat(episodes, 1 if shared else ways, 1, 1)
+    # Gradients and weights sum to 0 over the classes, so under one U, ways - 1 orthonormal contrasts stand for them.
+    basis = (torch.from_numpy(helmert(ways)) if shared and ways > 1 else torch.eye(ways)).to(gram)
+    outside, change = gram.new_zeros(2, episodes, len(basis), side, side)
     effects = gram.new_zeros(episodes, count, onehot.numel())  # of each block's turn on the support's logits
     ramps = gram.new_zeros(episodes, sgd.steps + 1, count)
 
     def offsets() -> Tensor:
         return (ramps[:, :-1] @ effects).unflatten(2, onehot.shape).transpose(0, 1)
 
-    path, residuals = softmax_descent(gram, onehot, sgd, record=True)
-    shares = _shares(residuals, count)
-    blocks = _summarise(gram, path, residuals, shares, sgd)
-    for block in range(count):
-        if block and block == count // 2:  # the later blocks follow the descent as the earlier turns have changed it
-            del path, residuals
-            path, residuals = softmax_descent(gram, onehot, sgd, offsets(), record=True)
-            blocks = _summarise(gram, path, residuals, shares, sgd)
-        coefficients = torch.cat([blocks.gradient[block], blocks.weights[block], blocks.turned[block]], 1)
-        gradient, weights, turned = from_triangle(coefficients @ roots).split(ways, 1)
-        if block:
-            weights.add_(outside).addcmul_(change, blocks.lags[:, block, None, None, None], value=_LAG_SHARE)
-        pull = summed_products(gradient, weights, shared)
-        skew = (pull.mT - pull).mul_(sgd.lr / 2).nan_to_num_(0, 0, 0)
+    # The later half of the blocks follows the descent as the earlier turns have changed it.
+    for start, stop in pairwise(sorted({0, count // 2, count})):
+        path, residuals = softmax_descent(gram, onehot, sgd, offsets() if start else None, record=True)
+        if not start:
+            shares = _shares(residuals, count)
+        blocks, half = _summarise(gram, path, residuals, shares, sgd), slice(start, stop)
+        del path, residuals
+        ramps[..., half] = blocks.ramps[..., half]
+        # The descent is fastest on many episodes at once, the turns on few enough to stay in the cache.
+        given = roots, (basis @ blocks.coefficients[:, half]).flatten(2, 3), blocks.lags[:, half], ramps[:, -1, half]
+        found = in_chunks(partial(_turn, sgd.lr), *given, rotations, outside, change, cost=4 * ways * side**2)
+        effects[:, half] = (basis.T @ found).flatten(2)
+    coefficients = softmax_descent(gram, onehot, sgd, offsets())[0][-1]
+    return coefficients, basis.T / 2 @ to_triangle(outside + outside.mT), rotations
+
+
+def _turn(
+    lr: float,
+    roots: Tensor,
+    coefficients: Tensor,
+    lags: Tensor,
+    arrived: Tensor,
+    rotations: Tensor,
+    outside: Tensor,
+    last_change: Tensor,
+) -> Tensor:
+    """Take the given blocks' turns, and return their effects on the support's logits, [E, blocks, ways, N].
+
+    Updates in place `rotations` (U), `outside` (M_k', less its part in the span) and `last_change` (of M_k').
+    """
+    packed = roots.shape[1] > _UNPACKED_SUPPORT
+    roots = roots if packed else from_triangle(roots).flatten(2)
+    change, changes = last_change, []
+    for block in range(coefficients.shape[1]):
+        sums = coefficients[:, block] @ roots
+        gradient, weights, turned = (from_triangle(sums) if packed else sums.unflatten(2, change.shape[2:])).chunk(3, 1)
+        weights.add_(outside).addcmul_(change, lags[:, block, None, None, None], value=_LAG_SHARE)
+        pull = summed_products(gradient, weights, rotations.shape[1] == 1)
+        skew = (pull.mT - pull).mul_(lr / 2).nan_to_num_(0, 0, 0)
         skew /= torch.linalg.matrix_norm(skew, keepdim=True).clamp_min(1)  # as landing bounds its step
         turn = skew + skew @ skew / 2  # many small landing steps compose to exp(skew)
-        rotations = rotations + turn @ rotations
+        rotations += turn @ rotations
         change = times_transpose(turned.add_(outside), turn)
-        ramps[..., block] = blocks.ramps[..., block]
-        outside.addcmul_(change, ramps[:, -1, block, None, None, None])
-        effects[:, block] = (to_triangle(change + change.mT) @ roots.mT).flatten(1) / 2
-    del path, residuals
-    coefficients = softmax_descent(gram, onehot, sgd, offsets())[0][-1]
-    return coefficients, to_triangle(outside + outside.mT) / 2, rotations
+        outside.addcmul_(change, arrived[:, block, None, None, None])
+        changes.append(to_triangle(change + change.mT).div_(2) if packed else change.flatten(2))
+    last_change.copy_(change)
+    return (torch.cat(changes, 1) @ roots.mT).unflatten(1, (len(changes), -1))
 
 
 def _shares(residuals: Tensor, count: int) -> Tensor:
@@ -132,7 +164,7 @@ def _summarise(gram: Tensor, path: Tensor, residuals: Tensor, shares: Tensor, sg
     arrived = (whole.cumsum(2) - (whole - at_once) @ carry) / nonzero(whole.sum(2, keepdim=True))
     decayed = arrived * (-sgd.lr * sgd.weight_decay * pending * arrived.abs().cumsum(2)).exp()
     ramps = torch.nn.functional.pad(decayed.clamp(-2, 2), (1, 0)).mT
-    gradient, weights, turned = (part.unflatten(2, shape).transpose(0, 1) for part in (gradient, felt @ before, turned))
+    coefficients = torch.stack([gradient, felt @ before, turned], 2).unflatten(3, shape)
     met = felt @ ramps[:, :-1]
     lags = (met - ramps[:, -1:]).tril(-1).sum(2) + met.diagonal(dim1=1, dim2=2) / 2
-    return Blocks(gradient, weights, turned, ramps, lags)
+    return Blocks(coefficients, ramps, lags)
