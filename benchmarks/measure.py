@@ -50,10 +50,10 @@ def _clock(device):
     return time.perf_counter()
 
 
-def measure(work, device, budget=2.5):
-    """Call `work` until `budget` seconds are spent (at most 50 times), and keep its best time."""
+def measure(work, device, budget=4, least=3):
+    """The best time of `least` calls of `work`, or of as many as `budget` seconds allow (at most 200)."""
     before, times = _reset_peak(device), []
-    while not times or (sum(times) < budget and len(times) < 50):
+    while len(times) < least or (sum(times) < budget and len(times) < 200):
         started = _clock(device)
         value = work()
         times.append(_clock(device) - started)

@@ -113,22 +113,29 @@ def shortlist(arguments, device):
 
 
 def fits(arguments, device):
-    """The logistic regressions alone, once described. Both are held against a fully converged fit."""
+    """The logistic regressions alone, once described. Errors are from a fully converged fit's probabilities.
+
+    scikit-learn runs at its default tolerance, and at the loosest that comes as close to the optimum as we do.
+    """
     support, targets, query, _ = real_episode(arguments.data, device)
     rows = []
     for name, c in (("rfs", 1.0), ("deepbdc_stl", 2.0)):
         head = make_head(name, 512, device)
         vectors, unseen = head.describe(support[-1]), head.describe(query[-1])
-        ours = measure(partial(head.fit_described_, vectors, targets), device)
-        other = measure(partial(peers.scikit_fit, vectors, targets, c), device)
         best = peers.scikit_logits(peers.scikit_fit(vectors.double(), targets, c, 1e-10), unseen).softmax(1)
-        gaps = [
-            (z.softmax(1) - best).abs().max()
-            for z in (head.score_described(unseen), peers.scikit_logits(other.value, unseen))
-        ]
-        times = (f"{1000 * run.seconds:.3g}" for run in (ours, other))
-        rows.append((f"`{name}`", *times, f"{other.seconds / ours.seconds:.1f}x", *(f"{gap:.0e}" for gap in gaps)))
-    print_table(("Fit", "Ours, ms", "scikit-learn, ms", "Ratio", "Our probabilities' error", "Theirs"), rows)
+        ours = measure(partial(head.fit_described_, vectors, targets), device)
+        error = (head.score_described(unseen).softmax(1) - best).abs().max()
+        rows.append((f"`{name}`", "ours", f"{1000 * ours.seconds:.3g}", "", f"{error:.0e}"))
+        for tolerance in (1e-4, 5e-5, 2e-5, 1e-5, 5e-6, 2e-6, 1e-6):
+            fit = partial(peers.scikit_fit, vectors, targets, c, tolerance)
+            theirs = (peers.scikit_logits(fit(), unseen).softmax(1) - best).abs().max()
+            if tolerance == 1e-4 or theirs <= error:
+                seconds = measure(fit, device).seconds
+                figures = f"{1000 * seconds:.3g}", f"{seconds / ours.seconds:.1f}x", f"{theirs:.0e}"
+                rows.append(("", f"scikit-learn, tol={tolerance:g}", *figures))
+            if theirs <= error:
+                break
+    print_table(("Fit", "Code", "ms", "Ours is faster by", "Error"), rows)
 
 
 def described(arguments, device):
@@ -185,15 +192,16 @@ def whole_run(arguments, device, episodes=600):
         logits = plain.gemd_t(support, torch.tensor(episode.support_targets, device=device), query)
         return F.cross_entropy(logits, torch.tensor(episode.query_targets, device=device)).item()
 
-    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, GEMD_CACHE=cache):
-        ours = measure(
-            lambda: gp.evaluate(images, "gemd_t", backbone, episodes=episodes, device=device, progress=False), device, 0
-        )
+    def from_empty_cache():
+        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, GEMD_CACHE=cache):
+            gp.evaluate(images, "gemd_t", backbone, episodes=episodes, device=device, progress=False)
+
+    ours = measure(from_empty_cache, device)
     distinct = load(
         sorted({image for index in range(episodes) for image in sampler[index].support + sampler[index].query})
     )
-    floor = measure(lambda: embed(distinct), device, 0).seconds
-    plainly = measure(lambda: [anew(sampler[index]) for index in range(2)], device, 0).seconds * episodes / 2
+    floor = measure(lambda: embed(distinct), device).seconds
+    plainly = measure(lambda: [anew(sampler[index]) for index in range(2)], device).seconds * episodes / 2
     rows = [
         ("ours", f"{ours.seconds:.1f}", ""),
         (
