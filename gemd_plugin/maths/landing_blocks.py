@@ -72,7 +72,7 @@ def descend_in_blocks(
         )
     rotations = torch.eye(side, dtype=gram.dtype, device=gram.device).repeat(episodes, 1 if shared else ways, 1, 1)
     # Gradients and weights sum to 0 over the classes, so under one U, ways - 1 orthonormal contrasts stand for them.
-    basis = (torch.from_numpy(helmert(ways)) if shared and ways > 1 else torch.eye(ways)).to(gram)
+    basis = (torch.from_numpy(helmert(ways)) if shared and ways > 1 else torch.eye(ways, device="cpu")).to(gram)
     outside, change = gram.new_zeros(2, episodes, len(basis), side, side)
     effects = gram.new_zeros(episodes, count, onehot.numel())  # of each block's turn on the support's logits
     ramps = gram.new_zeros(episodes, sgd.steps + 1, count)
