@@ -50,10 +50,10 @@ def _clock(device):
     return time.perf_counter()
 
 
-def measure(work, device, budget=4, least=3):
-    """The best time of `least` calls of `work`, or of as many as `budget` seconds allow (at most 200)."""
+def measure(work, device, budget=4):
+    """The best time of three calls of `work`, or of as many as `budget` seconds allow (at most 200)."""
     before, times = _reset_peak(device), []
-    while len(times) < least or (sum(times) < budget and len(times) < 200):
+    while len(times) < 3 or (sum(times) < budget and len(times) < 200):
         started = _clock(device)
         value = work()
         times.append(_clock(device) - started)

@@ -1,11 +1,14 @@
 import os
 import tarfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+
+from gemd_plugin.maths import chunks
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -22,6 +25,24 @@ def pytest_runtest_setup(item):
 def _isolated(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("GEMD_CACHE", os.fspath(tmp_path_factory.mktemp("cache")))
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def threaded_chunks(monkeypatch):
+    """A context in which chunked work goes row by row, on two threads."""
+
+    @contextmanager
+    def context():
+        threads = torch.get_num_threads()
+        with monkeypatch.context() as patch:
+            patch.setattr(chunks, "CPU_BUDGET", 1)
+            torch.set_num_threads(2)
+            try:
+                yield
+            finally:
+                torch.set_num_threads(threads)
+
+    return context
 
 
 @pytest.fixture(scope="session")

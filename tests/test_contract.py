@@ -9,7 +9,6 @@ import gemd_plugin as gp
 from gemd_plugin import plugins, testing
 from gemd_plugin.heads.descriptors import MeanPool
 from gemd_plugin.heads.prototypes import PrototypeClassifier, VectorMetric
-from gemd_plugin.maths import chunks
 from gemd_plugin.models.assembly import parse_spec
 from gemd_plugin.testing import check_head
 
@@ -90,18 +89,14 @@ def test_gradients_of_support_and_query_are_right(spec):
 
 
 @pytest.mark.parametrize("spec", [*gp.list_heads(), "adm:image_to_class=true", "gemd_m:shortlist=2"])
-def test_chunks_and_threads_change_nothing(spec, monkeypatch):
+def test_chunks_and_threads_change_nothing(spec, threaded_chunks):
     support, query, labels = (torch.rand(7, 6, 3, 3).double(), torch.rand(5, 6, 3, 3).double(), [0, 1, 2, 0, 1, 2, 0])
-    head, threads = make(spec), torch.get_num_threads()
+    head = make(spec)
     with torch.inference_mode():
         whole = head.fit_(support, labels)(query)
-        monkeypatch.setattr(chunks, "CPU_BUDGET", 1)
-        torch.set_num_threads(2)
-        try:
+        with threaded_chunks():
             torch.testing.assert_close(head.fit_(support, labels)(query), whole)
             assert torch.get_num_threads() == 2
-        finally:
-            torch.set_num_threads(threads)
 
 
 @given(st.lists(st.integers(-(2**40), 2**40), min_size=1, max_size=4, unique=True), st.data())

@@ -19,7 +19,7 @@ from benchmarks import plain
 from benchmarks.measure import real_episode
 from gemd_plugin.baselines.deepemd_nodes import Crops
 from gemd_plugin.heads.reduction import Projection
-from gemd_plugin.maths import chunks, moments, ridge, roots, transport
+from gemd_plugin.maths import moments, ridge, roots, transport
 from gemd_plugin.maths.gaussians import gaussian_emd
 from gemd_plugin.maths.precision import full_precision
 from gemd_plugin.maths.symmetric import from_triangle, to_triangle
@@ -99,18 +99,13 @@ def test_fast_gemd_t_still_learns_the_rotation(rotation, copies):
 
 
 @pytest.mark.parametrize("blocks", [1, 3, 8])
-def test_gemd_t_fits_episodes_together_as_it_does_alone(blocks, monkeypatch):
+def test_gemd_t_fits_episodes_together_as_it_does_alone(blocks, threaded_chunks):
     head = gp.create_head("gemd_t", 10, steps=60, landing_steps=blocks)
     supports = torch.stack([head.describe(episode()[0]) for _ in range(4)])
     alone = [head.classifier.fit(support, TARGETS, 4) for support in supports]
     assert_close(head.classifier.fit_many(supports, TARGETS, 4), alone)
-    monkeypatch.setattr(chunks, "CPU_BUDGET", 1)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
+    with threaded_chunks():
         assert_close(head.classifier.fit_many(supports, TARGETS, 4), alone)
-    finally:
-        torch.set_num_threads(threads)
 
 
 @given(st.integers(1, 30), st.integers(0, 999))
