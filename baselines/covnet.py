@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from gemd_plugin.abilities import declares
 from gemd_plugin.contract import Head
 from gemd_plugin.heads.prototypes import PrototypeClassifier, VectorMetric
 from gemd_plugin.heads.reduction import ReductionKind, make_reduction
@@ -9,6 +10,7 @@ from gemd_plugin.maths.chunks import in_chunks
 from gemd_plugin.maths.symmetric import to_triangle
 
 
+@declares(local_features=True)
 def covnet(
     in_channels: int, *, dim: int | None = None, scale: float = 1.0, reduction: ReductionKind = "orthogonal"
 ) -> Head:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from gemd_plugin.abilities import Schedule, declares
 from gemd_plugin.contract import Head, State
 from gemd_plugin.errors import check_choice
 from gemd_plugin.heads.linear import UnitNormClassifier
@@ -14,6 +15,7 @@ from gemd_plugin.maths.chunks import in_chunks
 from gemd_plugin.maths.symmetric import to_triangle
 
 
+@declares(local_features=True, temperatures=("descriptor.log_temperature_offset",))
 def deepbdc(
     in_channels: int,
     *,
@@ -33,6 +35,14 @@ def deepbdc(
     )
 
 
+@declares(
+    local_features=True,
+    temperatures=("descriptor.log_temperature_offset",),
+    metatrainable=False,
+    batches=True,
+    linear=True,
+    finetuning=Schedule(70, 0.005, None),
+)
 def deepbdc_stl(
     in_channels: int,
     *,

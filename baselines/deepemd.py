@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from gemd_plugin.abilities import declares
 from gemd_plugin.baselines.deepemd_nodes import Crops, Pyramid
 from gemd_plugin.contract import Head, State
 from gemd_plugin.errors import check_choice, check_integer, check_number
@@ -20,6 +21,7 @@ _TUNED = {"sinkhorn": (0.03, 50), "ipot": (0.1, 40), "exact": (0.0, 0)}
 _WEIGHT_FLOOR = 1e-3 + 1e-5
 
 
+@declares(local_features=True, flows=True)
 def deepemd(
     in_channels: int,
     *,

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from gemd_plugin.abilities import declares
 from gemd_plugin.contract import Head, State
 from gemd_plugin.errors import check_number
 from gemd_plugin.heads.descriptors import GaussianFeatures
@@ -16,6 +17,7 @@ from gemd_plugin.maths.gaussians import Density, fit_density, geometric_jsd, kl_
 from gemd_plugin.maths.moments import by_class, unit_norm
 
 
+@declares(local_features=True)
 def adm(
     in_channels: int,
     *,
@@ -37,6 +39,7 @@ def adm(
     )
 
 
+@declares(local_features=True)
 def gjsd(
     in_channels: int,
     *,

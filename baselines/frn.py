@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from gemd_plugin.abilities import declares
 from gemd_plugin.contract import Head, State
 from gemd_plugin.heads.descriptors import LocalFeatures
 from gemd_plugin.heads.prototypes import Metric, PrototypeClassifier
@@ -12,6 +13,7 @@ from gemd_plugin.maths.moments import by_class
 from gemd_plugin.maths.roots import trace
 
 
+@declares(local_features=True)
 def frn(
     in_channels: int, *, dim: int | None = None, normalise: bool = True, reduction: ReductionKind = "orthogonal"
 ) -> Head:

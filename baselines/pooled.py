@@ -1,5 +1,6 @@
 """Heads on the spatial mean: ProtoNet (Snell et al., 2017) and RFS (Tian et al., 2020)."""
 
+from gemd_plugin.abilities import Schedule, declares
 from gemd_plugin.contract import Head
 from gemd_plugin.heads.descriptors import MeanPool
 from gemd_plugin.heads.linear import UnitNormClassifier
@@ -14,6 +15,7 @@ def protonet(in_channels: int, *, similarity: str = "euclidean", scale: float = 
     return Head(in_channels, MeanPool(), PrototypeClassifier(VectorMetric(similarity, scale)))
 
 
+@declares(metatrainable=False, batches=True, linear=True, finetuning=Schedule(70, 0.005, None))
 def rfs(in_channels: int, *, classifier: str = "logistic", c: float = 1.0, lr: float = 1.0) -> Head:
     """RFS: logistic regression on average-pooled features of unit length.
 

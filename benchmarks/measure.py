@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 
 import gemd_plugin as gp
+from gemd_plugin.backbones.create import DEFAULT_BACKBONE
 from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
 from gemd_plugin.evaluation.disk_cache import DiskCache
 from gemd_plugin.evaluation.features import Embedder, MapStore
-from gemd_plugin.models.backbones import DEFAULT_BACKBONE
 
 
 @dataclass

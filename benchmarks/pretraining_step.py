@@ -6,7 +6,7 @@ from statistics import median
 
 import torch
 
-from gemd_plugin.models.devices import choose_device
+from gemd_plugin.devices import choose_device
 from gemd_plugin.training.batches import Batch
 from gemd_plugin.training.inputs import new_model
 from gemd_plugin.training.objectives import SoftmaxObjective

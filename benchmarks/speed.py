@@ -17,10 +17,10 @@ from matplotlib.figure import Figure
 import gemd_plugin as gp
 from benchmarks import peers, plain, pretraining_step
 from benchmarks.measure import measure, measure_sampled, print_table, real_episode
+from gemd_plugin.backbones.create import DEFAULT_BACKBONE
 from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
+from gemd_plugin.devices import choose_device
 from gemd_plugin.models.assembly import parse_spec
-from gemd_plugin.models.backbones import DEFAULT_BACKBONE
-from gemd_plugin.models.devices import choose_device
 
 # head: [(rival, function, queries that it is timed on; None for all)]
 RIVALS = {

@@ -12,33 +12,37 @@ if (_checkout / "setup.cfg").is_file() and (_checkout / "baselines" / "plugin.py
     __path__.append(str(_checkout))
 
 if TYPE_CHECKING:
+    from gemd_plugin.abilities import Abilities, declares
+    from gemd_plugin.backbones.create import create_backbone
     from gemd_plugin.classifier.estimator import ImageClassifier
     from gemd_plugin.contract import Classifier, Head
     from gemd_plugin.data.source import ImageSet
     from gemd_plugin.evaluation.run import evaluate
-    from gemd_plugin.models.backbones import create_backbone
-    from gemd_plugin.models.checkpoints import load_checkpoint, save_checkpoint
     from gemd_plugin.models.few_shot import FewShotModel
     from gemd_plugin.plugins import create_head, hookimpl, list_heads, open_dataset
+    from gemd_plugin.storage.checkpoints import load_checkpoint, save_checkpoint
 
 # Imported on first use, so that `gemd --help` does not wait for torch.
 _HOMES = {
+    "Abilities": "abilities",
+    "declares": "abilities",
     "Classifier": "contract",
     "FewShotModel": "models.few_shot",
     "Head": "contract",
     "ImageClassifier": "classifier.estimator",
     "ImageSet": "data.source",
-    "create_backbone": "models.backbones",
+    "create_backbone": "backbones.create",
     "create_head": "plugins",
     "evaluate": "evaluation.run",
     "hookimpl": "plugins",
     "list_heads": "plugins",
-    "load_checkpoint": "models.checkpoints",
+    "load_checkpoint": "storage.checkpoints",
     "open_dataset": "plugins",
-    "save_checkpoint": "models.checkpoints",
+    "save_checkpoint": "storage.checkpoints",
 }
 
 __all__ = [
+    "Abilities",
     "Classifier",
     "FewShotModel",
     "Head",
@@ -47,6 +51,7 @@ __all__ = [
     "__version__",
     "create_backbone",
     "create_head",
+    "declares",
     "evaluate",
     "hookimpl",
     "list_heads",

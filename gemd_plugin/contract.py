@@ -1,13 +1,17 @@
 """What a head is: a descriptor of single images, and a classifier fitted on one episode's descriptions."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gemd_plugin.errors import NotFittedError
+from gemd_plugin.abilities import Abilities, Stage
+from gemd_plugin.errors import NonFiniteError, NotFittedError
 from gemd_plugin.maths.precision import full_precision
 
 State = dict[str, Tensor]
@@ -16,11 +20,16 @@ State = dict[str, Tensor]
 Maps = Tensor | Sequence[Tensor]
 """Feature maps [N, C, H, W], or one such batch per stage."""
 
-Stage = int | Literal["token"]
-"""A backbone's output: -1 is its last map, -2 the one before, "token" a ViT's class token as a 1x1 map."""
-
 MAX_SUPPORT = 20_000
 """Several classifiers hold a Gram matrix of the support: 1.6 GB at this size."""
+
+
+class Support(NamedTuple):
+    """One episode's descriptions [N, ...], whose `targets` [N] take every value from 0 to ways - 1."""
+
+    descriptions: Tensor
+    targets: Tensor
+    ways: int
 
 
 class Classifier(nn.Module):
@@ -31,11 +40,29 @@ class Classifier(nn.Module):
         raise NotImplementedError
 
     def score(self, state: State, query: Tensor) -> Tensor:
-        """Logits [Q, ways] of descriptions [Q, ...]. Each row depends on its own query alone."""
+        """Logits [Q, ways] of descriptions [Q, ...]. Unless transductive, each row depends on its query alone."""
         raise NotImplementedError
 
+    def fit_unlabelled(self, support: Tensor, targets: Tensor, ways: int, pool: Tensor) -> State:
+        """`fit`, helped by descriptions [M, ...] of unlabelled images. For a head that declares `unlabelled`."""
+        raise NotImplementedError
+
+    def fit_roughly(self, support: Tensor, targets: Tensor, ways: int) -> State:
+        """`fit` without steps that cost much and change little. Cross-validation calls it for each fold."""
+        return self.fit(support, targets, ways)
+
+    def fit_batch(self, episodes: Sequence[Support]) -> Iterable[State]:
+        """`fit` for episodes of any ways and shots, without gradients. No state may depend on another episode."""
+        for _, group in groupby(episodes, lambda episode: episodes[1:] and episode.targets.tolist()):
+            supports, targets, ways = zip(*group, strict=True)
+            yield from self.fit_many(torch.stack(supports) if supports[1:] else supports[0][None], targets[0], ways[0])
+
+    def score_batch(self, states: Iterable[State], queries: Iterable[Tensor]) -> Iterable[Tensor]:
+        """`score` for each episode's state and queries."""
+        return (self.score(state, query) for state, query in zip(states, queries, strict=True))
+
     def fit_many(self, supports: Tensor, targets: Tensor, ways: int) -> Iterable[State]:
-        """`fit` for episodes [E, N, ...] that share their targets, without gradients. Solvers may batch them."""
+        """`fit` for episodes [E, N, ...] that share their targets, without gradients."""
         return (self.fit(support, targets, ways) for support in supports)
 
     def start(self, support: Tensor, targets: Tensor, ways: int) -> State | None:
@@ -44,6 +71,13 @@ class Classifier(nn.Module):
         Fine-tuning trains each of its floating-point tensors.
         """
         return None
+
+    def flow(self, first: Tensor, second: Tensor) -> Tensor:
+        """The mass [n, m] that goes between two images' nodes [n, C] and [m, C]. For a head that declares `flows`."""
+        return self.metric.flow(first, second)  # type: ignore[union-attr, operator]
+
+    def check_support(self, count: int, ways: int) -> None:
+        """Raise ValueError, naming the remedy, if `count` images of `ways` classes are more than it can fit."""
 
     def forward(self, state: State, query: Tensor) -> Tensor:
         return self.score(state, query)
@@ -60,9 +94,11 @@ class Head(nn.Module):
         reduction: narrows the maps first. Checkpoints share it between heads.
         views: turns images [N, 3, H, W] into crops [N, V, 3, H, W]. A model then hands the head one node per
             crop, as maps [N, C, V, 1].
+        abilities: fields of `Abilities` that follow the head's options, and so overrule what its function declares.
 
     Attributes:
         stages: which outputs of the backbone a model hands to the head.
+        declared: the abilities of its function, which `create_head` sets.
         name, options: what `create_head` was called with, defaults included.
     """
 
@@ -74,6 +110,7 @@ class Head(nn.Module):
         *,
         reduction: nn.Module | None = None,
         views: nn.Module | None = None,
+        **abilities: Any,
     ) -> None:
         super().__init__()
         self.in_channels = tuple(in_channels) if isinstance(in_channels, Sequence) else in_channels
@@ -82,12 +119,29 @@ class Head(nn.Module):
         self.classifier = classifier
         self.views = views
         self.stages: tuple[Stage, ...] = tuple(range(-len(self._widths), 0))
+        if hasattr(getattr(classifier, "metric", None), "flow"):  # short for declaring flows
+            abilities.setdefault("flows", True)
+        self.declared, self._own_abilities = Abilities(**abilities), abilities
         self.name: str | None = None
         self.options: dict[str, Any] = {}
         self._episode: State = {}
         self._classes: Tensor | None = None
         self._description_shape: tuple[int, ...] = ()
         self._description_dtype = torch.float32
+
+    @property
+    def abilities(self) -> Abilities:
+        """What this head needs and offers, with its options."""
+        return replace(self.declared, **self._own_abilities)
+
+    @property
+    def transductive(self) -> bool:
+        """Whether a query's logits depend on the other queries that are scored with it."""
+        return self.abilities.transductive
+
+    @property
+    def _label(self) -> str:
+        return self.name or "This head"
 
     @property
     def _widths(self) -> tuple[int, ...]:
@@ -110,6 +164,13 @@ class Head(nn.Module):
     def describe(self, maps: Maps) -> Tensor:
         """Descriptions [N, ...] of maps [N, C, H, W], in float32 or float64."""
         stages = self._checked(maps)
+        if all(stage.shape[2:] == (1, 1) for stage in stages) and self.abilities.local_features:
+            warnings.warn(
+                f"{self._label} looks at how features vary over an image, but got maps of one position, so it can do "
+                "no better than a pooled head. Give it the maps from before the backbone's pooling or flattening, "
+                "or larger images; or choose a head such as protonet or rfs.",
+                stacklevel=2,
+            )
         try:
             with full_precision(stages[0].device):
                 reduced = self.reduction(stages if isinstance(self.in_channels, tuple) else stages[0])
@@ -126,16 +187,83 @@ class Head(nn.Module):
         with full_precision(descriptions.device):
             return descriptions.flatten(1) if custom is None else custom(descriptions)
 
-    def fit_(self, support: Maps, labels: Tensor | Sequence[int]) -> "Head":
-        """Fit on maps [N, C, H, W] with any integer labels [N], in any order and any number per class."""
-        return self.fit_described_(self.describe(support), labels)
+    def check_support(self, count: int, ways: int) -> None:
+        """Refuse a support set that is past this head's limits. It needs no images, so call it before any work."""
+        check_support_size(count)
+        self.classifier.check_support(count, ways)
 
-    def fit_described_(self, support: Tensor, labels: Tensor | Sequence[int], state: State | None = None) -> "Head":
+    def check_unlabelled(self) -> None:
+        """Refuse a pool of unlabelled images, unless this head learns from one."""
+        if not self.abilities.unlabelled:
+            raise ValueError(
+                f"{self._label} makes no use of unlabelled images. Leave them out, or choose a head that does, "
+                "such as gemd_multi."
+            )
+
+    def fit(
+        self, support: Tensor, targets: Tensor, ways: int, unlabelled: Tensor | None = None, *, roughly: bool = False
+    ) -> State:
+        """What the classifier learns from descriptions [N, ...] with `targets` [N]. The head is unchanged."""
+        self.check_support(len(support), ways)
+        with full_precision(support.device):
+            if unlabelled is None:
+                return (self.classifier.fit_roughly if roughly else self.classifier.fit)(support, targets, ways)
+            self.check_unlabelled()
+            _require_alike(unlabelled, support.shape[1:], "unlabelled images")
+            return self.classifier.fit_unlabelled(support, targets, ways, unlabelled.to(support))
+
+    def fit_batch(self, episodes: Sequence[Support]) -> list[State]:
+        """`fit` for each of several episodes, of any ways and shots, without gradients."""
+        for episode in episodes:
+            self.check_support(len(episode.descriptions), episode.ways)
+        if not episodes:
+            return []
+        with torch.no_grad(), full_precision(episodes[0].descriptions.device):
+            return list(self.classifier.fit_batch(episodes))
+
+    def score(self, state: State, query: Tensor) -> Tensor:
+        """Logits [Q, ways] of descriptions [Q, ...] under a state from `fit`."""
+        with full_precision(query.device):
+            return self.classifier.score({name: value.to(query.device) for name, value in state.items()}, query)
+
+    def score_batch(self, states: Sequence[State], queries: Sequence[Tensor]) -> list[Tensor]:
+        """`score` for each of several episodes."""
+        if not queries:
+            return []
+        with full_precision(queries[0].device):
+            return list(self.classifier.score_batch(states, queries))
+
+    def start(self, support: Tensor, targets: Tensor, ways: int) -> State | None:
+        """A state for fine-tuning to train, or `None` if it must refit at each step."""
+        with full_precision(support.device):
+            return self.classifier.start(support, targets, ways)
+
+    def flow(self, first: Tensor, second: Tensor) -> Tensor:
+        """The mass [n, m] that goes between the nodes of two descriptions, if the head declares `flows`."""
+        with full_precision(first.device):
+            return self.classifier.flow(first, second)
+
+    def fit_(self, support: Maps, labels: Tensor | Sequence[int], unlabelled: Maps | None = None) -> "Head":
+        """Fit on maps [N, C, H, W] with any integer labels [N], in any order and any number per class.
+
+        `unlabelled` holds the maps of further images, for a head that learns from them.
+        """
+        if unlabelled is None:
+            return self.fit_described_(self.describe(support), labels)
+        self.check_unlabelled()
+        return self.fit_described_(self.describe(support), labels, unlabelled=self.describe(unlabelled))
+
+    def fit_described_(
+        self,
+        support: Tensor,
+        labels: Tensor | Sequence[int],
+        state: State | None = None,
+        unlabelled: Tensor | None = None,
+    ) -> "Head":
         """`fit_` on descriptions. A given `state`, from fine-tuning or a file, is adopted as it is."""
         classes, targets = encode_labels(labels, len(support), support.device)
         if state is None:
-            with full_precision(support.device):
-                state = self.classifier.fit(support, targets, len(classes))
+            state = self.fit(support, targets, len(classes), unlabelled)
         # Rebound, never mutated: learn2learn's clones share these with their original.
         self._episode, self._classes = state, classes
         self._description_shape, self._description_dtype = tuple(support.shape[1:]), support.dtype
@@ -148,14 +276,9 @@ class Head(nn.Module):
 
     def score_described(self, query: Tensor) -> Tensor:
         """`forward` on descriptions."""
-        state = {name: value.to(query.device) for name, value in self.state_.items()}
-        if query.shape[-1:] != self._description_shape[-1:]:
-            raise ValueError(
-                f"The queries' descriptions {tuple(query.shape[1:])} do not match the support's "
-                f"{self._description_shape}. Give both the same image size."
-            )
-        with full_precision(query.device):
-            return self.classifier.score(state, query.to(self._description_dtype))
+        state = self.state_
+        _require_alike(query, self._description_shape, "queries")
+        return self.score(state, query.to(self._description_dtype))
 
     def __getstate__(self) -> dict[str, Any]:
         # Tensors that carry a graph cannot be deep-copied.
@@ -184,9 +307,17 @@ class Head(nn.Module):
         return checked
 
 
+def _require_alike(descriptions: Tensor, shape: Sequence[int], role: str) -> None:
+    if tuple(descriptions.shape[-1:]) != tuple(shape[-1:]):
+        raise ValueError(
+            f"The {role}' descriptions {tuple(descriptions.shape[1:])} do not match the support's {tuple(shape)}. "
+            "Give both the same image size."
+        )
+
+
 def _require_finite(*tensors: Tensor) -> None:
     if not all(tensor.detach().sum().isfinite() for tensor in tensors):  # one pass, and no mask
-        raise ValueError(
+        raise NonFiniteError(
             "The feature maps hold NaN, infinite or overflowing values. Check the images' scale and the backbone's "
             "weights; if training diverged, lower the learning rate."
         )

@@ -19,6 +19,10 @@ class NotFittedError(GemdError, ValueError, RuntimeError):
     """Queries were scored before any support set was fitted."""
 
 
+class NonFiniteError(GemdError, ValueError):
+    """Feature maps hold NaN or infinite values, as they do once training has diverged."""
+
+
 class PluginError(GemdError, ValueError):
     """An installed plugin is broken, or two of them claim one name."""
 

@@ -8,9 +8,34 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from gemd_plugin.errors import DataError
+from gemd_plugin.printing import encodable, note
 
 PathLike = str | os.PathLike[str]
+
+
+def user_path(path: PathLike) -> Path:
+    """A path as a user gave it, with ~ for the home folder."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on a name such as ~draft.png)
+
+
+@contextmanager
+def locked(path: PathLike) -> Iterator[None]:
+    """Hold `path` from reading it to replacing it. Another process that wants to do the same waits its turn."""
+    target = Path(os.path.realpath(user_path(path)))
+    check_writable(target)
+    lock = FileLock(target.with_name(f".{digest(target.name)[:8]}.lock"))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        note(f"gemd: note: Waiting for another process that is changing {path}.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager
@@ -19,7 +44,7 @@ def atomic_path(path: PathLike, *, durable: bool = True) -> Iterator[Path]:
 
     `durable` waits for the disk first, so that a power cut cannot leave an empty file.
     """
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(user_path(path)))
     check_writable(target)
     scratch = target.with_name(f".{uuid.uuid4().hex}.tmp{target.suffix}")
     try:
@@ -38,7 +63,7 @@ def atomic_path(path: PathLike, *, durable: bool = True) -> Iterator[Path]:
 
 def check_writable(path: PathLike) -> None:
     """Make the folder of an output file, and refuse an impossible one before any work is spent on it."""
-    target = Path(path)
+    target = user_path(path)
     if target.exists() and not target.is_file():
         raise ValueError(f"{target} is not a regular file. Give the name of a file to write.")
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -48,13 +73,13 @@ def check_writable(path: PathLike) -> None:
 
 def write_text(path: PathLike, text: str) -> None:
     with atomic_path(path) as scratch:
-        scratch.write_bytes(text.encode("utf-8", "backslashreplace"))
+        scratch.write_bytes(encodable(text).encode())
 
 
 def cache_root() -> Path:
     """The folder for everything that can be rebuilt: $GEMD_CACHE, or gemd-plugin in the user's cache."""
     if chosen := os.environ.get("GEMD_CACHE"):
-        return Path(chosen).expanduser()
+        return user_path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gemd-plugin"
 
 
@@ -75,9 +100,3 @@ def check_format_version(path: PathLike, found: object, newest: int) -> None:
         raise DataError(
             f"{path} has format version {found}, newer than this release reads ({newest}). Upgrade gemd-plugin."
         )
-
-
-def spreadsheet_text(text: str) -> str:
-    """A CSV cell that a spreadsheet shows as text: an apostrophe goes before what would start a formula."""
-    risky = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{text}" if risky else text

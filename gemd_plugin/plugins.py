@@ -6,7 +6,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
+from gemd_plugin.abilities import Abilities, Stage
 from gemd_plugin.errors import DataError, PluginError, check_integer, unknown
-from gemd_plugin.files import PathLike
+from gemd_plugin.files import PathLike, user_path
 
 if TYPE_CHECKING:
-    from gemd_plugin.contract import Head, Stage
+    from gemd_plugin.contract import Head
     from gemd_plugin.data.source import ImageSet
 
 _GROUP = "gemd_plugin"
@@ -71,7 +72,10 @@ def _registry() -> _Registry:
                 continue
             manager.register(plugin, label)
             manager.check_pending()
-            heads = dict(plugin.gemd_heads() or {}) if hasattr(plugin, "gemd_heads") else {}
+            own = [hook for hook in manager.hook.gemd_heads.get_hookimpls() if hook.plugin is plugin]
+            heads = {name: factory for hook in own for name, factory in dict(hook.function() or {}).items()}
+            if not own and hasattr(plugin, "gemd_heads"):  # left unmarked
+                heads = dict(plugin.gemd_heads() or {})
             if not all(isinstance(name, str) and callable(factory) for name, factory in heads.items()):
                 raise TypeError("gemd_heads must map names to functions")
         except Exception as error:
@@ -118,10 +122,21 @@ def head_summary(name: str) -> str:
     return " / ".join(summaries)
 
 
+def head_abilities(name: str) -> Abilities:
+    """What the head declares, before any option has a say."""
+    return _declared(head_factory(name))
+
+
+def _declared(factory: HeadFactory) -> Abilities:
+    """A function's `stages` attribute is short for declaring them."""
+    abilities = getattr(factory, "abilities", Abilities())
+    return replace(abilities, stages=tuple(factory.stages)) if hasattr(factory, "stages") else abilities
+
+
 def stages_in_use() -> set[Stage]:
-    """The backbone's outputs that installed heads read by default. A factory lists its own as `stages`."""
+    """The backbone's outputs that installed heads read by default."""
     factories = [factory for owners in _registry().heads.values() for factory in owners.values()]
-    return {stage for factory in factories for stage in getattr(factory, "stages", (-1,))}
+    return {stage for factory in factories for stage in _declared(factory).stages or (-1,)}
 
 
 def head_options(name: str) -> dict[str, Any]:
@@ -141,7 +156,7 @@ def create_head(name: str, in_channels: int | Sequence[int], **options: Any) -> 
     widths = list(in_channels) if isinstance(in_channels, list | tuple) else [in_channels]
     for width in widths or [None]:
         check_integer("in_channels", width)
-    if not hasattr(factory, "stages"):
+    if _declared(factory).stages is None:
         if len(widths) > 1:
             raise ValueError(f"{name} reads one stage, so in_channels must be one number, not {in_channels}.")
         in_channels = widths[0]  # type: ignore[assignment]
@@ -150,7 +165,7 @@ def create_head(name: str, in_channels: int | Sequence[int], **options: Any) -> 
         if isinstance(defaults.get(option), bool) and not isinstance(value, bool):
             raise ValueError(f"{option} must be true or false, not {value!r}.")
     head = factory(in_channels, **options)
-    head.name, head.options = name, {**defaults, **options}
+    head.name, head.options, head.declared = name, {**defaults, **options}, _declared(factory)
     return head
 
 
@@ -166,9 +181,9 @@ def open_dataset(location: PathLike, split: str = "test", split_file: PathLike |
     images = hooks().gemd_open_dataset(
         location=os.fspath(location),
         split=split_name(split),
-        split_file=None if split_file is None else Path(split_file),
+        split_file=None if split_file is None else user_path(split_file),
     )
     if images is None:
-        found = "holds no layout that gemd reads" if Path(location).exists() else "does not exist"
+        found = "holds no layout that gemd reads" if user_path(location).exists() else "does not exist"
         raise DataError(f"{location} {found}. Give a folder with one sub-folder of images per class, or 'digits'.")
     return images

@@ -5,10 +5,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import gemd_plugin as gp
+from gemd_plugin.backbones.create import frozen_backbone
+from gemd_plugin.devices import choose_device
 from gemd_plugin.errors import DownloadError
 from gemd_plugin.models.assembly import build_head, parse_spec
-from gemd_plugin.models.backbones import frozen_backbone
-from gemd_plugin.models.devices import choose_device
 
 
 def tiny():

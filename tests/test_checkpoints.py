@@ -15,9 +15,9 @@ from torch import nn
 import gemd_plugin as gp
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.errors import DataError
-from gemd_plugin.models.checkpoints import model_to_parts, warn_if_trained_on
-from gemd_plugin.models.finetune import FineTuning, finetuned
-from gemd_plugin.models.tensor_files import read_tensor_file, write_tensor_file
+from gemd_plugin.finetuning.finetune import FineTuning, finetuned
+from gemd_plugin.storage.checkpoints import model_to_parts, warn_if_trained_on
+from gemd_plugin.storage.tensor_files import read_tensor_file, write_tensor_file
 
 LABELS = [0, 0, 1, 1]
 

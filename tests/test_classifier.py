@@ -20,7 +20,7 @@ from gemd_plugin.classifier.novelty import fit_familiarity
 from gemd_plugin.classifier.report import fit_report
 from gemd_plugin.errors import DataError
 from gemd_plugin.heads.prototypes import StructuredLayer
-from gemd_plugin.models.tensor_files import read_tensor_file, write_tensor_file
+from gemd_plugin.storage.tensor_files import read_tensor_file, write_tensor_file
 from tests.photo_helpers import class_folders, labelled, photo, tiny_backbone
 
 NEW, TRUTH = labelled(count=2, first=50)

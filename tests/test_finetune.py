@@ -8,8 +8,8 @@ from torch.nn.utils import parametrize
 
 import gemd_plugin as gp
 from gemd_plugin.errors import GemdError
-from gemd_plugin.models.finetune import FineTuning, finetuned, parse_finetuning
-from gemd_plugin.models.task_adapters import CentreTap, aligned, block_convolutions
+from gemd_plugin.finetuning.finetune import FineTuning, finetuned, parse_finetuning
+from gemd_plugin.finetuning.task_adapters import CentreTap, aligned, block_convolutions
 
 LABELS = torch.tensor([7, 3, 7, 9, 3, 9])
 

@@ -7,15 +7,15 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
+from gemd_plugin.backbones.create import frozen_backbone
 from gemd_plugin.classifier.photos import Photo
 from gemd_plugin.contract import Head, evaluating
+from gemd_plugin.devices import choose_device
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike
 from gemd_plugin.models.assembly import build_head
-from gemd_plugin.models.backbones import frozen_backbone
-from gemd_plugin.models.checkpoints import load_checkpoint
-from gemd_plugin.models.devices import choose_device
 from gemd_plugin.models.few_shot import FewShotModel
+from gemd_plugin.storage.checkpoints import load_checkpoint
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 DEFAULT_HEAD = "gemd_multi"

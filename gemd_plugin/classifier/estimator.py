@@ -18,9 +18,9 @@ from gemd_plugin.classifier.photos import Label, Photo, find_photos, labelled_ph
 from gemd_plugin.classifier.report import fit_report
 from gemd_plugin.classifier.storage import Fitted, read_classifier, write_classifier
 from gemd_plugin.contract import Head
+from gemd_plugin.devices import choose_device
 from gemd_plugin.errors import DataError, NotFittedError, check_integer, check_number
 from gemd_plugin.files import PathLike
-from gemd_plugin.models.devices import choose_device
 from gemd_plugin.models.few_shot import FewShotModel
 
 _SAVED_SETTINGS = ("backbone", "head", "checkpoint", "image_size", "reject", "folds")

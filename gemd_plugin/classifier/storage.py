@@ -14,9 +14,9 @@ from gemd_plugin.classifier.photos import plain_labels
 from gemd_plugin.contract import Head, evaluating
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike
-from gemd_plugin.models.checkpoints import model_from_parts, model_to_parts
 from gemd_plugin.models.few_shot import FewShotModel
-from gemd_plugin.models.tensor_files import read_tensor_file, write_tensor_file
+from gemd_plugin.storage.checkpoints import model_from_parts, model_to_parts
+from gemd_plugin.storage.tensor_files import read_tensor_file, write_tensor_file
 
 KIND = "classifier"
 FORMAT_VERSION = 1

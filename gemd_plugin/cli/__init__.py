@@ -12,15 +12,21 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from gemd_plugin.errors import GemdError
+from gemd_plugin.printing import discard, note
 from gemd_plugin.version import __version__
 
 # command: (module, summary)
 _COMMANDS = {
     "heads": ("heads", "list the installed heads, or one head's options"),
+    "data": ("data", "show a dataset: its layout, classes, unreadable files and duplicates"),
     "eval": ("evaluate", "compare heads on the same few-shot episodes"),
     "report": ("report", "turn results files into a table or a plot"),
     "fit": ("fit", "fit a classifier on a folder of a few photos per class"),
     "predict": ("predict", "name the class of each photo"),
+    "score": ("score", "measure a classifier on labelled photos, and show its mistakes"),
+    "correct": ("correct", "remove or relabel a classifier's photos; rename, merge or drop its classes"),
+    "suggest": ("suggest", "choose the unlabelled photos most worth labelling next"),
+    "export": ("export", "write a classifier as one ONNX file"),
     "explain": ("explain", "draw patch matches and heat maps"),
     "convert": ("convert", "write class folders as Meta-Dataset records"),
     "pretrain": ("train", "train a backbone under a softmax classifier"),
@@ -49,17 +55,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = build_parser(words).parse_args(words)
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(f"gemd: warning: {message}", file=sys.stderr)
+        warnings.showwarning = lambda message, *_, **__: note(f"gemd: warning: {message}")
         try:
             return arguments.run(arguments) or 0
         except KeyboardInterrupt:
-            print("gemd: interrupted", file=sys.stderr)
+            note("gemd: interrupted")
             return 130
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the final flush complains
+            discard(sys.stdout)
             return 141
         except (GemdError, ValueError, OSError) as error:
             if os.environ.get("GEMD_TRACEBACK"):
                 raise
-            print(f"gemd: error: {error}", file=sys.stderr)
+            note(f"gemd: error: {error}")
             return 1

@@ -74,9 +74,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from gemd_plugin.devices import is_distributed, launch
     from gemd_plugin.evaluation.run import evaluate
     from gemd_plugin.models.assembly import parse_spec
-    from gemd_plugin.models.devices import is_distributed, launch
     from gemd_plugin.reporting.table import format_results
 
     given = vars(arguments)

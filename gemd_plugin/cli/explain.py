@@ -85,7 +85,7 @@ def _painters(arguments: argparse.Namespace) -> Iterator[Callable[["Photo"], lis
 
 def _is_classifier(path: Path) -> bool:
     from gemd_plugin.classifier.storage import KIND
-    from gemd_plugin.models.tensor_files import check_is_file, file_kind
+    from gemd_plugin.storage.tensor_files import check_is_file, file_kind
 
     check_is_file(path)
     try:

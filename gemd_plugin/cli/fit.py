@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _check_replaceable(out: Path) -> None:
     """A training run's result is called model.safetensors too, and costs far more than a classifier."""
     from gemd_plugin.classifier.storage import KIND
-    from gemd_plugin.models.tensor_files import file_kind
+    from gemd_plugin.storage.tensor_files import file_kind
 
     check_writable(out)
     try:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TextIO
 
 from gemd_plugin.errors import check_integer
-from gemd_plugin.files import atomic_path, spreadsheet_text
+from gemd_plugin.files import atomic_path
+from gemd_plugin.printing import spreadsheet_text
 from gemd_plugin.progress import progress_bar
 
 _NONE = "none of these"

@@ -13,9 +13,9 @@ from gemd_plugin.errors import GemdError
 from gemd_plugin.evaluation.features import Describer, Embedder
 from gemd_plugin.evaluation.journal import Outcome
 from gemd_plugin.files import digest
+from gemd_plugin.finetuning.finetune import FineTuning
 from gemd_plugin.maths.precision import full_precision
 from gemd_plugin.models.few_shot import FewShotModel
-from gemd_plugin.models.finetune import FineTuning
 
 # How many support images, over episodes of one shape, an iterative classifier fits at once.
 _SUPPORT_PER_BATCH = {"cpu": 600, "cuda": 4000}

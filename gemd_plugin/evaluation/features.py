@@ -13,13 +13,13 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor, nn
 
+from gemd_plugin.backbones.create import Backbone
 from gemd_plugin.contract import Head, Stage
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.data.source import ImageId, ImageSet
 from gemd_plugin.evaluation.disk_cache import DiskCache
 from gemd_plugin.files import digest
 from gemd_plugin.models.assembly import maps_for, run_backbone
-from gemd_plugin.models.backbones import Backbone
 from gemd_plugin.plugins import stages_in_use
 
 _PIXELS_PER_BATCH = {"cpu": 2**18, "cuda": 2**23}

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from gemd_plugin.data.episodes import EpisodeSampler
 from gemd_plugin.evaluation.journal import Outcome
-from gemd_plugin.files import PathLike, atomic_path, spreadsheet_text
+from gemd_plugin.files import PathLike, atomic_path
+from gemd_plugin.printing import spreadsheet_text
 
 COLUMNS = ("path", "label", "probability", "true_label", "dataset", "head", "episode")
 

@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from gemd_plugin.backbones.create import DEFAULT_BACKBONE, Backbone, frozen_backbone
 from gemd_plugin.contract import Head, evaluating
 from gemd_plugin.data.episodes import EpisodeSampler, Protocol, default_protocol
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.data.source import ImageSet
 from gemd_plugin.data.subset import limit_images
 from gemd_plugin.data.torch_dataset import from_torch_dataset
+from gemd_plugin.devices import choose_device
 from gemd_plugin.errors import check_choice, check_integer, check_number
 from gemd_plugin.evaluation.disk_cache import DEFAULT_DISK_GB, DEFAULT_MEMORY_GB, DiskCache
 from gemd_plugin.evaluation.episodes import episode_content, run_episodes
@@ -27,13 +29,11 @@ from gemd_plugin.evaluation.journal import Journal, Outcome
 from gemd_plugin.evaluation.predictions import write_predictions
 from gemd_plugin.evaluation.results import FORMAT_VERSION, mean_and_interval, write_results
 from gemd_plugin.files import PathLike, check_writable, digest
+from gemd_plugin.finetuning.finetune import FineTuning, parse_finetuning
 from gemd_plugin.models.assembly import build_head
-from gemd_plugin.models.backbones import DEFAULT_BACKBONE, Backbone, frozen_backbone
-from gemd_plugin.models.checkpoints import load_checkpoint, warn_if_trained_on
-from gemd_plugin.models.devices import choose_device
-from gemd_plugin.models.finetune import FineTuning, parse_finetuning
 from gemd_plugin.plugins import open_dataset
 from gemd_plugin.progress import progress_bar
+from gemd_plugin.storage.checkpoints import load_checkpoint, warn_if_trained_on
 from gemd_plugin.version import __version__
 
 if TYPE_CHECKING:

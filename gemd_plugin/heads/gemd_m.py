@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gemd_plugin.abilities import declares
 from gemd_plugin.contract import Head, State
 from gemd_plugin.errors import check_integer, check_number
 from gemd_plugin.heads.descriptors import GaussianFeatures, check_iterations, root_and_mean
@@ -20,6 +21,7 @@ _BOUND_ITERATIONS = 7
 _NEGLIGIBLE_LOGIT = 12.0  # a class this far behind has a probability below 1e-5
 
 
+@declares(local_features=True, flows=True)
 def gemd_m(
     in_channels: int,
     *,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gemd_plugin.abilities import declares
 from gemd_plugin.contract import Classifier, Head, State
 from gemd_plugin.errors import check_integer, check_number
 from gemd_plugin.heads.descriptors import check_iterations, root_triangles
@@ -43,6 +44,7 @@ _POOLED_RULE = SpreadRule(whole=1.0, pivot=1.7, power=8.0, least=1.0)
 _TOKEN_RULE = SpreadRule(whole=1.5, pivot=0.8, power=3.0, least=0.5)
 
 
+@declares(stages=(-2, -1, "token"), local_features=True, linear=True, sharpness=25.0)
 def gemd_multi(
     in_channels: int | Sequence[int],
     *,
@@ -63,9 +65,6 @@ def gemd_multi(
     parts = StageParts(widths, dim, iterations, class_token)
     rule = _TOKEN_RULE if class_token else _POOLED_RULE
     return Head(in_channels, parts, WeightedRidge(parts.sizes, rule, penalty, weighting_steps, scale))
-
-
-gemd_multi.stages = (-2, -1, "token")  # type: ignore[attr-defined]
 
 
 class StageParts(nn.Module):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gemd_plugin.abilities import Schedule, declares
 from gemd_plugin.contract import Head, State
 from gemd_plugin.errors import check_choice, check_integer
 from gemd_plugin.heads.descriptors import RootAndMean
@@ -15,6 +16,13 @@ from gemd_plugin.maths.span import Sgd, softmax_descent
 from gemd_plugin.maths.symmetric import from_triangle, to_triangle, triangle_side, triangle_size
 
 
+@declares(
+    local_features=True,
+    metatrainable=False,
+    batches=True,
+    linear=True,
+    finetuning=Schedule(70, 0.005, None, dropout=0.7),
+)
 def gemd_t(
     in_channels: int,
     *,

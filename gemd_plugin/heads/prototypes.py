@@ -129,6 +129,9 @@ class PrototypeClassifier(Classifier):
         refined = self.metric.settled(trained)
         return {name: refined[name] + (plain - plain.detach()) for name, plain in prototypes.items()}
 
+    def fit_roughly(self, support: Tensor, targets: Tensor, ways: int) -> State:
+        return self.metric.prototypes(support, targets, ways)
+
     def start(self, support: Tensor, targets: Tensor, ways: int) -> State | None:
         return self.metric.trainable(self.metric.prototypes(support, targets, ways))
 

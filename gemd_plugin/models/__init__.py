@@ -1,1 +1,1 @@
-"""Backbones, whole models and their checkpoints."""
+"""A backbone and a head, assembled into one module."""

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gemd_plugin.backbones.create import Backbone
 from gemd_plugin.contract import Head, Maps, Stage
 from gemd_plugin.errors import check_choice
-from gemd_plugin.models.backbones import Backbone
-from gemd_plugin.plugins import create_head, head_factory, head_options
+from gemd_plugin.plugins import create_head, head_abilities, head_options
 
 _WORDS = {"none": None, "null": None, "true": True, "false": False}
 
@@ -48,8 +48,8 @@ def build_head(spec: str, backbone: Backbone, trained: Head | None = None, **opt
     """
     name, typed = parse_spec(spec)
     options = typed | options
-    factory = head_factory(name)
-    several = hasattr(factory, "stages")
+    declared = head_abilities(name).stages
+    several = declared is not None
     same = trained is not None and trained.name == name
     learned = trained is not None and any(True for _ in trained.reduction.parameters())
     shares = learned and {"dim", "reduction"} <= head_options(name).keys() and "stages" not in options
@@ -66,7 +66,7 @@ def build_head(spec: str, backbone: Backbone, trained: Head | None = None, **opt
 
     chosen = options.pop("stages", None)
     if chosen is None:
-        stages = [stage for stage in getattr(factory, "stages", (-1,)) if stage in backbone.channels]
+        stages = [stage for stage in declared or (-1,) if stage in backbone.channels]
     else:
         stages = list(chosen) if isinstance(chosen, list | tuple) else [chosen]
         for stage in stages:

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from gemd_plugin.backbones.create import create_backbone
 from gemd_plugin.contract import Head, Maps
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.models.assembly import build_head, maps_for, run_backbone
-from gemd_plugin.models.backbones import create_backbone
 
 if TYPE_CHECKING:
-    from gemd_plugin.models.finetune import FineTuning
+    from gemd_plugin.finetuning.finetune import FineTuning
 
 
 class FewShotModel(nn.Module):
@@ -47,7 +47,7 @@ class FewShotModel(nn.Module):
         self.head = head
         self.finetune: FineTuning | None = None
         if finetune is not None:
-            from gemd_plugin.models.finetune import parse_finetuning
+            from gemd_plugin.finetuning.finetune import parse_finetuning
 
             self.finetune = parse_finetuning(finetune)
         self.metadata: dict[str, Any] = {}
@@ -80,7 +80,7 @@ class FewShotModel(nn.Module):
         if self.finetune is None:
             self.head.fit_(self.features(support), labels)
         else:
-            from gemd_plugin.models.finetune import finetuned
+            from gemd_plugin.finetuning.finetune import finetuned
 
             self._adapted = (finetuned(self, support, labels, self.finetune),)
         return self

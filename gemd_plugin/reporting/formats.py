@@ -2,20 +2,14 @@
 
 import csv
 import io
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from gemd_plugin.errors import check_choice
-from gemd_plugin.files import spreadsheet_text
+from gemd_plugin.printing import latex_text, markdown_text, plain_text, spreadsheet_text
 from gemd_plugin.reporting.grid import Column, Figure
 
 FORMATS = ("markdown", "latex", "csv")
-_LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
-}
 
 Line = tuple[str, Sequence[Figure | None]]
 
@@ -38,21 +32,8 @@ def render(tables: Sequence[Table], notes: Sequence[str], format: str) -> str:
         return _csv(tables)
     if format == "latex":
         return "\n\n".join(_latex(table, notes if table is tables[0] else ()) for table in tables) + "\n"
-    bullets = "\n".join(f"- {_markdown_text(note)}" for note in notes)
+    bullets = "\n".join(f"- {markdown_text(note)}" for note in notes)
     return "\n\n".join(filter(None, [*map(_markdown, tables), bullets])) + "\n"
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
-def _markdown_text(text: str) -> str:
-    # An underscore inside a word starts no emphasis, so gemd_t stays readable in a terminal.
-    return re.sub(r"[\\`*|<>\[\]&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _printable(text))
-
-
-def _latex_text(text: str) -> str:
-    return "".join(_LATEX.get(character, character) for character in _printable(text))
 
 
 def _cells(table: Table, escape: Callable[[str], str], plus_minus: str, dash: str) -> list[list[str]]:
@@ -67,30 +48,30 @@ def _cells(table: Table, escape: Callable[[str], str], plus_minus: str, dash: st
 
 
 def _markdown(table: Table) -> str:
-    header, *body = _cells(table, _markdown_text, "±", "-")
+    header, *body = _cells(table, markdown_text, "±", "-")
     widths = [max(3, *map(len, column)) for column in zip(header, *body, strict=True)]
     rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
     lines = [
         "| " + " | ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) + " |"
         for row in (header, rule, *body)
     ]
-    return "\n".join([_markdown_text(table.title), "", *lines] if table.title else lines)
+    return "\n".join([markdown_text(table.title), "", *lines] if table.title else lines)
 
 
 def _latex(table: Table, notes: Sequence[str]) -> str:
     """Needs no package."""
-    header, *body = (" & ".join(row) + r" \\" for row in _cells(table, _latex_text, r"$\pm$", "--"))
+    header, *body = (" & ".join(row) + r" \\" for row in _cells(table, latex_text, r"$\pm$", "--"))
     blocks = filter(None, [[header], body[: len(table.lines)], body[len(table.lines) :]])
     return "\n".join(
         [
             r"\begin{table}",
             r"\centering",
-            *([rf"\caption{{{_latex_text(table.title)}}}"] if table.title else []),
+            *([rf"\caption{{{latex_text(table.title)}}}"] if table.title else []),
             rf"\begin{{tabular}}{{l{'r' * len(table.columns)}}}",
             r"\hline",
             *(line for block in blocks for line in (*block, r"\hline")),
             r"\end{tabular}",
-            *(rf"\par{{\raggedright\footnotesize {_latex_text(note)}\par}}" for note in notes),
+            *(rf"\par{{\raggedright\footnotesize {latex_text(note)}\par}}" for note in notes),
             r"\end{table}",
         ]
     )
@@ -106,7 +87,7 @@ def _csv(tables: Sequence[Table]) -> str:
                 kind = "published" if column.published else "measured"
                 kind = f"difference from {table.baseline}" if table.baseline else kind
                 words = (label, column.label, kind, column.backbone, column.training_data)
-                names = [_printable(spreadsheet_text(word)) for word in words]
+                names = [plain_text(spreadsheet_text(word)) for word in words]
                 writer.writerow([*names[:2], *_numbers(figure), *names[2:]])
     return text.getvalue()
 

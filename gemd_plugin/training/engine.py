@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from gemd_plugin.errors import GemdError
-from gemd_plugin.models.checkpoints import LATEST_FILE
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.progress import progress_bar
+from gemd_plugin.storage.checkpoints import LATEST_FILE
 from gemd_plugin.training.batches import Batch, Feed, derived_seed
 from gemd_plugin.training.objectives import Objective
 from gemd_plugin.training.run import Run

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from gemd_plugin.backbones.create import create_backbone
 from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.data.source import ImageSet
@@ -17,7 +18,6 @@ from gemd_plugin.errors import DataError, unknown
 from gemd_plugin.evaluation.run import evaluate
 from gemd_plugin.files import PathLike
 from gemd_plugin.models.assembly import build_head, parse_spec
-from gemd_plugin.models.backbones import create_backbone
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.plugins import head_options, open_dataset
 from gemd_plugin.training.recipe import Recipe

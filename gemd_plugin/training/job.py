@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from gemd_plugin.devices import choose_device, launch
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike
-from gemd_plugin.models.checkpoints import FINAL_FILE, checkpoint_file, load_checkpoint, model_from_parts
-from gemd_plugin.models.devices import choose_device, launch
 from gemd_plugin.models.few_shot import FewShotModel
-from gemd_plugin.models.tensor_files import tensors_digest
+from gemd_plugin.storage.checkpoints import FINAL_FILE, checkpoint_file, load_checkpoint, model_from_parts
+from gemd_plugin.storage.tensor_files import tensors_digest
 from gemd_plugin.training import inputs
 from gemd_plugin.training.batches import ClassFeed, Feed, TrainingImages, derived_seed
 from gemd_plugin.training.engine import Stage

@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from gemd_plugin.files import PathLike
 from gemd_plugin.maths.precision import full_precision
 from gemd_plugin.models.few_shot import FewShotModel
-from gemd_plugin.models.foreign import load_strictly
+from gemd_plugin.storage.foreign import load_strictly
 from gemd_plugin.training.batches import Batch
 from gemd_plugin.training.recipe import Recipe
 

@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 from gemd_plugin.errors import GemdError
 from gemd_plugin.files import atomic_path
-from gemd_plugin.models.checkpoints import FINAL_FILE, FORMAT_VERSION, KIND, LATEST_FILE, model_to_parts
-from gemd_plugin.models.tensor_files import read_tensor_file, write_tensor_file
+from gemd_plugin.storage.checkpoints import FINAL_FILE, FORMAT_VERSION, KIND, LATEST_FILE, model_to_parts
+from gemd_plugin.storage.tensor_files import read_tensor_file, write_tensor_file
 from gemd_plugin.training.logs import Logs, Row
 from gemd_plugin.training.objectives import Objective
 from gemd_plugin.training.recipe import Runtime

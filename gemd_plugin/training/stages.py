@@ -9,9 +9,9 @@ import torch
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike
 from gemd_plugin.heads.linear import LinearClassifier
-from gemd_plugin.models.checkpoints import FORMAT_VERSION, KIND, untrained_model
 from gemd_plugin.models.few_shot import FewShotModel
-from gemd_plugin.models.tensor_files import file_kind, read_tensor_file
+from gemd_plugin.storage.checkpoints import FORMAT_VERSION, KIND, untrained_model
+from gemd_plugin.storage.tensor_files import file_kind, read_tensor_file
 from gemd_plugin.training.batches import TrainingImages, derived_seed, seeded
 from gemd_plugin.training.episodes import EpisodeFeed, TaskFeed
 from gemd_plugin.training.inputs import fix_gain

@@ -16,11 +16,11 @@ from torch.nn.utils import parametrize
 
 from gemd_plugin.contract import Head, State, encode_labels, learning
 from gemd_plugin.errors import GemdError, check_choice, check_integer, check_number, unknown
+from gemd_plugin.finetuning.task_adapters import CentreTap, aligned, block_convolutions
 from gemd_plugin.heads.linear import LinearClassifier
 from gemd_plugin.maths.moments import class_means
 from gemd_plugin.maths.precision import full_precision
 from gemd_plugin.models.assembly import parse_spec
-from gemd_plugin.models.task_adapters import CentreTap, aligned, block_convolutions
 
 if TYPE_CHECKING:
     from gemd_plugin.models.few_shot import FewShotModel

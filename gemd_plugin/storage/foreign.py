@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gemd_plugin.backbones.create import create_backbone
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike
-from gemd_plugin.models.backbones import create_backbone
 from gemd_plugin.models.few_shot import FewShotModel
-from gemd_plugin.models.tensor_files import file_kind, read_safetensors
+from gemd_plugin.storage.tensor_files import file_kind, read_safetensors
 
 Weights = dict[str, Tensor]
 

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gemd_plugin.backbones import dinov2
+from gemd_plugin.backbones.create import Backbone, create_backbone
 from gemd_plugin.contract import Head
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.data.source import ImageSet
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike
-from gemd_plugin.models import dinov2
+from gemd_plugin.finetuning.task_adapters import aligned, has_alignment
 from gemd_plugin.models.assembly import build_head
-from gemd_plugin.models.backbones import Backbone, create_backbone
 from gemd_plugin.models.few_shot import FewShotModel
-from gemd_plugin.models.foreign import load_foreign, load_strictly
-from gemd_plugin.models.task_adapters import aligned, has_alignment
-from gemd_plugin.models.tensor_files import file_kind, read_tensor_file, write_tensor_file
+from gemd_plugin.storage.foreign import load_foreign, load_strictly
+from gemd_plugin.storage.tensor_files import file_kind, read_tensor_file, write_tensor_file
 
 KIND = "checkpoint"
 FORMAT_VERSION = 1

@@ -12,10 +12,10 @@ import torch
 from timm.models import ResNet, VisionTransformer
 from torch import Tensor, nn
 
+from gemd_plugin.backbones import dinov2, resnets
 from gemd_plugin.contract import Stage, evaluating
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.errors import DownloadError, check_choice
-from gemd_plugin.models import dinov2, resnets
 
 DEFAULT_BACKBONE = "resnet18.a1_in1k"
 _DEPTH = 3  # how many of a network's last stages heads may read

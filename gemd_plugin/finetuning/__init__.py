@@ -1,0 +1,1 @@
+"""Adapting a copy of a model to one support set."""

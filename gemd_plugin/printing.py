@@ -1,0 +1,76 @@
+"""Users' names as plain text in each format, and printing that cannot fail."""
+
+import os
+import re
+import sys
+from contextlib import suppress
+from typing import TextIO
+
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
+}
+
+
+def plain_text(name: object) -> str:
+    """A name on one line: a space stands for each control character and each byte that is no Unicode."""
+    return "".join(character if character.isprintable() else " " for character in str(name))
+
+
+def markdown_text(name: object) -> str:
+    # An underscore inside a word starts no emphasis, so gemd_t stays readable in a terminal.
+    return re.sub(r"[\\`*|<>\[\]&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", plain_text(name))
+
+
+def latex_text(name: object) -> str:
+    return "".join(_LATEX.get(character, character) for character in plain_text(name))
+
+
+def spreadsheet_text(text: str) -> str:
+    """A CSV cell that a spreadsheet shows as text: an apostrophe goes before what would start a formula."""
+    risky = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if risky else text
+
+
+def encodable(text: str, encoding: str | None = "utf-8") -> str:
+    """`text` with backslash escapes for what `encoding` lacks. File names need not even be valid Unicode."""
+    return text.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
+
+
+class Terminal:
+    """A stream whose writes never fail, so that no work is lost to a terminal's alphabet or a closed pipe."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> None:
+        if self._stream is None:  # as under pythonw, or after `>&-`
+            return
+        try:
+            self._stream.write(encodable(text, self._stream.encoding))
+            self._stream.flush()
+        except (OSError, ValueError):
+            discard(self._stream)
+
+    def flush(self) -> None:
+        """Each write is flushed already."""
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+
+def discard(stream: TextIO) -> None:
+    """Send a broken stream nowhere, or Python's last flush of it would fail too."""
+    with suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def say(text: object, end: str = "\n") -> None:
+    """Print a result on standard output."""
+    Terminal(sys.stdout).write(f"{text}{end}")
+
+
+def note(text: object) -> None:
+    """Print a remark on standard error."""
+    Terminal(sys.stderr).write(f"{text}\n")

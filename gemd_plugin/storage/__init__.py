@@ -1,0 +1,1 @@
+"""Models as files: ours, and those of other programs."""
