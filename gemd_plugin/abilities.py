@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-Stage = int | Literal["token"]
-"""A backbone's output: -1 is its last map, -2 the one before, "token" a ViT's class token as a 1x1 map."""
+Stage = int | Literal["token", "vector"]
+"""A backbone's output: -1 is its last map and -2 the one before. As 1x1 maps, "token" is a ViT's class token and
+"vector" is what a module returns after its own pooling or flattening."""
 
 _Factory = TypeVar("_Factory", bound=Callable[..., Any])
 

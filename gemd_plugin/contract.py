@@ -316,6 +316,8 @@ def _require_alike(descriptions: Tensor, shape: Sequence[int], role: str) -> Non
 
 
 def _require_finite(*tensors: Tensor) -> None:
+    if torch.compiler.is_compiling():  # a traced graph cannot raise
+        return
     if not all(tensor.detach().sum().isfinite() for tensor in tensors):  # one pass, and no mask
         raise NonFiniteError(
             "The feature maps hold NaN, infinite or overflowing values. Check the images' scale and the backbone's "

@@ -56,6 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser(words).parse_args(words)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"gemd: warning: {message}")
+        warnings.filterwarnings("ignore", module=r"PIL\.")  # odd metadata, and sizes that the loader checks itself
         try:
             return arguments.run(arguments) or 0
         except KeyboardInterrupt:
