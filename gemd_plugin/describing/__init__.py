@@ -1,0 +1,1 @@
+"""The one way from pictures, or ready features, to descriptions."""

@@ -1,0 +1,33 @@
+"""Further views of an image: fixed mirrors, zooms, shifts and turns."""
+
+import math
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from gemd_plugin.data.photo import View
+from gemd_plugin.errors import check_choice
+
+_COS, _SIN = math.cos(math.radians(10)), math.sin(math.radians(10))
+VIEWS: dict[str, list[View]] = {
+    "mirror": [(-1, 0, 0, 0, 1, 0)],
+    "zoom": [(scale, 0, 0, 0, scale, 0) for scale in (0.8, 1.2)],
+    "shift": [(1, 0, right, 0, 1, down) for right in (-0.125, 0.125) for down in (-0.125, 0.125)],
+    "turn": [(_COS, -sin, 0, sin, _COS, 0) for sin in (-_SIN, _SIN)],
+}
+
+
+def named_views(names: Sequence[str]) -> list[View | None]:
+    """The image itself, as `None`, and then the views that each name stands for."""
+    for name in names:
+        check_choice("kind of view", name, VIEWS)
+    return [None, *(view for name in dict.fromkeys(names) for view in VIEWS[name])]
+
+
+def viewed(pixels: Tensor, view: View | None) -> Tensor:
+    """One view of an image [C, H, W], of the same size. The border's pixels continue past the edge."""
+    if view is None:
+        return pixels
+    grid = F.affine_grid(pixels.new_tensor(view).view(1, 2, 3), [1, *pixels.shape], align_corners=False)
+    return F.grid_sample(pixels[None], grid, padding_mode="border", align_corners=False)[0]
