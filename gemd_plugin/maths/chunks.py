@@ -1,15 +1,23 @@
 """Batched work in pieces, to bound its memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from gemd_plugin.maths.precision import full_precision
 
 # Elements in the largest intermediate. A CPU is fastest inside its cache, a GPU with few launches.
 CPU_BUDGET = 2**20
 GPU_BUDGET = 2**26
+GRAPH_BUDGET = 2**24
+"""The work whose intermediates autograd may keep. They are some ten times the largest one, so under a gigabyte."""
+
 _MAX_WORKERS = 4  # more would queue for the interpreter lock
+
+Work = Callable[..., Tensor]
 
 
 def chunk_size(device: torch.device, cost: int) -> int:
@@ -17,21 +25,53 @@ def chunk_size(device: torch.device, cost: int) -> int:
     return max(1, (CPU_BUDGET if device.type == "cpu" else GPU_BUDGET) // max(cost, 1))
 
 
-def in_chunks(work: Callable[..., Tensor], *rows: Tensor, cost: int) -> Tensor:
+def in_chunks(work: Work, *rows: Tensor, cost: int) -> Tensor:
     """`work(*rows)`, for work that treats rows independently and needs `cost` elements for each.
 
-    Without gradients, each CPU thread takes its own chunks: small products and LAPACK use one core best.
+    It may run again, in the backward pass or after memory ran out. So it must change nothing, and must close over
+    tensors rather than read a module's parameters, which MAML replaces in between.
     """
-    size = chunk_size(rows[0].device, cost)
+    if torch.compiler.is_compiling():
+        return work(*rows)
+    size, kept = chunk_size(rows[0].device, cost), max(1, GRAPH_BUDGET // max(cost, 1))
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in rows):
+        size = min(size, kept)
+    while True:
+        try:
+            return _chunked(work, rows, size, kept)
+        except torch.OutOfMemoryError:
+            size, kept = min(size, len(rows[0])) // 2, kept // 2
+            if not size:
+                raise
+
+
+def _chunked(work: Work, rows: Sequence[Tensor], size: int, kept: int) -> Tensor:
     if size >= len(rows[0]):
         return work(*rows)
     chunks = list(zip(*(tensor.split(size) for tensor in rows), strict=True))
     first = work(*chunks[0])
-    if first.requires_grad:
-        return torch.cat([first, *(work(*chunk) for chunk in chunks[1:])])
+    if not first.requires_grad:
+        return _filled(work, chunks, first, len(rows[0]))
+    # torch.func forbids the hooks that recomputing needs.
+    recorded = max(1, kept // size) if torch._C._autograd._saved_tensors_hooks_is_enabled() else len(chunks)
+    pieces = [first, *(work(*chunk) for chunk in chunks[1:recorded])]
+    return torch.cat(pieces + [_recomputed(work, chunk) for chunk in chunks[recorded:]])
 
+
+def _recomputed(work: Work, chunk: Sequence[Tensor]) -> Tensor:
+    """`work(*chunk)`, whose intermediates the backward pass computes again."""
+
+    def guarded(*rows: Tensor) -> Tensor:
+        with full_precision(rows[0].device):  # the backward pass runs outside the head's own guard
+            return work(*rows)
+
+    return checkpoint(guarded, *chunk, use_reentrant=False, preserve_rng_state=False)
+
+
+def _filled(work: Work, chunks: Sequence[Sequence[Tensor]], first: Tensor, count: int) -> Tensor:
+    """Without gradients, each CPU thread takes its own chunks: small products and LAPACK use one core best."""
     # Written in place: small results kept between large temporaries would fragment the heap.
-    result = first.new_empty(len(rows[0]), *first.shape[1:])
+    result, size = first.new_empty(count, *first.shape[1:]), len(first)
     result[:size] = first
 
     def fill(index: int) -> None:
