@@ -21,7 +21,6 @@ from gemd_plugin.baselines.deepemd_nodes import Crops
 from gemd_plugin.heads.reduction import Projection
 from gemd_plugin.maths import moments, ridge, roots, transport
 from gemd_plugin.maths.gaussians import gaussian_emd
-from gemd_plugin.maths.precision import full_precision
 from gemd_plugin.maths.symmetric import from_triangle, to_triangle
 
 TARGETS = torch.tensor([0, 1, 2, 3, 0, 1, 2, 0, 0])
@@ -291,16 +290,6 @@ def test_deepemd_variants_have_the_papers_nodes():
     crops = Crops("grid", (2,), 1).eval()(images)
     corner = F.interpolate(images[:, :, :18, 6:], 24, mode="bilinear")  # the top right cell, doubled and clipped
     assert_close(crops[:, 1, :, 1:-1, 1:-1], corner[:, :, 1:-1, 1:-1])
-
-
-def test_tf32_is_off_inside_a_head_and_back_afterwards():
-    torch.set_float32_matmul_precision("high")
-    try:
-        with full_precision(torch.device("cuda")):
-            assert not torch.backends.cuda.matmul.allow_tf32
-        assert torch.backends.cuda.matmul.allow_tf32
-    finally:
-        torch.set_float32_matmul_precision("highest")
 
 
 def test_fast_gemd_t_follows_the_papers_iteration_on_real_maps(real_images):

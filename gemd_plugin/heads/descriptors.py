@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from gemd_plugin.errors import check_integer
 from gemd_plugin.maths.chunks import in_chunks
 from gemd_plugin.maths.moments import local_features, mean_and_factor
-from gemd_plugin.maths.roots import MAX_ITERATIONS, covariance_root
+from gemd_plugin.maths.roots import MAX_ITERATIONS, covariance_root, safe_divisor
 from gemd_plugin.maths.symmetric import to_triangle
 
 
@@ -68,3 +68,22 @@ class RootAndMean(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         return root_and_mean(local_features(maps), self.iterations)
+
+
+class Normalised(nn.Module):
+    """`normalise=True`: a descriptor of maps that are first scaled so that |mean|^2 + tr(covariance) = length^2.
+
+    GEMD's distances and fixed steps are ruled by the size of the features, which the paper's trained BatchNorm evens
+    out. This does so for any backbone. It follows the reduction, so a trained reduction sees what it was trained on.
+    """
+
+    def __init__(self, descriptor: nn.Module, length: float = 1.0) -> None:
+        super().__init__()
+        self.descriptor, self.length = descriptor, length
+
+    def forward(self, maps: Tensor) -> Tensor:
+        size = torch.linalg.vector_norm(maps, dim=(1, 2, 3), keepdim=True) / maps.shape[2:].numel() ** 0.5
+        return self.descriptor(maps * (self.length / safe_divisor(size)))
+
+    def vector(self, descriptions: Tensor) -> Tensor:
+        return getattr(self.descriptor, "vector", nn.Flatten())(descriptions)

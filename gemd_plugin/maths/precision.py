@@ -2,22 +2,35 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
+from torch import Tensor
 
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Switch off autocast and TF32 products: Newton-Schulz diverges on singular matrices under either."""
-    matmul = torch.backends.cuda.matmul
     with ExitStack() as restore:
         if torch.amp.is_autocast_available(device.type):
             restore.enter_context(torch.autocast(device.type, enabled=False))
-        try:
-            if (before := torch.get_float32_matmul_precision()) != "highest":
-                restore.callback(torch.set_float32_matmul_precision, before)
-                torch.set_float32_matmul_precision("highest")
-        except RuntimeError:  # torch refuses that question once its newer flags are in use
-            restore.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-            matmul.fp32_precision = "ieee"
+        # Since torch 2.9 each backend has a flag too. The overall setter overwrites them, and its getter raises
+        # where they contradict it, so they are put aside first and come back last.
+        if hasattr(torch.backends, "fp32_precision"):
+            for flags in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+                restore.callback(_restore_flag, flags, flags.fp32_precision)
+                flags.fp32_precision = "ieee"
+        restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
         yield
+
+
+def _restore_flag(flags: Any, value: str) -> None:
+    flags.fp32_precision = "none"  # a flag that inherited its value must go on inheriting
+    if flags.fp32_precision != value:
+        flags.fp32_precision = value
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    """`tensor` in float64, on the CPU if its device has none (Apple's MPS). `result.to(tensor)` leads back."""
+    return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()

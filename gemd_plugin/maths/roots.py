@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gemd_plugin.maths.precision import in_float64
+
 MAX_ITERATIONS = 20
 """Rounding leaves singular matrices tiny negative eigenvalues, which overflow float32 near 30 iterations."""
 
@@ -16,9 +18,12 @@ def safe_sqrt(values: Tensor) -> Tensor:
     return torch.where(positive, values, 1).sqrt() * positive
 
 
-def nonzero(scale: Tensor) -> Tensor:
-    """A divisor that leaves vanishing quantities as they are."""
+def safe_divisor(scale: Tensor) -> Tensor:
+    """`scale`, or 1 where it vanishes, so that dividing by it leaves vanishing quantities as they are."""
     return torch.where(scale > torch.finfo(scale.dtype).tiny ** 0.375, scale, 1)
+
+
+nonzero = safe_divisor
 
 
 def trace(matrices: Tensor) -> Tensor:
@@ -47,6 +52,8 @@ def _two_steps(m: Tensor) -> Tensor:
 
 
 def _plus_identity(matrices: Tensor, amount: float) -> Tensor:
+    if torch.compiler.is_compiling():  # a trace cannot write through a view
+        return matrices + amount * torch.eye(matrices.shape[1], dtype=matrices.dtype, device=matrices.device)
     matrices.diagonal(dim1=1, dim2=2).add_(amount)
     return matrices
 
@@ -54,9 +61,9 @@ def _plus_identity(matrices: Tensor, amount: float) -> Tensor:
 def newton_schulz(matrices: Tensor, iterations: int) -> Tensor:
     """The root of [B, p, p] after `iterations` steps on A / tr A. A may be a product of two covariances."""
     if iterations > 15 and matrices.dtype != torch.float64:  # float32 would lose a percent on singular input
-        return newton_schulz(matrices.double(), iterations).to(matrices.dtype)
+        return newton_schulz(in_float64(matrices), iterations).to(matrices)
     scale = trace(matrices)[:, None, None]
-    unit = matrices / nonzero(scale)
+    unit = matrices / safe_divisor(scale)
     return unit @ _inverse_root(unit, iterations) * safe_sqrt(scale)
 
 
@@ -81,13 +88,13 @@ class _ExactRoot(torch.autograd.Function):
         # Solves S X + X S = gradient outside the null space.
         roots, vectors = ctx.saved_tensors
         sums = roots[..., :, None] + roots[..., None, :]
-        return vectors @ ((vectors.mT @ gradient @ vectors) * (sums > 0) / nonzero(sums)) @ vectors.mT
+        return vectors @ ((vectors.mT @ gradient @ vectors) * (sums > 0) / safe_divisor(sums)) @ vectors.mT
 
 
 def matrix_root(matrices: Tensor, iterations: int | None) -> Tensor:
     """The root of positive semidefinite [B, p, p]: by Newton-Schulz, or exact if `iterations` is None."""
     if iterations is None:
-        return _ExactRoot.apply(matrices.double()).to(matrices.dtype)
+        return _ExactRoot.apply(in_float64(matrices)).to(matrices)
     return newton_schulz(matrices, iterations)
 
 
@@ -97,15 +104,15 @@ def covariance_root(factors: Tensor, iterations: int | None) -> Tensor:
     The iteration is a polynomial, so for n < p it runs on the smaller XX', and the root is X'ZX.
     """
     if iterations is None:
-        precise = factors.double()
-        return matrix_root(precise.mT @ precise, None).to(factors.dtype)
+        precise = in_float64(factors)
+        return matrix_root(precise.mT @ precise, None).to(factors)
     count, width = factors.shape[-2:]
     if count >= width:
         return newton_schulz(factors.mT @ factors, iterations)
     factors = aligned_rows(factors)
     gram = factors @ factors.mT
     scale = trace(gram)[:, None, None]
-    inverse = _inverse_root(gram / nonzero(scale), iterations) / nonzero(safe_sqrt(scale))
+    inverse = _inverse_root(gram / safe_divisor(scale), iterations) / safe_divisor(safe_sqrt(scale))
     return factors.mT @ (inverse @ factors)
 
 
@@ -120,7 +127,7 @@ def root_trace(eigenvalues: Tensor, iterations: int | None) -> Tensor:
     if iterations is None:
         return safe_sqrt(_significant(eigenvalues)).sum(-1)
     scale = eigenvalues.sum(-1, keepdim=True)
-    unit = eigenvalues.clamp_min(0) / nonzero(scale)
+    unit = eigenvalues.clamp_min(0) / safe_divisor(scale)
     inverse = torch.ones_like(unit)
     for _ in range(iterations):
         inverse = inverse * (1.5 - 0.5 * unit * inverse.square())
