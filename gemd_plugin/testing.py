@@ -1,13 +1,15 @@
 """The contract that every head passes. Call `check_head("yours")` in your plugin's tests."""
 
 import copy
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gemd_plugin.contract import Head, Maps
+from gemd_plugin.abilities import Abilities
+from gemd_plugin.contract import Head, Maps, Support
 from gemd_plugin.plugins import create_head
 
 __all__ = ["check_head"]
@@ -20,7 +22,9 @@ def check_head(name: str, in_channels: int | Sequence[int] = 12, *, device: str 
     for rule in _RULES:
         case = _Case(create_head(name, in_channels, **options).eval().to(device), device)
         try:
-            rule(case)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*maps of one position")  # which the check gives on purpose
+                rule(case)
         except Exception as error:
             raise AssertionError(f"The head {name!r} breaks the rule: {rule.__doc__}\n{error!r}") from error
 
@@ -48,6 +52,10 @@ class _Case:
 
     def logits(self, change: Callable[[Tensor], Tensor] = lambda maps: maps) -> Tensor:
         return self.head.fit_(_each(self.support, change), self.labels)(_each(self.query, change))
+
+    def episode(self, labels: Sequence[int]) -> Support:
+        classes, targets = torch.tensor(labels, device=self.device).unique(return_inverse=True)
+        return Support(self.head.describe(self.maps(labels)).detach(), targets, len(classes))
 
 
 def _each(maps: Maps, change: Callable[[Tensor], Tensor]) -> Maps:
@@ -78,9 +86,18 @@ def _ignores_order(case: _Case) -> None:
 
 
 def _is_inductive(case: _Case) -> None:
-    """A query scores the same alone as in a batch."""
+    """A query scores the same alone as in a batch, unless the head declares that it is transductive."""
     logits = case.logits()
-    _same(case.head(_each(case.query, lambda maps: maps[1:2])), logits[1:2])
+    alone = case.head(_each(case.query, lambda maps: maps[1:2]))
+    _require(alone.shape == (1, 3) and alone.isfinite().all(), f"a single query gave {alone}")
+    if not case.head.transductive:
+        _same(alone, logits[1:2])
+
+
+def _ignores_the_queries_order(case: _Case) -> None:
+    """The order of the queries changes no query's answer."""
+    logits = case.logits()
+    _same(case.head(_each(case.query, lambda maps: maps.flip(0))).flip(0), logits)
 
 
 def _forgets(case: _Case) -> None:
@@ -98,7 +115,44 @@ def _fits_many(case: _Case) -> None:
     head, targets = case.head, case.labels.unique(return_inverse=True)[1]
     supports = torch.stack([head.describe(case.maps(_LABELS)), head.describe(case.support)])
     _, state = head.classifier.fit_many(supports, targets, 3)
-    _same(head.classifier.score(state, head.describe(case.query)), case.logits())
+    _same(head.score(state, head.describe(case.query)), case.logits())
+
+
+def _fits_ragged_batches(case: _Case) -> None:
+    """Episodes of different ways and shots answer in one batch as each does alone."""
+    head = case.head
+    episodes = [case.episode(labels) for labels in ([7, 40], _LABELS, [40, -2, -2, -2], _LABELS[::-1])]
+    queries = [head.describe(case.maps(_LABELS[:count])).detach() for count in (2, 5, 3, 5)]
+    together = head.score_batch(head.fit_batch(episodes), queries)
+    for episode, query, logits in zip(episodes, queries, together, strict=True):
+        _same(logits, head.score(head.fit(*episode), query))
+
+
+def _does_what_it_declares(case: _Case) -> None:
+    """It has the abilities that it declares: gradients to the support, a pool of unlabelled images, and flows."""
+    head, abilities = case.head, case.head.abilities
+    if abilities.unlabelled:
+        logits = head.fit_(case.support, case.labels, unlabelled=case.maps(_LABELS))(case.query)
+        _require(logits.argmax(1).tolist() == [0, 1, 2], f"with unlabelled images the logits are {logits}")
+    if abilities.flows:
+        first, second = head.describe(case.query)[:2]
+        flow = head.flow(first, second)
+        _require(flow.shape == (len(first), len(second)), f"the flow has shape {list(flow.shape)}")
+    if abilities.metatrainable and abilities != Abilities(stages=abilities.stages, flows=abilities.flows):
+        # A head that declares nothing has made no such claim.
+        support, targets, ways = case.episode(_LABELS)
+        logits = head.score(head.fit(support.requires_grad_(), targets, ways), head.describe(case.query).detach())
+        _require(
+            logits.requires_grad and torch.autograd.grad(logits[0, 0], support)[0].any(),
+            "no gradient reaches the support; declare metatrainable=False",
+        )
+
+
+def _takes_its_tunable_values(case: _Case) -> None:
+    """Every value that it offers for tuning is one that it takes."""
+    for option, values in case.head.abilities.tunable.items():
+        for value in values:
+            create_head(case.head.name or "", case.head.in_channels, **{**case.head.options, option: value})
 
 
 def _works_without_gradients(case: _Case) -> None:
@@ -166,8 +220,12 @@ _RULES = (
     _classifies,
     _ignores_order,
     _is_inductive,
+    _ignores_the_queries_order,
     _forgets,
     _fits_many,
+    _fits_ragged_batches,
+    _does_what_it_declares,
+    _takes_its_tunable_values,
     _works_without_gradients,
     _works_in_float32,
     _stays_finite,

@@ -16,6 +16,11 @@ settings.register_profile("quick", max_examples=25, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+def absent(what):
+    """Skip a test that needs `what`. CI has everything, so there a skip would hide a broken set-up."""
+    (pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip)(f"{what} is absent")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no GPU")
@@ -49,7 +54,7 @@ def threaded_chunks(monkeypatch):
 def shared():
     """The folder of reference values and real images, which is not part of the repository."""
     if not SHARED.is_dir():
-        pytest.skip("../shared (reference values and real images) is absent")
+        absent("../shared (reference values and real images)")
     return SHARED
 
 

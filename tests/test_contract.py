@@ -68,9 +68,25 @@ class Deviceless(PrototypeClassifier):
         return super().score(state, query) + torch.zeros(len(state["prototypes"]))
 
 
-@pytest.mark.parametrize(("kind", "rule"), [(Transductive, "same alone"), (Deviceless, "input's device")])
+class Neighbourly(PrototypeClassifier):
+    def fit_batch(self, episodes):
+        return [{"prototypes": self.fit(*episode)["prototypes"] * len(episodes)} for episode in episodes]
+
+
+class Detached(PrototypeClassifier):
+    def fit(self, support, targets, ways):
+        return super().fit(support.detach(), targets, ways)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rule"),
+    [(Transductive, "same alone"), (Deviceless, "input's device"), (Neighbourly, "one batch"), (Detached, "declares")],
+)
 def test_the_check_names_the_broken_rule(kind, rule, monkeypatch):
-    monkeypatch.setattr(testing, "create_head", lambda _, width: gp.Head(width, MeanPool(), kind(VectorMetric())))
+    def create(_, width):
+        return gp.Head(width, MeanPool(), kind(VectorMetric()), sharpness=10)
+
+    monkeypatch.setattr(testing, "create_head", create)
     with pytest.raises(AssertionError, match=rule):
         check_head("faulty")
 

@@ -1,36 +1,55 @@
-"""A head of your own, in one file: `pip install examples/cosine_head`, then `gemd eval digits --head cosine`."""
+"""A head of your own, in one file: `pip install examples/cosine_head`, then `gemd eval digits --head cosine`.
+
+It is tuned, meta-trained, fine-tuned, calibrated, explained and exported by the same commands as the built-in heads.
+"""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import gemd_plugin as gp
+from gemd_plugin.abilities import Schedule
 
 
-class MaxPool(nn.Module):
-    """The descriptor: maps [N, C, H, W] to unit vectors [N, C], each image on its own."""
+class Patches(nn.Module):
+    """The descriptor: maps [N, C, H, W] to one vector for each position, [N, HW, C], each image on its own."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        return F.normalize(maps.amax((2, 3)))
+        return maps.flatten(2).mT
+
+    def vector(self, patches: Tensor) -> Tensor:
+        """One vector an image, [N, C], for pre-training and for "none of these"."""
+        return F.normalize(patches.amax(1))
 
 
 class NearestDirection(gp.Classifier):
     """The classifier: `fit` returns what it learned, and `score` reads it."""
 
-    def __init__(self, temperature: float) -> None:
+    def __init__(self, temperature: float, peak: float) -> None:
         super().__init__()
-        self.temperature = temperature
+        self.temperature, self.peak = temperature, peak
+
+    def pooled(self, patches: Tensor) -> Tensor:
+        return F.normalize(self.peak * patches.amax(1) + (1 - self.peak) * patches.mean(1))
 
     def fit(self, support: Tensor, targets: Tensor, ways: int) -> dict[str, Tensor]:
-        sums = support.new_zeros(ways, support.shape[1]).index_add(0, targets, support)
+        sums = support.new_zeros(ways, support.shape[2]).index_add(0, targets, self.pooled(support))
         return {"directions": F.normalize(sums)}
 
     def score(self, state: dict[str, Tensor], query: Tensor) -> Tensor:
-        return query @ state["directions"].T / self.temperature
+        return self.pooled(query) @ state["directions"].T / self.temperature
+
+    def flow(self, first: Tensor, second: Tensor) -> Tensor:
+        """For `gemd explain`: each patch of one image sends its share to the most similar patches of the other."""
+        return (F.normalize(first) @ F.normalize(second).T / self.temperature).softmax(1) / len(first)
 
 
-def cosine(in_channels: int, *, temperature: float = 0.1) -> gp.Head:
-    """The cosine to each class's mean of max-pooled features."""
-    return gp.Head(in_channels, MaxPool(), NearestDirection(temperature))
+@gp.declares(flows=True, tunable={"peak": (0.0, 0.5, 1.0)}, finetuning=Schedule(steps=20, lr=1e-3))
+def cosine(in_channels: int, *, temperature: float = 0.1, peak: float = 1.0) -> gp.Head:
+    """The cosine to each class's mean of max-pooled features.
+
+    peak: the share of max-pooling; the rest is average pooling.
+    """
+    return gp.Head(in_channels, Patches(), NearestDirection(temperature, peak))
 
 
 @gp.hookimpl
