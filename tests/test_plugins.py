@@ -92,7 +92,7 @@ both.stages = (-2, -1)
 def gemd_heads(): return {"both": both}
 """
     install(site, "staged", source)
-    head = gp.FewShotModel("conv4", "both").head
+    head = gp.FewShotModel("resnet12", "both").head
     assert head.stages == head.abilities.stages == (-2, -1) and len(head.in_channels) == 2
 
 
