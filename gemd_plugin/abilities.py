@@ -35,6 +35,7 @@ class Abilities:
         stages: the backbone's outputs that it reads, where the backbone has them. Its function then takes a
             sequence as `in_channels`. `None` is the last map alone, with one number as `in_channels`.
         local_features: it looks at how features vary over positions, so 1x1 maps defeat it.
+        max_positions: the largest map, H x W, that it takes.
         transductive: a query's logits depend on the other queries that are scored with it.
         unlabelled: it learns from a pool of unlabelled images, through `Classifier.fit_unlabelled`.
         metatrainable: gradients reach the support through its fit.
@@ -44,6 +45,7 @@ class Abilities:
         exportable: its description and scoring can be traced into an ONNX graph.
         finetuning: how it is fine-tuned by default.
         tunable: the options worth choosing on validation classes, each with the values to try.
+        shortcuts: options that shorten a long run, mildest first, such as "refine_steps=20,lr=500".
         temperatures: the names of its parameters that train at a recipe's `temperature_lr`.
         sharpness: the usual s in the calibrated probabilities softmax(s * logits / their lead on the support).
             It is a prior, which held-out photos overrule.
@@ -51,6 +53,7 @@ class Abilities:
 
     stages: tuple[Stage, ...] | None = None
     local_features: bool = False
+    max_positions: int | None = None
     transductive: bool = False
     unlabelled: bool = False
     metatrainable: bool = True
@@ -60,6 +63,7 @@ class Abilities:
     exportable: bool = True
     finetuning: Schedule = Schedule()
     tunable: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    shortcuts: tuple[str, ...] = ()
     temperatures: tuple[str, ...] = ()
     sharpness: float = 14.0
 

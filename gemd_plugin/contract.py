@@ -79,6 +79,10 @@ class Classifier(nn.Module):
     def check_support(self, count: int, ways: int) -> None:
         """Raise ValueError, naming the remedy, if `count` images of `ways` classes are more than it can fit."""
 
+    def work(self, count: int, ways: int, queries: int, shape: Sequence[int]) -> float:
+        """Roughly the multiply-adds of one episode whose descriptions have `shape`, or 0 if they are few."""
+        return 0.0
+
     def forward(self, state: State, query: Tensor) -> Tensor:
         return self.score(state, query)
 
@@ -164,13 +168,7 @@ class Head(nn.Module):
     def describe(self, maps: Maps) -> Tensor:
         """Descriptions [N, ...] of maps [N, C, H, W], in float32 or float64."""
         stages = self._checked(maps)
-        if all(stage.shape[2:] == (1, 1) for stage in stages) and self.abilities.local_features:
-            warnings.warn(
-                f"{self._label} looks at how features vary over an image, but got maps of one position, so it can do "
-                "no better than a pooled head. Give it the maps from before the backbone's pooling or flattening, "
-                "or larger images; or choose a head such as protonet or rfs.",
-                stacklevel=2,
-            )
+        self.check_positions(max(stage.shape[2] * stage.shape[3] for stage in stages))
         try:
             with full_precision(stages[0].device):
                 reduced = self.reduction(stages if isinstance(self.in_channels, tuple) else stages[0])
@@ -191,6 +189,26 @@ class Head(nn.Module):
         """Refuse a support set that is past this head's limits. It needs no images, so call it before any work."""
         check_support_size(count)
         self.classifier.check_support(count, ways)
+
+    def check_positions(self, positions: int) -> None:
+        """Refuse maps of more positions (H x W) than this head takes, and warn where a single one defeats it."""
+        abilities = self.abilities
+        if positions > (abilities.max_positions or positions):
+            raise ValueError(
+                f"{self._label} takes maps of at most {abilities.max_positions:,} positions, not {positions:,}. "
+                "Use a smaller image size."
+            )
+        if positions == 1 and abilities.local_features:
+            warnings.warn(
+                f"{self._label} looks at how features vary over an image, but got maps of one position, so it can do "
+                "no better than a pooled head. Give it the maps from before the backbone's pooling or flattening, "
+                "or larger images; or choose a head such as protonet or rfs.",
+                stacklevel=3,
+            )
+
+    def work(self, count: int, ways: int, queries: int, shape: Sequence[int]) -> float:
+        """The classifier's estimate of an episode's multiply-adds, by which a long run is announced."""
+        return self.classifier.work(count, ways, queries, shape)
 
     def check_unlabelled(self) -> None:
         """Refuse a pool of unlabelled images, unless this head learns from one."""
