@@ -8,7 +8,8 @@ import gemd_plugin as gp
 from gemd_plugin.backbones.create import frozen_backbone
 from gemd_plugin.devices import choose_device
 from gemd_plugin.errors import DownloadError
-from gemd_plugin.models.assembly import build_head, parse_spec
+from gemd_plugin.models.assembly import build_head
+from gemd_plugin.specs import parse_spec
 
 
 def tiny():
@@ -25,7 +26,7 @@ def tiny():
         ("resnet18", {}, (512, 14, 14)),
         ("resnet10t", {"image_size": 80}, (512, 5, 5)),
         ("test_convnext", {"image_size": 64}, (64, 2, 2)),
-        ("test_efficientnet", {"image_size": 64}, (64, 2, 2)),
+        ("test_efficientnet", {"image_size": 64}, (256, 2, 2)),
         ("test_vit", {"image_size": 48}, (64, 3, 3)),
         ("swin_tiny_patch4_window7_224", {"depths": (1, 1, 1, 1), "embed_dim": 24}, (192, 7, 7)),
     ],

@@ -1,228 +1,153 @@
-"""Backbones: any timm model or module, as a function from images to feature maps."""
+"""A backbone from a name, a path or a module."""
 
 import inspect
-import warnings
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 import timm
 import torch
 from timm.models import ResNet, VisionTransformer
-from torch import Tensor, nn
+from torch import nn
 
 from gemd_plugin.backbones import dinov2, resnets
-from gemd_plugin.contract import Stage, evaluating
+from gemd_plugin.backbones.backbone import REVISION, Backbone
+from gemd_plugin.backbones.timm_models import fixed_size, is_timm_model
+from gemd_plugin.backbones.weight_files import SUFFIXES, LocalWeights, load_strictly, open_weights
 from gemd_plugin.data.preprocessing import Preprocessing
-from gemd_plugin.errors import DownloadError, check_choice
+from gemd_plugin.errors import DownloadError, check_choice, check_integer
+from gemd_plugin.files import PathLike, user_path
 
 DEFAULT_BACKBONE = "resnet18.a1_in1k"
-_DEPTH = 3  # how many of a network's last stages heads may read
-
-
-class Backbone(nn.Module):
-    """Images [N, 3, H, W] to the last feature maps [N, C, h, w].
-
-    A user's `network` returns maps, flat vectors (taken as 1x1 maps), or a list of maps from first to last.
-
-    Attributes:
-        preprocessing: how a picture becomes this network's input.
-        config: the arguments that make `create_backbone` rebuild it; None for a user's module.
-        channels: the width of each stage that it offers.
-    """
-
-    def __init__(self, network: nn.Module, preprocessing: Preprocessing, config: dict[str, Any] | None = None) -> None:
-        super().__init__()
-        self.network, self.preprocessing, self.config = network, preprocessing, config
-        self._channels: dict[Stage, int] | None = None
-
-    @property
-    def name(self) -> str:
-        return self.config["name"] if self.config else type(self.network).__name__
-
-    @property
-    def channels(self) -> dict[Stage, int]:
-        if self._channels is None:
-            self._channels = self._probe()
-        return self._channels
-
-    @property
-    def out_channels(self) -> int:
-        return self.channels[-1]
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.stages(images)[-1]
-
-    def stages(self, images: Tensor) -> dict[Stage, Tensor]:
-        """The maps of the last stages (-1 is the last), and a ViT's class "token" as a 1x1 map."""
-        if not isinstance(images, Tensor) or (self.config and (images.ndim != 4 or not images.is_floating_point())):
-            found = f"{images.dtype} {list(images.shape)}" if isinstance(images, Tensor) else type(images).__name__
-            raise ValueError(f"images must be a floating-point tensor [N, 3, H, W], not {found}.")
-        if self.config and images.shape[1] != (expected := self._input_channels()):
-            if images.shape[1] != 1:
-                raise ValueError(f"images must have shape [N, {expected}, H, W], not {list(images.shape)}.")
-            images = images.expand(-1, expected, -1, -1)  # grey, as learn2learn's Omniglot comes
-        maps, token = self._run(images)
-        found_stages: dict[Stage, Tensor] = dict(enumerate(maps[-_DEPTH:], -len(maps[-_DEPTH:])))
-        return found_stages if token is None else found_stages | {"token": token[:, :, None, None]}
-
-    def _run(self, images: Tensor) -> tuple[list[Tensor], Tensor | None]:
-        network: Any = self.network
-        if not hasattr(network, "forward_intermediates"):
-            output = network.forward_features(images) if hasattr(network, "pretrained_cfg") else network(images)
-            return [_as_maps(maps) for maps in (output if isinstance(output, list | tuple) else [output])], None
-        options = {"norm": True, "output_fmt": "NCHW", "intermediates_only": True}
-        if not _has_tokens(network):
-            return network.forward_intermediates(images, min(_DEPTH, len(network.feature_info)), **options), None
-        depth = len(network.blocks)
-        blocks = sorted({max(depth * third // _DEPTH - 1, 0) for third in range(1, _DEPTH + 1)})
-        if getattr(network, "cls_token", None) is None:
-            return network.forward_intermediates(images, blocks, **options), None
-        outputs = network.forward_intermediates(images, blocks, return_prefix_tokens=True, **options)
-        return [maps for maps, _ in outputs], outputs[-1][1][:, 0]
-
-    def place(self, device: torch.device) -> None:
-        """Move to `device`, in the layout that convolutions are fastest in. A user's module keeps its layout."""
-        self.to(device)
-        if self.config:
-            self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def prepared(self, images: Tensor) -> Tensor:
-        """Images [N, 3, H, W] with the device, dtype and layout of the weights."""
-        images = images.to(next(self.parameters(), images))
-        if self._input_channels() == 1:
-            images = images.mean(1, keepdim=True)
-        return images.contiguous(memory_format=torch.channels_last if self.config else torch.contiguous_format)
-
-    def blank_image(self) -> Tensor:
-        size = self.preprocessing.size
-        return self.prepared(torch.zeros(1, self._input_channels(), size, size, device="cpu"))
-
-    def _input_channels(self) -> int:
-        if self.config:
-            return self.config.get("in_chans", 3)
-        first = next((module for module in self.modules() if isinstance(module, nn.Conv2d)), None)
-        return 1 if first is not None and first.in_channels == 1 else 3
-
-    def _probe(self) -> dict[Stage, int]:
-        """The stages' widths, from one blank image that leaves no trace in BatchNorm's statistics."""
-        blank = self.blank_image()
-        try:
-            with evaluating(self):
-                return {stage: maps.shape[1] for stage, maps in self.stages(blank).items()}
-        except (RuntimeError, AssertionError) as error:
-            raise ValueError(
-                f"The backbone {self.name} fails on an image of shape {list(blank.shape[1:])}: {error}. Set an "
-                "image_size that it takes, or make the head with create_head(name, in_channels=...)."
-            ) from error
-
-
-def _has_tokens(network: nn.Module) -> bool:
-    """Whether it is a plain ViT: one resolution throughout, so its stages are thirds of its depth."""
-    parameters = inspect.signature(network.forward_intermediates).parameters  # type: ignore[arg-type]
-    return "return_prefix_tokens" in parameters and hasattr(network, "blocks")
-
-
-def _as_maps(output: object) -> Tensor:
-    if not isinstance(output, Tensor) or output.ndim not in (2, 4):
-        found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        raise ValueError(f"A backbone must return maps [N, C, H, W] or vectors [N, C], not {found}.")
-    return output if output.ndim == 4 else output[:, :, None, None]
+_HUB = ("hf-hub:", "hf_hub:")
 
 
 def create_backbone(
-    name: str | nn.Module,
+    name: PathLike | nn.Module,
     pretrained: bool | None = None,
     *,
     image_size: int | None = None,
     downsample: str | None = None,
+    revision: int = REVISION,
     **timm_options: Any,
 ) -> Backbone:
-    """A backbone from a timm name, "resnet12", "resnet18_meta_dataset", "facebook/dinov2-small" or a module.
+    """A module from images to their last feature maps, with the `preprocessing` that its weights expect.
 
     Args:
-        pretrained: download weights. By default only where the name picks them, as "resnet18.a1_in1k" does.
+        name: a timm name, "resnet12", "resnet18_meta_dataset" or "facebook/dinov2-small"; a folder or file of timm's
+            weights; or a module, which may end by pooling or flattening and is not changed.
+        pretrained: load weights. By default only where the name picks them, as "resnet18.a1_in1k" and a path do.
         image_size: the side of the input, if not the network's own.
         downsample: what becomes of a ResNet's last down-sampling. "remove" is the papers' and the default for
             untrained ones; "dilate", the default for pretrained ones, gives the same map size and keeps the
             learned function; "keep", the default for other networks, leaves it.
+        revision: 1 gives the maps and preprocessing that files of the first release were made with.
+        timm_options: for `timm.create_model`. `checkpoint_path` is a weights file for the architecture `name`.
     """
+    check_integer("revision (a higher one needs a newer gemd-plugin)", revision, 1, REVISION)
+    if image_size is not None:
+        Preprocessing(size=image_size)
     if isinstance(name, nn.Module):
         if pretrained or downsample or timm_options:
             raise ValueError("pretrained, downsample and timm's options apply to a backbone's name, not to a module.")
-        backbone = name if isinstance(name, Backbone) else Backbone(name, _preprocessing(name))
-        if image_size is not None:
-            backbone.preprocessing = replace(backbone.preprocessing, size=image_size)
-        return backbone
-    _check_name(name)
-    if image_size is not None:
-        Preprocessing(size=image_size)
-    pretrained = ("." in name or "/" in name) if pretrained is None else pretrained
-    if pretrained and not has_weights(name):
+        return _from_module(name, image_size, revision)
+
+    label = name = os.fspath(name) if isinstance(name, os.PathLike) else name
+    local, file = None, timm_options.pop("checkpoint_path", None)
+    file = file or timm_options.get("pretrained_cfg_overlay", {}).get("file")
+    if (path := _local_path(name)) or file:
+        local = open_weights(user_path(file), name) if file else open_weights(path)  # type: ignore[arg-type]
+        name, timm_options = local.architecture, _options_of(local) | timm_options
+        pretrained = pretrained is not False or bool(file)
+        _local_path(name)
+    elif pretrained is None:
+        pretrained = "." in name or "/" in name
+    elif pretrained and not has_weights(name):
         raise ValueError(
             f"No pretrained weights exist for {name!r}. Train it with `gemd pretrain`, or use {DEFAULT_BACKBONE}."
         )
-    network, downsample = _build(name, pretrained, image_size, downsample, timm_options)
-    preprocessing = _preprocessing(network, dinov2.SETTINGS if name in dinov2.ARCHITECTURES else None)
-    if image_size is not None:
-        preprocessing = replace(preprocessing, size=image_size)
-    config = {"name": name, "image_size": image_size, "downsample": downsample, **timm_options}
-    return Backbone(network, preprocessing, config)
+
+    options, downsample = _timm_options(name, pretrained, image_size, downsample, timm_options, revision)
+    network = _network(name, pretrained, local, options)
+    if downsample == "remove" and isinstance(network, ResNet):
+        resnets.remove_last_stride(network)
+    if name in dinov2.ARCHITECTURES and revision > 1:
+        network.__class__ = dinov2.Dinov2
+
+    settings = dinov2.SETTINGS if name in dinov2.ARCHITECTURES else local.settings if local else {}
+    preprocessing = _preprocessing(network, settings, revision)
+    # What is kept must rebuild the network without its source.
+    name = network.pretrained_cfg["architecture"] if name.startswith(_HUB) else name
+    kept = {key: value for key, value in timm_options.items() if not key.startswith(("pretrained", "cache_dir"))}
+    config = {"name": name, "image_size": image_size, "downsample": downsample, **kept}
+    preprocessing = replace(preprocessing, size=image_size or preprocessing.size)
+    return Backbone(network, preprocessing, config, name=label, revision=revision)
 
 
-def frozen_backbone(name: str | nn.Module, *, image_size: int | None = None, **options: Any) -> Backbone:
-    """A backbone to use as it is: with its weights wherever some exist, otherwise seeded and with a warning."""
-    if isinstance(name, nn.Module):
-        return create_backbone(name, image_size=image_size, **options)
-    _check_name(name)
-    pretrained = options.pop("pretrained", None)
-    if pretrained is None and not (pretrained := has_weights(name)):
-        warnings.warn(f"{name} has no pretrained weights, so its features are random. Give a checkpoint.", stacklevel=2)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        return create_backbone(name, pretrained, image_size=image_size, **options)
+def _from_module(module: nn.Module, image_size: int | None, revision: int) -> Backbone:
+    if not isinstance(module, Backbone):
+        preprocessing = _preprocessing(module, {}, revision)
+        if size := is_timm_model(module) and fixed_size(module):
+            preprocessing = replace(preprocessing, size=size[-1])
+        module = Backbone(module, preprocessing, revision=revision, size_is_open=not is_timm_model(module))
+    return module if image_size is None else module.with_preprocessing(replace(module.preprocessing, size=image_size))
 
 
 def has_weights(name: str) -> bool:
-    if "/" in name:
+    """Whether weights can be had for the backbone `name`."""
+    if _local_path(name) or "/" in name:
         return True
     settings = timm.models.get_pretrained_cfg(name)
     return settings is not None and bool(settings.has_weights)
 
 
-def _check_name(name: str) -> None:
+def _local_path(name: str) -> Path | None:
+    """The folder or file that `name` stands for; None for a model's name. Anything else is refused."""
     if not isinstance(name, str):
-        raise ValueError(f"backbone must be a name or a torch.nn.Module, not {type(name).__name__}.")
-    if name in dinov2.ARCHITECTURES or name.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
-        return
-    if not timm.is_model(name) or ("." in name and name not in timm.list_models(name, include_tags=True)):
-        near = get_close_matches(name, [*timm.list_models(), *timm.list_pretrained(), *dinov2.ARCHITECTURES])
-        hint = f" Did you mean {' or '.join(near)}?" if near else ""
-        raise ValueError(f"Unknown backbone {name!r}.{hint} timm.list_models() gives the names.")
+        raise ValueError(f"backbone must be a name, a path or a torch.nn.Module, not {type(name).__name__}.")
+    if name in dinov2.ARCHITECTURES or name.startswith(_HUB):
+        return None
+    if timm.is_model(name) and ("." not in name or name in timm.list_models(name, include_tags=True)):
+        return None
+    path = user_path(name.removeprefix("local-dir:"))
+    if name.startswith("local-dir:") or name.endswith(SUFFIXES) or (name and os.path.exists(path)):  # noqa: PTH110
+        return path
+    near = get_close_matches(name, [*timm.list_models(), *timm.list_pretrained(), *dinov2.ARCHITECTURES])
+    hint = f" Did you mean {' or '.join(near)}?" if near else ""
+    raise ValueError(f"Unknown backbone {name!r}, and no such folder.{hint} timm.list_models() gives the names.")
 
 
-def _build(
-    name: str, pretrained: bool, image_size: int | None, downsample: str | None, options: dict[str, Any]
-) -> tuple[nn.Module, str]:
-    architecture = dinov2.ARCHITECTURES.get(name, name)
-    options = {"num_classes": 0, **options}
+def _options_of(local: LocalWeights) -> dict[str, Any]:
+    """timm sizes position embeddings by the weights' own input size."""
+    usual = timm.is_model(local.architecture) and timm.models.get_pretrained_cfg(local.architecture)
+    if usual and usual.fixed_input_size and "input_size" in local.settings:
+        return {"img_size": list(local.settings["input_size"][1:])} | local.options
+    return local.options
+
+
+def _timm_options(
+    name: str, pretrained: bool, image_size: int | None, downsample: str | None, given: dict[str, Any], revision: int
+) -> tuple[dict[str, Any], str]:
+    """The arguments of `timm.create_model`, and the `downsample` that they stand for."""
+    architecture, options = dinov2.ARCHITECTURES.get(name, name), {"num_classes": 0, **given}
     try:
         with torch.device("meta"):  # a weightless copy tells which options this architecture takes
             outline = timm.create_model(architecture, **options)
     except TypeError as error:
         raise ValueError(f"The backbone {name} does not take these options: {error}") from error
     except Exception as error:
-        if ":" in name:
+        if name.startswith(_HUB):
             raise _download_error(name, error) from error
         outline = timm.create_model(architecture, **options)  # some constructors read their tensors
 
+    choices: Sequence[str] = ("keep",)
     if isinstance(outline, resnets.ResNet12):
-        choices: Sequence[str] = ("remove", "keep")
+        choices = ("keep",) if "pools" in given else ("keep", "remove") if pretrained else ("remove", "keep")
     elif isinstance(outline, ResNet):
         choices = ("dilate", "remove", "keep") if pretrained else ("remove", "dilate", "keep")
-    else:
-        choices = ("keep",)
     downsample = downsample or choices[0]
     check_choice(f"downsample for {name}", downsample, choices)
     if isinstance(outline, resnets.ResNet12):
@@ -233,22 +158,29 @@ def _build(
         options |= {"dynamic_img_size": True, "dynamic_img_pad": True}
     elif image_size is not None and getattr(outline, "pretrained_cfg", {}).get("fixed_input_size"):
         options["img_size"] = image_size
+    elif revision > 1 and "dynamic_img_size" in inspect.signature(type(outline)).parameters:
+        options.setdefault("dynamic_img_size", True)
+    return options, downsample
 
+
+def _network(name: str, pretrained: bool, local: LocalWeights | None, options: dict[str, Any]) -> Any:
+    architecture = dinov2.ARCHITECTURES.get(name, name)
+    if local or not pretrained:
+        network = timm.create_model(architecture, **options)
+        if local and pretrained:
+            classifier = network.pretrained_cfg.get("classifier") or "classifier"
+            layers = tuple(f"{layer}." for layer in ([classifier] if isinstance(classifier, str) else classifier))
+            own = network.state_dict()
+            weights = {key: value for key, value in local.weights.items() if key in own or not key.startswith(layers)}
+            load_strictly(network, weights, local.file)
+        return network
     try:
-        network = timm.create_model(architecture, pretrained and name == architecture, **options)
-        if pretrained and name != architecture:
+        network = timm.create_model(architecture, name == architecture, **options)
+        if name != architecture:
             network.load_state_dict(dinov2.download_weights(name))
     except Exception as error:  # the hub's clients raise many unrelated kinds
-        if not pretrained:
-            raise
         raise _download_error(name, error) from error
-    if downsample == "remove" and isinstance(network, ResNet):
-        for module in network.get_submodule("layer4.0").modules():
-            if isinstance(module, nn.AvgPool2d):
-                module.kernel_size = module.stride = 1
-            elif hasattr(module, "stride"):
-                module.stride = (1, 1) if isinstance(module, nn.Conv2d) else 1  # type: ignore[assignment]
-    return network, downsample
+    return network
 
 
 def _download_error(name: str, error: Exception) -> DownloadError:
@@ -259,17 +191,27 @@ def _download_error(name: str, error: Exception) -> DownloadError:
     )
 
 
-def _preprocessing(network: nn.Module, overrides: dict[str, Any] | None = None) -> Preprocessing:
+def _preprocessing(network: nn.Module, overrides: dict[str, Any], revision: int) -> Preprocessing:
     """A timm model's own; Meta-Dataset's for any other module."""
     settings = getattr(network, "pretrained_cfg", None)
     if not isinstance(settings, dict):
         return Preprocessing()
-    settings = settings | (overrides or {})
+    settings = settings | overrides
+    resize: Any = settings.get("crop_mode") if revision > 1 else None
+    if isinstance(network, resnets.MetaDatasetResNet18):
+        resize = "stretch"
     return Preprocessing(
         size=settings["input_size"][-1],
-        resize="stretch" if isinstance(network, resnets.MetaDatasetResNet18) else "crop",
+        resize="crop" if resize in (None, "center") else resize,
         crop_fraction=settings.get("crop_pct") or 0.875,
         interpolation=settings.get("interpolation", "bicubic"),
         mean=settings["mean"],
         std=settings["std"],
     )
+
+
+def frozen_backbone(name: str | nn.Module, **options: Any) -> Backbone:
+    """Until its callers have moved to `open_base`."""
+    from gemd_plugin.assembly import open_base
+
+    return create_backbone(name, **options) if isinstance(name, nn.Module) else open_base(name, **options).backbone

@@ -3,9 +3,12 @@
 import re
 
 import torch
+from timm.layers import resample_abs_pos_embed
+from timm.models import VisionTransformer
 from torch import Tensor
 
 ARCHITECTURES = {f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")}
+NAMES_BY_WIDTH = dict(zip((384, 768, 1024), ARCHITECTURES, strict=True))
 
 # Their default size is 518 px; their own evaluation uses 224 of 256.
 SETTINGS = {"input_size": (3, 224, 224), "crop_pct": 0.875}
@@ -22,13 +25,27 @@ _RENAMES = (
 )
 
 
+class Dinov2(VisionTransformer):
+    """Resizes the position embeddings without antialiasing, as DINOv2's makers do."""
+
+    def _pos_embed(self, x: Tensor) -> Tensor:
+        """Patches [N, h, w, C] to tokens [N, 1 + hw, C]."""
+        assert self.pos_embed is not None and self.cls_token is not None
+        positions = resample_abs_pos_embed(self.pos_embed, list(x.shape[1:3]), antialias=False)
+        return self.pos_drop(torch.cat([self.cls_token.expand(x.shape[0], -1, -1), x.flatten(1, 2)], 1) + positions)
+
+
 def download_weights(repository: str) -> dict[str, Tensor]:
-    """The repository's weights under timm's names."""
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
+    return renamed(load_file(hf_hub_download(repository, "model.safetensors")))
+
+
+def renamed(published: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The published weights under timm's names."""
     weights = {}
-    for name, tensor in load_file(hf_hub_download(repository, "model.safetensors")).items():
+    for name, tensor in published.items():
         for pattern, replacement in _RENAMES:
             name = re.sub(pattern, replacement, name)
         weights[name] = tensor

@@ -1,4 +1,4 @@
-"""The few-shot literature's two ResNets, registered with timm."""
+"""The few-shot literature's two ResNets, registered with timm, and its change to the others."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from timm.models import build_model_with_cfg, register_model
 from timm.models.resnet import BasicBlock, ResNet
 from torch import Tensor, nn
+
+from gemd_plugin.errors import check_integer
 
 
 class Block(nn.Module):
@@ -27,7 +29,10 @@ class Block(nn.Module):
 
 
 class ResNet12(nn.Module):
-    """84 px to 640x10x10, or to 640x5x5 with `last_pool`. With `num_classes`, a linear layer on the mean follows."""
+    """84 px to 640x10x10, or to 640x5x5 with `last_pool`. With `num_classes`, a linear layer on the mean follows.
+
+    `pools` keeps more of a small image: it is the number of first blocks that pool, or a flag for each block.
+    """
 
     def __init__(
         self,
@@ -35,14 +40,20 @@ class ResNet12(nn.Module):
         last_pool: bool = False,
         in_chans: int = 3,
         num_classes: int = 0,
+        pools: int | Sequence[int] | None = None,
     ) -> None:
         super().__init__()
+        if pools is None or isinstance(pools, int):
+            count = len(widths) - 1 + last_pool if pools is None else pools
+            check_integer("pools", count, 0, len(widths))
+            pools = [block < count for block in range(len(widths))]
+        if len(pools) != len(widths):
+            raise ValueError(f"pools must be a number, or one flag for each of the {len(widths)} blocks, not {pools}.")
         self.feature_info = []
         for number, (before, width) in enumerate(zip((in_chans, *widths), widths, strict=False), 1):
-            pool = last_pool or number < len(widths)
-            self.add_module(f"layer{number}", nn.Sequential(Block(before, width, pool=pool)))
+            self.add_module(f"layer{number}", nn.Sequential(Block(before, width, pool=bool(pools[number - 1]))))
             self.feature_info.append(
-                {"num_chs": width, "reduction": 2 ** (number - 1 + pool), "module": f"layer{number}"}
+                {"num_chs": width, "reduction": 2 ** sum(pools[:number]), "module": f"layer{number}"}
             )
         self.num_features, self.num_classes = widths[-1], num_classes
         self.classifier = nn.Linear(widths[-1], num_classes) if num_classes else nn.Identity()
@@ -50,12 +61,12 @@ class ResNet12(nn.Module):
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="leaky_relu")
 
-    def forward_intermediates(self, images: Tensor, indices: int, **_: Any) -> list[Tensor]:
-        """The last `indices` stages' maps."""
+    def forward_intermediates(self, images: Tensor, indices: int, intermediates_only: bool = False, **_: Any) -> Any:
+        """The last maps and the last `indices` stages' maps, or only the latter."""
         maps = [images]
         for stage in self.feature_info:
             maps.append(self.get_submodule(str(stage["module"]))(maps[-1]))
-        return maps[-indices:]
+        return maps[-indices:] if intermediates_only else (maps[-1], maps[-indices:])
 
     def forward_features(self, images: Tensor) -> Tensor:
         return self.forward_intermediates(images, 1)[0]
@@ -92,3 +103,17 @@ class MetaDatasetResNet18(ResNet):
 def resnet18_meta_dataset(pretrained: bool = False, **kwargs: Any) -> nn.Module:
     kwargs["pretrained_cfg"] = _settings((0.5, 0.5, 0.5), (0.5, 0.5, 0.5), 1.0, "squash")
     return build_model_with_cfg(MetaDatasetResNet18, "resnet18_meta_dataset", pretrained, **kwargs)
+
+
+def remove_last_stride(network: ResNet) -> None:
+    """Make the last stage keep its input's resolution."""
+    module: Any
+    for module in network.get_submodule("layer4.0").modules():
+        if isinstance(module, nn.Conv2d):
+            module.stride = (1, 1)
+        elif isinstance(module, nn.AvgPool2d) and module.padding:  # smoothing, as in Res2Net and ResNeSt
+            module.stride = 1
+        elif isinstance(module, nn.AvgPool2d):  # on the shortcut
+            module.kernel_size = module.stride = 1
+        elif hasattr(module, "stride"):
+            module.stride = 1

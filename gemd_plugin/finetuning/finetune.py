@@ -1,12 +1,12 @@
-"""Fine-tuning a private copy of a model on one episode's support set."""
+"""Fine-tuning a model on one episode's support set."""
 
 from __future__ import annotations
 
-import copy
+import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Literal, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -14,25 +14,34 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parametrize
 
-from gemd_plugin.contract import Head, State, encode_labels, learning
-from gemd_plugin.errors import GemdError, check_choice, check_integer, check_number, unknown
+from gemd_plugin.contract import Head, State, encode_labels
+from gemd_plugin.errors import GemdError, NonFiniteError, check_choice, check_integer, check_number, unknown
 from gemd_plugin.finetuning.task_adapters import CentreTap, aligned, block_convolutions
-from gemd_plugin.heads.linear import LinearClassifier
 from gemd_plugin.maths.moments import class_means
 from gemd_plugin.maths.precision import full_precision
-from gemd_plugin.models.assembly import parse_spec
-
-if TYPE_CHECKING:
-    from gemd_plugin.models.few_shot import FewShotModel
+from gemd_plugin.specs import parse_spec
 
 STRATEGIES = ("frozen", "all", "second_conv", "tsa")
+MAX_STEPS = 100_000
 _TSA_SCALE = 10.0
 _SGD_ONLY = ("momentum", "weight_decay", "batch_size", "dropout")
 
 
+class Tunable(Protocol):
+    """What fine-tuning needs of a model."""
+
+    @property
+    def backbone(self) -> nn.Module: ...
+
+    @property
+    def head(self) -> Head: ...
+
+    def describe(self, images: Tensor) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class FineTuning:
-    """What to train on a support set, and how. A setting left as `None` takes the paper's value for the head.
+    """What to train on a support set, and how. A setting left as `None` takes the value that the head declares.
 
     Attributes:
         strategy: "frozen" fits the head alone. "all" trains every layer, and BatchNorm's statistics.
@@ -61,23 +70,19 @@ class FineTuning:
             if name in idle:
                 raise ValueError(f"The fine-tuning strategy {self.strategy} has no use for {name}. Remove it.")
             if name in ("steps", "batch_size"):
-                check_integer(name, value)
+                check_integer(name, value, high=MAX_STEPS if name == "steps" else math.inf)
             elif name in ("momentum", "dropout"):
                 check_number(name, value, zero=True, below=1)
             else:
                 check_number(name, value, zero=name != "lr")
 
     def for_head(self, head: Head) -> FineTuning:
-        """These settings with their defaults: GEMD-T's for linear classifiers, and otherwise GEMD-M's."""
-        defaults: dict[str, Any] = {"momentum": 0.9, "weight_decay": 1e-4}
+        """These settings with their defaults: TSA's own, or those that the head declares."""
+        defaults: dict[str, Any] = {"momentum": 0.9, "weight_decay": 1e-4} | asdict(head.abilities.finetuning)
         if self.strategy == "frozen":
             return self
         if self.strategy == "tsa":
             defaults = {"steps": 40, "lr": 0.5, "alignment_lr": 2 * (self.lr or 0.5)}
-        elif isinstance(head.classifier, LinearClassifier):
-            defaults |= {"steps": 70, "lr": 0.005, "dropout": 0.7 if head.name == "gemd_t" else 0.0}
-        else:
-            defaults |= {"steps": 50, "lr": 1e-4, "batch_size": 32, "dropout": 0.0}
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
 
@@ -95,34 +100,48 @@ def parse_finetuning(spec: str | FineTuning | None) -> FineTuning | None:
     return FineTuning(strategy.replace("-", "_"), **options)  # type: ignore[arg-type]
 
 
-def finetuned(
-    model: FewShotModel, images: Tensor, labels: Tensor | Sequence[int], settings: FineTuning
-) -> FewShotModel:
-    """A copy of `model`, trained and fitted on images [N, 3, H, W] with any integer labels [N]."""
-    settings = settings.for_head(model.head)
-    with learning():
-        tuned = type(model)(copy.deepcopy(model.backbone), copy.deepcopy(model.head))
-        tuned.eval().requires_grad_(False)
-        tuned.metadata = dict(model.metadata)
-        images = images.detach().clone()
-        classes, targets = encode_labels(labels, len(images), images.device)
-        state = None
-        if settings.strategy == "tsa":
-            _adapt(tuned, images, targets, len(classes), settings)
-        elif settings.strategy != "frozen":
-            state = _descend(tuned, images, targets, len(classes), settings)
-        tuned.eval().requires_grad_(False).zero_grad()
-        tuned.head.fit_described_(_describe(tuned, images, settings), classes[targets], state)
-    return tuned
+def finetune_(
+    model: Tunable,
+    images: Tensor,
+    labels: Tensor | Sequence[int],
+    settings: FineTuning,
+    unlabelled: Tensor | None = None,
+) -> None:
+    """Train `model` itself on images [N, 3, H, W] with any integer labels [N], and leave it fitted and frozen."""
+    settings, head = settings.for_head(model.head), model.head
+    _freeze(model)
+    images = images.detach().clone()
+    classes, targets = encode_labels(labels, len(images), images.device)
+    head.check_support(len(images), len(classes))
+    support = model.describe(images) if settings.strategy == "frozen" else None
+    state = None
+    if support is None:
+        try:
+            train = _adapt if settings.strategy == "tsa" else _descend
+            state = train(model, images, targets, len(classes), settings)
+            _freeze(model)
+            support = model.describe(images)
+        except NonFiniteError as error:
+            if not images.isfinite().all():
+                raise
+            raise _diverged(settings) from error
+    if unlabelled is None:
+        head.fit_described_(support, classes[targets], state)
+    else:  # a trained state knows nothing of the pool
+        head.fit_described_(support, classes[targets], unlabelled=model.describe(unlabelled.detach().clone()))
 
 
-def _descend(model: FewShotModel, images: Tensor, targets: Tensor, ways: int, settings: Any) -> State | None:
+def _freeze(model: Tunable) -> None:
+    for module in (model.backbone, model.head):
+        module.eval().requires_grad_(False).zero_grad()
+
+
+def _descend(model: Tunable, images: Tensor, targets: Tensor, ways: int, settings: Any) -> State | None:
     """SGD on the head's own cross-entropy. Its state trains too, unless it must be refitted at every step."""
-    classifier = model.head.classifier
+    head = model.head
     trained: list[Tensor] = [*_unfreeze(model, settings.strategy)]
     descriptions = model.describe(images)  # BatchNorm is in its training mode by now, so the start suits the steps
-    with full_precision(images.device):
-        start = classifier.start(descriptions, targets, ways)
+    start = head.start(descriptions, targets, ways)
     state = None if start is None else {name: value.detach().clone() for name, value in start.items()}
     trained += [value for value in (state or {}).values() if value.is_floating_point()]
     optimizer = torch.optim.SGD(
@@ -138,22 +157,21 @@ def _descend(model: FewShotModel, images: Tensor, targets: Tensor, ways: int, se
     for _ in range(settings.steps):
         shuffled = order[torch.randperm(len(order), generator=generator, device=images.device)]
         for batch in shuffled.tensor_split(batches):
-            descriptions = _describe(model, images[batch], settings)
-            with full_precision(images.device):
-                fitted = classifier.fit(descriptions, targets[batch], ways) if state is None else state
-                if settings.dropout:
-                    kept = torch.empty_like(descriptions).bernoulli_(1 - settings.dropout, generator=generator)
-                    descriptions = descriptions * kept / (1 - settings.dropout)
-                loss = F.cross_entropy(classifier.score(fitted, descriptions), targets[batch])
-            _update(optimizer, loss, settings)
+            descriptions = model.describe(images[batch])
+            fitted = head.fit(descriptions, targets[batch], ways) if state is None else state
+            if settings.dropout:
+                kept = torch.empty_like(descriptions).bernoulli_(1 - settings.dropout, generator=generator)
+                descriptions = descriptions * kept / (1 - settings.dropout)
+            _update(optimizer, F.cross_entropy(head.score(fitted, descriptions), targets[batch]), settings)
     return None if state is None else {name: value.detach() for name, value in state.items()}
 
 
-def _unfreeze(model: FewShotModel, strategy: str) -> list[nn.Parameter]:
+def _unfreeze(model: Tunable, strategy: str) -> list[nn.Parameter]:
     if strategy == "all":
-        for module in model.modules():
+        parts = nn.ModuleList([model.backbone, model.head])
+        for module in parts.modules():
             module.training = isinstance(module, _BatchNorm)
-        return list(model.parameters())
+        return list(parts.parameters())
     # In a transformer or ConvNeXt block, the second layer of the MLP stands in for it.
     second = [m for name, m in model.backbone.named_modules() if f".{name}".endswith((".conv2", ".mlp.fc2"))]
     if not second:
@@ -161,7 +179,7 @@ def _unfreeze(model: FewShotModel, strategy: str) -> list[nn.Parameter]:
     return [parameter for module in second for parameter in module.parameters()]
 
 
-def _adapt(model: FewShotModel, images: Tensor, targets: Tensor, ways: int, settings: Any) -> None:
+def _adapt(model: Tunable, images: Tensor, targets: Tensor, ways: int, settings: Any) -> None:
     """TSA: Adadelta on the cross-entropy of 10 cos(image, class mean), over the head's descriptor vectors."""
     convolutions = block_convolutions(model.backbone)
     if not convolutions:
@@ -176,21 +194,12 @@ def _adapt(model: FewShotModel, images: Tensor, targets: Tensor, ways: int, sett
     ]
     optimizer = torch.optim.Adadelta(groups, rho=0.9, eps=1e-6)
     for _ in range(settings.steps):
-        vectors = model.head.vector(_describe(model, images, settings))
+        vectors = model.head.vector(model.describe(images))
         with full_precision(images.device):
             cosines = F.normalize(vectors) @ F.normalize(class_means(vectors, targets, ways)).T
         _update(optimizer, F.cross_entropy(_TSA_SCALE * cosines, targets), settings)
     for convolution in convolutions:
         parametrize.remove_parametrizations(convolution, "weight")  # which adds the adapter into the kernel
-
-
-def _describe(model: FewShotModel, images: Tensor, settings: FineTuning) -> Tensor:
-    try:
-        return model.describe(images)
-    except ValueError as error:
-        if settings.strategy != "frozen" and "NaN" in str(error) and images.isfinite().all():
-            raise _diverged(settings) from error
-        raise
 
 
 def _update(optimizer: torch.optim.Optimizer, loss: Tensor, settings: FineTuning) -> None:
@@ -207,3 +216,8 @@ def _update(optimizer: torch.optim.Optimizer, loss: Tensor, settings: FineTuning
 def _diverged(settings: FineTuning) -> GemdError:
     lower = f"{settings.strategy}:lr={(settings.lr or 0) / 10:g}"
     return GemdError(f"Fine-tuning diverged at the learning rate {settings.lr:g}. Lower it, as in {lower}.")
+
+
+def finetuned(model: Any, images: Tensor, labels: Tensor | Sequence[int], settings: FineTuning) -> Any:
+    """Until its callers have moved to `FewShotModel(..., finetune=)`."""
+    return type(model)(model.backbone, model.head, finetune=settings).fit_(images, labels).fitted

@@ -47,6 +47,11 @@ def has_alignment(head: Head) -> bool:
     return isinstance(next(head.reduction.children(), None), Alignment)
 
 
+def own_reduction(head: Head) -> nn.Module:
+    """The head's reduction without the alignment that may stand ahead of it."""
+    return list(head.reduction.children())[1] if has_alignment(head) else head.reduction
+
+
 def aligned(head: Head) -> nn.Module:
     """The alignment ahead of the head's reduction, which is put there if it is missing."""
     if not has_alignment(head):

@@ -1,4 +1,4 @@
-"""The checkpoints of DeepBDC, DeepEMD, RFS, URL and learn2learn, recognised by their content.
+"""The checkpoints of DeepBDC, DeepEMD, RFS, URL, learn2learn and timm, recognised by their content.
 
 Their ResNet-12s share every key, so the key that wraps the weights decides the last pooling, the
 preprocessing and the head.
@@ -6,22 +6,15 @@ preprocessing and the head.
 
 import math
 import re
-import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from gemd_plugin.backbones.create import create_backbone
+from gemd_plugin.backbones.weight_files import Weights, load_strictly, read_weights
 from gemd_plugin.data.preprocessing import Preprocessing
-from gemd_plugin.errors import DataError
-from gemd_plugin.files import PathLike
 from gemd_plugin.models.few_shot import FewShotModel
-from gemd_plugin.storage.tensor_files import file_kind, read_safetensors
-
-Weights = dict[str, Tensor]
 
 
 def _cropped(size: int, resized: int, mean: tuple[float, ...], std: tuple[float, ...], unit: int = 1) -> Preprocessing:
@@ -48,7 +41,7 @@ _TRUNK_PARTS |= {"shortcut": "downsample.0", "BNshortcut": "downsample.1"}
 
 def load_foreign(path: Path) -> FewShotModel:
     """The file's backbone, strictly loaded, under its authors' preprocessing and head."""
-    wrapper, stored = _read_weights(path)
+    wrapper, stored = read_weights(path)
     source, prefix, classifier, preprocessing, head = _SOURCES[wrapper]
     weights = {
         _torchvision_name(name.removeprefix(prefix)): tensor
@@ -56,7 +49,12 @@ def load_foreign(path: Path) -> FewShotModel:
         if not name.startswith(classifier)
     }
     pooling = {name: weights.pop(name) for name in list(weights) if source == "DeepBDC" and name.startswith("dcov.")}
-    options = _architecture(weights, source, path)
+    options = _architecture(weights, source)
+    if options is None:
+        with torch.random.fork_rng(devices=[]):
+            model = FewShotModel(create_backbone(f"local-dir:{path}"))
+        model.metadata = {"training_data": [], "source": "timm"}
+        return model.eval()
     if options["name"] == "resnet18":
         preprocessing = _cropped(224, 256, *_DEEPBDC_PIXELS)
     head_weights: Weights = {}
@@ -69,34 +67,14 @@ def load_foreign(path: Path) -> FewShotModel:
         head = "rfs"
     with torch.random.fork_rng(devices=[]):
         backbone = create_backbone(**options, pretrained=False, downsample="remove" if source == "DeepBDC" else "keep")
-        backbone.preprocessing = preprocessing
-        model = FewShotModel(backbone, head)
+        model = FewShotModel(backbone.with_preprocessing(preprocessing), head)
     load_strictly(backbone.network, weights, path)
     load_strictly(model.head, head_weights, path)
     model.metadata = {"training_data": [], "source": source}
     return model.eval()
 
 
-def load_strictly(module: nn.Module, weights: Mapping[str, Tensor], origin: PathLike) -> None:
-    """Load exactly the module's tensors, or raise an error that names the file and the first misfits."""
-    own = module.state_dict()
-    # PyTorch before 0.4.1 did not count BatchNorm's batches, and evaluation never reads the count.
-    weights = {name: own[name] for name in own if name.endswith("num_batches_tracked")} | dict(weights)
-    faults = [f"{name} is missing" for name in own if name not in weights]
-    for name, tensor in weights.items():
-        if name not in own:
-            faults.append(f"{name} is not expected")
-        elif tensor.shape != own[name].shape:
-            faults.append(f"{name} has shape {list(tensor.shape)}, not {list(own[name].shape)}")
-        elif tensor.is_floating_point() and not tensor.isfinite().all():
-            faults.append(f"{name} holds NaN or infinite values")
-    if faults:
-        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise DataError(f"The weights in {origin} do not fit their model: {'; '.join(faults[:3])}{more}.")
-    module.load_state_dict(weights)
-
-
-def _architecture(weights: Weights, source: str, path: Path) -> dict[str, Any]:
+def _architecture(weights: Weights, source: str) -> dict[str, Any] | None:
     if source == "URL" and "conv1.weight" in weights and weights["conv1.weight"].shape[2:] == (5, 5):
         return {"name": "resnet18_meta_dataset"}
     if source == "DeepBDC" and "conv1.weight" in weights:
@@ -104,7 +82,7 @@ def _architecture(weights: Weights, source: str, path: Path) -> dict[str, Any]:
     firsts = [weights.get(f"layer{stage}.0.conv1.weight") for stage in range(1, 5)]
     shapes = [kernel.shape for kernel in firsts if kernel is not None and kernel.ndim == 4]
     if source == "URL" or "conv1.weight" in weights or len(shapes) < 4:
-        raise _unknown_layout(path)
+        return None
     return {"name": "resnet12", "widths": [shape[0] for shape in shapes], "in_chans": shapes[0][1]}
 
 
@@ -126,55 +104,3 @@ def _torchvision_name(name: str) -> str:
     if index < 2 and part is None:
         return f"{('conv1', 'bn1')[index]}.{tensor}"
     return f"layer{index // 2 - 1}.{index % 2}.{_TRUNK_PARTS[part]}.{tensor}" if part in _TRUNK_PARTS else name
-
-
-class _Inert:
-    """Stands in for the options and NumPy scores that the authors' scripts save beside the weights."""
-
-    def __init__(self, *_: object) -> None:
-        pass
-
-    def __setstate__(self, _: object) -> None:
-        pass
-
-
-_IGNORED_GLOBALS = [
-    "argparse.Namespace",
-    "numpy.dtype",
-    "numpy.ndarray",
-    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
-]
-
-
-def _read_weights(path: Path) -> tuple[str, Weights]:
-    """The key that wraps the weights ("" for none), and the weights without DataParallel's prefix."""
-    content = _unpickled(path) if file_kind(path) is None else read_safetensors(path)[0]
-    for wrapper in _SOURCES if isinstance(content, dict) else ():
-        weights: Any = content.get(wrapper) if wrapper else content
-        named = isinstance(weights, dict) and all(isinstance(name, str) for name in weights)
-        if named and weights and all(isinstance(tensor, Tensor) for tensor in weights.values()):
-            return wrapper, {name.removeprefix("module."): tensor for name, tensor in weights.items()}
-    raise _unknown_layout(path)
-
-
-def _unpickled(path: Path) -> Any:
-    try:
-        with warnings.catch_warnings(), torch.serialization.safe_globals([(_Inert, name) for name in _IGNORED_GLOBALS]):
-            warnings.simplefilter("ignore")  # about pickle protocols, which say nothing to the user
-            with path.open("rb") as file:
-                return torch.load(file, map_location="cpu", weights_only=True)
-    except PermissionError:
-        raise
-    except Exception as error:  # a damaged pickle can raise anything
-        if wanted := re.search(r"GLOBAL (\S+)", str(error)):
-            raise DataError(
-                f"{path} asks to run {wanted[1]}, and only weights are read. Save its state_dict alone."
-            ) from error
-        raise DataError(f"{path} is cut short, damaged or not a checkpoint. Download it again.") from error
-
-
-def _unknown_layout(path: Path) -> DataError:
-    return DataError(
-        f"{path} is not a checkpoint of gemd, DeepBDC, DeepEMD, RFS, URL or learn2learn's ResNet-12. "
-        "Load other weights into a backbone from Python, and write it with save_checkpoint."
-    )

@@ -2,17 +2,20 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import save_file
 from torch import Tensor
 
+from gemd_plugin.backbones.weight_files import is_safetensors
 from gemd_plugin.errors import DataError
-from gemd_plugin.files import PathLike, atomic_path, check_format_version, digest
+from gemd_plugin.files import PathLike, atomic_path, check_format_version, digest, user_path
+from gemd_plugin.outputs import Kind
 
 _ENVELOPE = ("kind", "format_version", "checksum")
 
@@ -27,14 +30,21 @@ def write_tensor_file(
         entries = {key: json.dumps(value) for key, value in description.items()}
     except TypeError as error:
         raise ValueError(f"Cannot write {path}: its description must be plain JSON values. {error}.") from error
-    # Copies, because safetensors refuses tensors that share memory or are channels-last.
-    copies = {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    # safetensors refuses tensors that share memory or are channels-last, so only those are copied.
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    plain = {
+        name: tensor.detach().to("cpu", copy=users[tensor.untyped_storage().data_ptr()] > 1).contiguous()
         for name, tensor in tensors.items()
     }
-    entries |= {"kind": kind, "format_version": str(version), "checksum": _checksum(copies, entries)}
+    entries |= {"kind": kind, "format_version": str(version), "checksum": _checksum(plain, entries)}
     with atomic_path(path) as scratch:
-        scratch.write_bytes(save(copies, entries))
+        scratch.touch()
+        mode = scratch.stat().st_mode  # safetensors makes its files private
+        try:
+            save_file(plain, scratch, entries)
+        except SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}") from error
+        scratch.chmod(mode)
 
 
 def read_tensor_file(path: PathLike, kind: str, newest: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -63,16 +73,27 @@ def read_safetensors(path: PathLike) -> tuple[dict[str, Tensor], dict[str, str]]
 def file_kind(path: PathLike) -> str | None:
     """What `write_tensor_file` called this file; "" for others' .safetensors; `None` for any other format."""
     check_is_file(path)
-    with Path(path).open("rb") as file:
-        if file.read(9)[8:] != b"{":  # the header's length, then JSON
-            return None
+    if not is_safetensors(user_path(path)):
+        return None
     with _opened(path) as file:
         return str((file.metadata() or {}).get("kind", ""))
 
 
+def tensor_file_kind(kind: str) -> Kind:
+    """For `check_outputs`: the files that `write_tensor_file` wrote as `kind`."""
+
+    def holds(path: Path) -> bool:
+        try:
+            return file_kind(path) == kind
+        except DataError:
+            return False
+
+    return Kind(f"a {kind} of gemd", holds)
+
+
 def check_is_file(path: PathLike) -> None:
-    if not Path(path).is_file():
-        raise DataError(f"{path} {'is not a file' if Path(path).exists() else 'does not exist'}.")
+    if not user_path(path).is_file():
+        raise DataError(f"{path} {'is not a file' if user_path(path).exists() else 'does not exist'}.")
 
 
 def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
@@ -91,6 +112,6 @@ def _checksum(tensors: Mapping[str, Tensor], entries: Mapping[str, str]) -> str:
 def _opened(path: PathLike) -> Any:
     check_is_file(path)
     try:
-        return safe_open(Path(path), framework="pt")
+        return safe_open(user_path(path), framework="pt")
     except SafetensorError as error:
         raise DataError(f"{path} is cut short, damaged or not a .safetensors file ({error}).") from error
