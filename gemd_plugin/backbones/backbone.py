@@ -4,6 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -25,6 +26,7 @@ DINOv2's position embeddings with antialiasing, and ignores timm's `crop_mode`.
 """
 
 _USUAL_SIZES = (28, 32, 224)
+_LARGEST_REAL_PROBE = 512
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class _Probe:
 
     in_channels: int
     channels: dict[Stage, int]
+    positions: int
     has_maps: bool
 
 
@@ -93,6 +96,11 @@ class Backbone(nn.Module):
         return self.channels[-1]
 
     @property
+    def positions(self) -> int:
+        """Of the last maps, at `preprocessing.size`."""
+        return self._probed().positions
+
+    @property
     def has_maps(self) -> bool:
         """False for a module in which only vectors were found."""
         return self._probed().has_maps
@@ -146,15 +154,14 @@ class Backbone(nn.Module):
         """Run blank images, which leave no trace in BatchNorm's statistics, in the first shape that fits."""
         failures = []
         for channels, size in () if self._probe else dict.fromkeys(self._likely_inputs()):
-            count = 1 if self.config else 2  # a BatchNorm without running statistics needs two
             try:
-                with evaluating(self):
-                    stages = self._run(self.like.new_zeros(count, channels, size, size))
+                stages = self._run_blank(channels, size)
             except (RuntimeError, AssertionError, ValueError) as error:
                 failures.append((channels, size, error))
                 continue
             has_maps = is_timm_model(self.network) or "vector" in stages or stages[-1].shape[2:] != (1, 1)
-            self._probe = _Probe(channels, {stage: maps.shape[1] for stage, maps in stages.items()}, has_maps)
+            widths = {stage: maps.shape[1] for stage, maps in stages.items()}
+            self._probe = _Probe(channels, widths, stages[-1][0, 0].numel(), has_maps)
             if self.size_is_open:
                 self._preprocessing = replace(self._preprocessing, size=size)
             break
@@ -166,6 +173,15 @@ class Backbone(nn.Module):
                 "create_head(name, in_channels=...)."
             ) from failure
         return self._probe
+
+    def _run_blank(self, channels: int, size: int) -> dict[Stage, Tensor]:
+        shape = (1 if self.config else 2, channels, size, size)  # a BatchNorm without running statistics needs two
+        with evaluating(self):
+            if self.config and size > _LARGEST_REAL_PROBE:  # where a ViT takes minutes, shapes alone are followed
+                with suppress(RuntimeError):  # which some networks do not allow
+                    outline = copy.deepcopy(self).to("meta")
+                    return outline._run(outline.like.new_zeros(shape))
+            return self._run(self.like.new_zeros(shape))
 
     def _likely_inputs(self) -> Iterator[tuple[int, int]]:
         """(channels, size), the likeliest first. The first layer tells the channels, and if it is linear the size."""

@@ -38,7 +38,11 @@ def build_head(spec: str, backbone: Stages, **options: Any) -> Head:
         options["class_token"] = "token" in stages
     head = create_head(name, [backbone.channels[stage] for stage in stages], **options)
     head.stages, head.options["stages"] = tuple(stages), stages
-    if head.abilities.local_features and isinstance(backbone, Backbone) and not backbone.has_maps:
+    if not isinstance(backbone, Backbone):
+        return head
+    if backbone.positions > 1 and head.views is None and -1 in stages:
+        head.check_positions(backbone.positions)
+    if head.abilities.local_features and not backbone.has_maps:
         warnings.warn(
             f"{name} needs feature maps, but none were found in {backbone.name}, so it gets 1x1 maps and can do no "
             "better than a pooled head. Give a module that returns maps [N, C, H, W], or choose protonet or rfs.",
