@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from gemd_plugin.adapters.folders import FileSet, list_files
-from gemd_plugin.adapters.splits import classes_for, select_classes
-from gemd_plugin.adapters.text import read_text
-from gemd_plugin.data.images import find_folders, load_image, read_image_file
+from gemd_plugin.adapters.catalogue import UNSPLIT, Catalogue, Classes, FileSet
+from gemd_plugin.adapters.tree import Folder
+from gemd_plugin.data.images import load_image, read_image_file
 from gemd_plugin.data.source import ImageId
+from gemd_plugin.data.text import read_text
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import digest
 
@@ -19,30 +20,26 @@ _CHEN_SPLIT = ("test", "train", "valid", "train")  # by the class's number, from
 _CARS_ANNOTATIONS = {"cars_train": "devkit/cars_train_annos.mat", "cars_test": "cars_test_annos_withlabels.mat"}
 
 
-def cub_folders(root: Path) -> dict[str, Path]:
-    """The class folders, `001.Black_footed_Albatross` and so on, if this is CUB or its `images` folder."""
-    parent = root / "images" if (root / "images").is_dir() else root
-    folders = {folder.name: folder for folder in find_folders(parent)}
-    numbered = all(re.match(r"\d{3}\.", name) for name in folders)
-    is_cub = len(folders) == 200 or parent.absolute().parent.name == "CUB_200_2011"
-    return folders if numbered and is_cub else {}
+Box = tuple[int, int, int, int]
+"""(left, top, right, bottom), counted from 0 with the far edges left out."""
 
 
-def open_cub(root: Path, split: str, split_file: Path | None) -> FileSet:
-    """Whole images, in the 100/50/50 split of Chen et al. (2019) unless a split file replaces it."""
-    folders = cub_folders(root)
-    if split_file is None:
-        parts = {part: [name for name in folders if _CHEN_SPLIT[int(name[:3]) % 4] == part] for part in _CHEN_SPLIT}
-        names = select_classes(parts, split, root)
-    else:
-        names = classes_for(list(folders), split, split_file, root)
-    return FileSet(root, split, list_files(root, folders, names), split_file)
+def read_cub(root: Folder) -> Catalogue | None:
+    """Whole images, in the 100/50/50 split of Chen et al. (2019). `root` may be CUB's `images` folder."""
+    parent = root.folders.get("images", root)
+    is_cub = len(parent.folders) == 200 or parent.path.absolute().parent.name == "CUB_200_2011"
+    if not (is_cub and parent.folders and all(re.match(r"\d{3}\.", name) for name in parent.folders)):
+        return None
+    parts: dict[str, Classes] = {}
+    for name, folder in parent.folders.items():
+        parts.setdefault(_CHEN_SPLIT[int(name[:3]) % 4], {})[name] = folder.images()
+    return Catalogue(parts, "CUB-200-2011", root=root)
 
 
 class _CroppedSet(FileSet):
-    """`boxes` maps a file to (left, top, right, bottom), counted from 0 with the far edges left out."""
-
-    boxes: dict[str, tuple[int, int, int, int]]
+    def __init__(self, boxes: dict[str, Box], root: Path, split: str, files: Classes, layout: str) -> None:
+        super().__init__(root, split, files, layout)
+        self.boxes = boxes
 
     def read(self, image: ImageId) -> Image.Image:
         path = self.root / self.image_name(image)
@@ -58,23 +55,19 @@ class _CroppedSet(FileSet):
         return digest(read_image_file(self.root / name), self.boxes.get(name))
 
 
-def is_aircraft(root: Path) -> bool:
-    return any(root.glob("images_variant_*.txt"))
-
-
-def open_aircraft(root: Path, split: str, split_file: Path | None) -> FileSet:
+def read_aircraft(root: Folder) -> Catalogue | None:
     """One class per variant, over all of the makers' image lists, cropped to the boxes as in Meta-Dataset."""
-    lists = sorted(root.glob("images_variant_*.txt"))
+    if not (lists := sorted(root.path.glob("images_variant_*.txt"))):
+        return None
     variants = {f"images/{image}.jpg": variant for path in lists for image, variant in _keyed_lines(path)}
-    images = _CroppedSet(root, split, _chosen(root, variants.items(), split, split_file), split_file)
-    images.unsplit, images.boxes = split_file is None, {}
-    if (path := root / "images_box.txt").exists():
+    boxes = {}
+    if (path := root.path / "images_box.txt").exists():
         for image, box in _keyed_lines(path):
             if not re.fullmatch(r"\d+(\s+\d+){3}", box):
                 raise DataError(f"{path} gives image {image} the box {box!r}, not four whole numbers.")
             left, top, right, bottom = map(int, box.split())
-            images.boxes[f"images/{image}.jpg"] = (left - 1, top - 1, right, bottom)
-    return images
+            boxes[f"images/{image}.jpg"] = (left - 1, top - 1, right, bottom)
+    return Catalogue(_unsplit(root, variants.items()), "FGVC-Aircraft", root=root, make=partial(_CroppedSet, boxes))
 
 
 def _keyed_lines(path: Path) -> list[tuple[str, str]]:
@@ -84,25 +77,20 @@ def _keyed_lines(path: Path) -> list[tuple[str, str]]:
     return [(words[0], words[1]) for words in lines if words]
 
 
-def is_cars(root: Path) -> bool:
-    return (root / "cars_annos.mat").exists() or (root / _CARS_ANNOTATIONS["cars_train"]).exists()
-
-
-def open_cars(root: Path, split: str, split_file: Path | None) -> FileSet:
+def read_cars(folder: Folder) -> Catalogue | None:
     """Whole images, from `cars_annos.mat` and `car_ims`, or from the devkit, `cars_train` and `cars_test`."""
-    if (combined := root / "cars_annos.mat").exists() and (root / "car_ims").is_dir():
+    root = folder.path
+    if not ((combined := root / "cars_annos.mat").exists() or (root / _CARS_ANNOTATIONS["cars_train"]).exists()):
+        return None
+    if combined.exists() and (root / "car_ims").is_dir():
         rows = _read_cars(combined, combined, "relative_im_path", "")
     else:
-        present = {folder: name for folder, name in _CARS_ANNOTATIONS.items() if (root / name).exists()}
+        present = {part: name for part, name in _CARS_ANNOTATIONS.items() if (root / name).exists()}
         if not present:
             raise DataError(f"{root} has cars_annos.mat but no car_ims folder. Unpack the images there.")
         names = root / "devkit" / "cars_meta.mat"
-        rows = [
-            row for folder, name in present.items() for row in _read_cars(root / name, names, "fname", f"{folder}/")
-        ]
-    images = FileSet(root, split, _chosen(root, rows, split, split_file), split_file)
-    images.unsplit = split_file is None
-    return images
+        rows = [row for part, name in present.items() for row in _read_cars(root / name, names, "fname", f"{part}/")]
+    return Catalogue(_unsplit(folder, rows), "Stanford Cars", root=folder)
 
 
 def _read_cars(path: Path, names_path: Path, file_field: str, prefix: str) -> list[tuple[str, str]]:
@@ -123,11 +111,11 @@ def _read_matlab(path: Path, variable: str) -> Any:
         raise DataError(f"{path} is not a MATLAB file with {variable} ({error}). Download it again.") from error
 
 
-def _chosen(root: Path, rows: Iterable[tuple[str, str]], split: str, split_file: Path | None) -> dict[str, list[str]]:
-    """Rows of (file, class) to the files of each class in the split."""
-    files: dict[str, list[str]] = {}
+def _unsplit(root: Folder, rows: Iterable[tuple[str, str]]) -> dict[str, Classes]:
+    """Rows of (file, class) as a catalogue's one part."""
+    files: Classes = {}
     for file, name in sorted(set(rows)):
-        files.setdefault(name, []).append(file)
+        files.setdefault(name, []).append(root.prefix + file)
     if not files:
-        raise DataError(f"The annotations in {root} list no images. Download them again.")
-    return {name: files[name] for name in classes_for(sorted(files), split, split_file, root)}
+        raise DataError(f"The annotations in {root.path} list no images. Download them again.")
+    return {UNSPLIT: dict(sorted(files.items()))}

@@ -1,96 +1,92 @@
-"""Images in files, one folder per class."""
+"""Folders as classes, and folders as splits."""
 
-import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
-from PIL import Image
-
-from gemd_plugin.adapters.splits import by_split, classes_for, named_path, select_classes, split_of
-from gemd_plugin.data.images import find_folders, find_images, load_image, read_image_file
-from gemd_plugin.data.source import ImageId, ImageSet
+from gemd_plugin.adapters.catalogue import UNSPLIT, Catalogue, Classes
+from gemd_plugin.adapters.names import is_container, split_name, split_of, splits_of
+from gemd_plugin.adapters.tree import Folder
 from gemd_plugin.errors import DataError, a_few
-from gemd_plugin.files import digest
+
+_MAX_WRAPPERS = 3
 
 
-class FileSet(ImageSet):
-    """Image files. `files` maps each class name to paths that are absolute or below `root`."""
-
-    def __init__(
-        self, root: Path, split: str, files: Mapping[str, Sequence[str]], split_file: Path | None = None
-    ) -> None:
-        self.root, self.split = root.absolute(), split
-        self.split_file = None if split_file is None else os.fspath(split_file)
-        self.name = dataset_name(root)
-        self.class_names = list(files)
-        self.class_sizes = [len(paths) for paths in files.values()]
-        self._files = list(files.values())
-
-    def read(self, image: ImageId) -> bytes | Image.Image:
-        return read_image_file(self.root / self.image_name(image))
-
-    def image_name(self, image: ImageId) -> str:
-        return self._files[image.label][image.position]
-
-    def load(self, image: ImageId) -> Image.Image:
-        return load_image(self.read(image), name=os.fspath(self.root / self.image_name(image)))
-
-    def fingerprint(self) -> str:
-        """With every file's size, which notices nearly any replaced image without reading them all."""
-        try:
-            sizes = [[(self.root / path).stat().st_size for path in paths] for paths in self._files]
-        except OSError as error:
-            raise DataError(f"{error.filename} cannot be read: {error.strerror}.") from error
-        return digest(super().fingerprint(), sizes)
+def wrappers(top: Folder) -> list[Folder]:
+    """The top, and the folders that an archive or a download has put between it and the data, which is the last."""
+    chain = [top]
+    while len(chain) <= _MAX_WRAPPERS and not split_folders(folder := chain[-1]):
+        inner = list((folder.folders if len(folder.folders) == 1 else folder.filled).values())
+        if (processed := folder.folders.get("processed")) and split_folders(processed):  # learn2learn's CIFAR-FS
+            inner = [processed]
+        if len(inner) != 1 or inner[0].listing.images:
+            break
+        chain += inner
+    return chain
 
 
-def dataset_name(root: Path) -> str:
-    """The folder's name, with its parent's where that alone ("test") would say nothing."""
-    absolute = named_path(root)
-    return f"{absolute.parent.name}-{absolute.name}" if split_of(absolute.name) else absolute.name
+def split_folders(parent: Folder) -> dict[str, Folder]:
+    """Each split's folder, if `parent` has that layout. A class may be called "train" too, but holds no folders."""
+    families: dict[tuple[str, ...], list[str]] = {}
+    for name, folder in parent.filled.items():
+        if folder.filled and (named := split_name(name)):
+            families.setdefault(named.family, []).append(name)
+    others = [name for name in parent.filled if not (split_name(name) or is_container(name))]
+    for family in sorted(families, key=len):
+        found: dict[str, Folder] = {}
+        for name, split in splits_of(families[family]).items():
+            if split in found:
+                raise DataError(
+                    f"{found[split].path} and {parent.path / name} both hold the {split} split. Remove one."
+                )
+            found[split] = parent.folders[name]
+        rivals = others or [name for name in parent.filled if not split_name(name) and parent.folders[name].filled]
+        if len(found) > 1 or (found and not family and not rivals):
+            return found
+    return {}
 
 
-def holds_images(folder: Path, recursive: bool = True) -> bool:
-    return next(find_images(folder, recursive), None) is not None
+def class_folders(parent: Folder) -> Classes:
+    return {name: folder.images() for name, folder in parent.filled.items()}
 
 
-def class_folders(parent: Path) -> dict[str, Path]:
-    """The sub-folders that hold images, by name."""
-    folders = {folder.name: folder for folder in find_folders(parent)}
-    filled = {name: folder for name, folder in folders.items() if holds_images(folder)}
-    if filled and (empty := [name for name in folders if name not in filled]):
-        warnings.warn(f"These folders of {parent} hold no images and are not classes: {a_few(empty)}.", stacklevel=2)
-    return filled
+def read_folders(data: Folder) -> Catalogue:
+    """Split folders of class folders, or class folders. A split whose images lie loose is left out."""
+    if not (parents := _class_parents(data)).keys() - {UNSPLIT}:
+        return Catalogue({split: class_folders(data) for split in parents}, "class folders")
+    return Catalogue({split: class_folders(parent) for split, parent in parents.items()}, "split folders")
 
 
-def list_files(root: Path, folders: Mapping[str, Path], names: Iterable[str]) -> dict[str, list[str]]:
-    """The images of the named classes, as paths from `root`."""
-    skip = len(root.parts)
-    return {name: ["/".join(path.parts[skip:]) for path in find_images(folders[name], True)] for name in names}
+def warn_of_odd_folders(data: Folder) -> None:
+    """What suggests that the folders which were read as classes are not the classes."""
+    for parent in _class_parents(data).values():
+        classes = parent.filled
+        if empty := [
+            name
+            for name, folder in parent.folders.items()
+            if not any(own.listing.others for own in folder.below()) and name not in classes
+        ]:
+            warnings.warn(
+                f"These folders of {parent.path} hold no images and are not classes: {a_few(empty)}.", stacklevel=2
+            )
+        groups = [folder for folder in classes.values() if len(folder.filled) > 1 and not folder.listing.images]
+        if groups and 2 * len(groups) >= len(classes):
+            warnings.warn(
+                f"{parent.path} has two levels of folders. The upper ones ({a_few(classes)}) are read as the classes, "
+                f"so {a_few(groups[0].filled)} count as one. If the lower ones are the classes, move them up.",
+                stacklevel=2,
+            )
+        elif sum(split_of(name) is not None for name in classes) > 1 or all(map(is_container, classes)):
+            warnings.warn(
+                f"The folders of {parent.path} ({a_few(classes)}) are read as classes, though they are not named like "
+                "classes. If they are none, sort the images into class folders or add a table of labels.",
+                stacklevel=2,
+            )
 
 
-def split_folders(root: Path) -> dict[str, Path]:
-    """The train, val and test folders of `root`, if it has that layout. A class may be called "train" too."""
-    folders = find_folders(root)
-    named = [folder for folder in folders if split_of(folder.name) and any(map(holds_images, find_folders(folder)))]
-    others = [folder for folder in folders if not split_of(folder.name)]
-    return by_split(named) if len(named) > 1 or not any(map(holds_images, others)) else {}
-
-
-def open_split_folders(root: Path, parts: Mapping[str, Path], split: str) -> FileSet:
-    classes = {part: class_folders(folder) for part, folder in parts.items()}
-    remedy = f"To use one of its folders alone, give that folder, such as {next(iter(parts.values()))}."
-    names = select_classes(classes, split, root, remedy)
-    folders = {name: folder for part in classes.values() for name, folder in part.items()}
-    return FileSet(root, split, list_files(root, folders, names))
-
-
-def open_class_folders(root: Path, split: str, split_file: Path | None) -> FileSet:
-    if not (folders := class_folders(root)):
-        found = "images, but no class folders" if holds_images(root) else "no images"
-        raise DataError(f"{root} holds {found}. Give a folder with one sub-folder of images per class.")
-    names = classes_for(list(folders), split, split_file, root)
-    images = FileSet(root, split, list_files(root, folders, names), split_file)
-    images.unsplit = split_file is None
-    return images
+def _class_parents(data: Folder) -> dict[str, Folder]:
+    parents = {}
+    for split, folder in split_folders(data).items():
+        while len(folder.filled) == 1 and (is_container(name := next(iter(folder.filled))) or name == folder.name):
+            folder = folder.filled[name]  # as in train/images/, or in an archive's seg_train/seg_train/
+        if folder.filled:
+            parents[split] = folder
+    return parents or ({UNSPLIT: data} if data.filled else {})

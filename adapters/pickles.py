@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from gemd_plugin.adapters.splits import select_classes, split_of
+from gemd_plugin.adapters.names import split_of
+from gemd_plugin.adapters.splits import filled_splits, select_classes
 from gemd_plugin.adapters.unpickle import as_text, read_pickle
 from gemd_plugin.data.source import ImageId, ImageSet
 from gemd_plugin.errors import DataError
@@ -22,6 +23,8 @@ _FILE_NAMES = {
 
 class PickledSet(ImageSet):
     """Held in memory: each image is an array [H, W, 3] of bytes, or an encoded file."""
+
+    layout = "pickles"
 
     def __init__(self, name: str, split: str, pictures: Mapping[str, Sequence[np.ndarray | bytes]]) -> None:
         self.name, self.split, self.class_names = name, split, list(pictures)
@@ -59,7 +62,9 @@ def open_pickles(location: Path, name: str, files: Mapping[str, Path], split: st
             fault = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise DataError(f"{path} is not laid out as {name} is: {fault}. Download it again.") from error
         pictures.update(own)
-    return PickledSet(name, split, {key: pictures[key] for key in select_classes(classes, split, location)})
+    images = PickledSet(name, split, {key: pictures[key] for key in select_classes(classes, split, location)})
+    images.splits = filled_splits(classes)
+    return images
 
 
 def _read_split(name: str, path: Path, part: str, with_images: bool) -> tuple[list[str], dict[str, list[Any]]]:

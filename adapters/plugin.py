@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 from gemd_plugin.plugins import hookimpl
 
 if TYPE_CHECKING:
+    from gemd_plugin.data.location import Columns
     from gemd_plugin.data.source import ImageSet
 
 
 @hookimpl(trylast=True)  # class folders would claim nearly any folder, so other plugins look first
-def gemd_open_dataset(location: str, split: str, split_file: Path | None) -> ImageSet | None:
+def gemd_open_dataset(location: str, split: str, split_file: Path | None, columns: Columns) -> ImageSet | None:
     from gemd_plugin.adapters.layouts import open_location
 
-    return open_location(location, split, split_file)
+    return open_location(location, split, split_file, columns)
 
 
 @hookimpl(trylast=True)

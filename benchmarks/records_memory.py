@@ -14,13 +14,13 @@ import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
 from multiprocessing import active_children, get_context
 from pathlib import Path
 
 from PIL import Image
 
-from gemd_plugin.adapters.meta_dataset.example import writer_class
+from gemd_plugin.adapters.meta_dataset.example import serialise_example
+from gemd_plugin.adapters.meta_dataset.record_file import framed
 from gemd_plugin.adapters.meta_dataset.spec import FILE_PATTERN, SPEC_NAME, spec_content
 
 
@@ -29,10 +29,8 @@ def generate(folder: Path, classes: int, per_class: int) -> None:
     pixel = io.BytesIO()
     Image.new("L", (1, 1)).save(pixel, "PNG")
     for label in range(classes):
-        path = folder / FILE_PATTERN.format(label)
-        with closing(writer_class()(path)) as writer:
-            writer.write({"image": (pixel.getvalue(), "byte"), "label": (label, "int")})
-        path.write_bytes(path.read_bytes() * per_class)
+        record = framed(serialise_example(pixel.getvalue(), label))
+        (folder / FILE_PATTERN.format(label)).write_bytes(record * per_class)
     spec = spec_content(folder, {"test": [(str(label), per_class) for label in range(classes)]}, {})
     (folder / SPEC_NAME).write_text(json.dumps(spec))
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from gemd_plugin.abilities import Abilities, Stage
+from gemd_plugin.data.location import Columns, Location
 from gemd_plugin.errors import DataError, PluginError, check_integer, unknown
 from gemd_plugin.files import PathLike, user_path
 
@@ -39,8 +40,11 @@ class Hooks:
         """Names to functions `(in_channels, **options) -> Head`. A docstring's first line describes the head."""
 
     @_hookspec(firstresult=True)
-    def gemd_open_dataset(self, location: str, split: str, split_file: Path | None) -> ImageSet | None:
-        """One split ("train", "valid", "test" or "all") of the data at `location`; `None` for another's layout."""
+    def gemd_open_dataset(self, location: str, split: str, split_file: Path | None, columns: Columns) -> ImageSet | None:
+        """One split ("train", "valid", "test" or "all") of the data at `location`; `None` for another's layout.
+
+        An implementation names only the arguments that it needs.
+        """
 
     @_hookspec(firstresult=True)
     def gemd_write_records(self, source: str, destination: Path, options: dict[str, Any]) -> str | None:
@@ -176,12 +180,27 @@ def split_name(split: str) -> str:
     return _SPLITS[key]
 
 
-def open_dataset(location: PathLike, split: str = "test", split_file: PathLike | None = None) -> ImageSet:
-    """One split of a folder, whose layout is detected, or of a built-in dataset such as "digits"."""
+def open_dataset(
+    location: PathLike,
+    split: str = "test",
+    split_file: PathLike | None = None,
+    *,
+    image_column: str | int | None = None,
+    label_column: str | int | None = None,
+) -> ImageSet:
+    """One split of a folder, whose layout is detected, of a table of labels, or of the built-in "digits".
+
+    Args:
+        split: "train", "valid", "test" or "all".
+        split_file: a JSON file of each split's class names, or a split's list, or a folder of such lists.
+        image_column: the column of a table that names the images, by name or by number from 1.
+        label_column: the column that holds the classes.
+    """
     images = hooks().gemd_open_dataset(
         location=os.fspath(location),
         split=split_name(split),
         split_file=None if split_file is None else user_path(split_file),
+        columns=location.columns if isinstance(location, Location) else Columns(image_column, label_column),
     )
     if images is None:
         found = "holds no layout that gemd reads" if user_path(location).exists() else "does not exist"

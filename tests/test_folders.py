@@ -112,7 +112,7 @@ def test_hand_edited_split_files_read_the_same(flat, content):
         (b'{"train": ["a"]}', "no classes in the test split.*train"),
         (b'{"test": ["a",\n]}', "not valid JSON.*line"),
         (b'["a"]', "JSON object"),
-        (b'{"test": ["\xe9"]}', "not UTF-8"),
+        ('{"test": ["a"]}'.encode("utf-16-le"), "not UTF-8"),
     ],
 )
 def test_a_bad_split_file_names_the_cause(flat, content, cause):

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from PIL import EpsImagePlugin, Image
 
 from gemd_plugin.data import images
-from gemd_plugin.data.images import find_images, load_image
+from gemd_plugin.data.images import load_image
+from gemd_plugin.data.walk import find_photo_files
 from gemd_plugin.errors import DataError
 from tests.data_helpers import encoded, noise
 
@@ -131,5 +132,6 @@ def test_strays_are_skipped_and_a_looping_link_ends(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "sub" / "loop").symlink_to(tmp_path)
-    assert list(find_images(tmp_path, recursive=True)) == [tmp_path / name for name in wanted]
-    assert list(find_images(tmp_path)) == [tmp_path / name for name in wanted if "/" not in name]
+    found = dict(find_photo_files(str(tmp_path)))
+    assert "link back" in found.pop(str(tmp_path / "sub" / "loop"))
+    assert list(found.items()) == [(str(tmp_path / wanted[place]), None) for place in (0, 1, 3, 2)]

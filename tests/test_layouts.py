@@ -33,6 +33,7 @@ def listed(tmp_path):
     "content",
     [
         CSV.encode(),
+        CSV.partition("\n")[2].encode(),
         CSV.replace(",", ";").replace("\n", "\r\n").encode("utf-8-sig"),
         CSV.replace(",", "\t").encode("utf-16"),
         ("sep=;\n" + CSV.replace(",", ";").replace("\n", ";;\n;;\n")).encode(),
@@ -51,7 +52,6 @@ def test_csv_files_read_the_same_however_they_were_saved(listed, content):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (CSV.partition("\n")[2], "header"),
         (CSV + "9.png,n2\n", r"9\.png, which is neither"),
         (CSV + "0.png,n2\n", "a second time"),
         (CSV + "4.png,n3\n", "'n3' in both valid and test"),

@@ -4,22 +4,24 @@ import io
 import json
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from PIL import Image, ImageOps
 
-from gemd_plugin.adapters.meta_dataset.example import writer_class
+from gemd_plugin.adapters.meta_dataset.example import serialise_example
+from gemd_plugin.adapters.meta_dataset.record_file import framed
 from gemd_plugin.adapters.meta_dataset.records import RecordSet
 from gemd_plugin.adapters.meta_dataset.spec import FILE_PATTERN, SPEC_NAME, spec_content
+from gemd_plugin.adapters.names import SPLITS
 from gemd_plugin.adapters.omniglot import OmniglotSet
-from gemd_plugin.adapters.splits import SPLITS, EmptySplitError
 from gemd_plugin.data.images import is_plain_jpeg
-from gemd_plugin.data.source import ImageId, ImageSet
+from gemd_plugin.data.source import EmptySplitError, ImageId, ImageSet
 from gemd_plugin.errors import check_integer
-from gemd_plugin.files import write_text
+from gemd_plugin.files import PathLike, write_text
 from gemd_plugin.plugins import open_dataset
+from gemd_plugin.printing import note
 from gemd_plugin.progress import progress_bar
 
 # Lies in the destination while it is being written: it locks the folder, and marks what a kill left as ours.
@@ -27,7 +29,7 @@ _UNFINISHED = ".unfinished-conversion"
 
 
 def convert(
-    source: str,
+    source: PathLike,
     destination: Path,
     *,
     split_file: Path | None = None,
@@ -39,6 +41,8 @@ def convert(
     if resize is not None:
         check_integer("--resize", resize, 1, 4096)
     parts = _open_splits(source, split_file, all_test)
+    for images in parts.values():
+        note(images.summary())
     orders = {split: _class_order(images, all_test) for split, images in parts.items()}
     classes = {
         split: [(images.class_names[label], int(images.class_sizes[label])) for label in orders[split]]
@@ -54,13 +58,13 @@ def convert(
     with _claimed(destination), progress_bar(total, "converting", "image") as bar:
         for class_id, (images, label) in enumerate(in_id_order):
             path = destination / FILE_PATTERN.format(class_id)
-            with closing(writer_class()(path)) as writer:
+            with path.open("wb") as file:
                 for position in range(images.class_sizes[label]):
                     encoded = _encode(images, ImageId(label, position), resize, lossless)
-                    writer.write({"image": (encoded, "byte"), "label": (class_id, "int")})
+                    file.write(framed(serialise_example(encoded, class_id)))
                     bar.update()
-                writer.file.flush()
-                os.fsync(writer.file.fileno())  # the spec must not reach the disk before the records do
+                file.flush()
+                os.fsync(file.fileno())  # the spec must not reach the disk before the records do
         spec = spec_content(destination.resolve(), classes, alphabets)
         write_text(destination / SPEC_NAME, json.dumps(spec, indent=2) + "\n")
     counts = ", ".join(f"{len(classes.get(split, ()))} {split}" for split in SPLITS)
@@ -68,7 +72,7 @@ def convert(
     return f"Wrote {total:,} images to {destination}. Classes: {counts}{f', by {used}' if used else ''}."
 
 
-def _open_splits(source: str, split_file: Path | None, all_test: bool) -> dict[str, ImageSet]:
+def _open_splits(source: PathLike, split_file: Path | None, all_test: bool) -> dict[str, ImageSet]:
     if all_test:
         parts = {"test": open_dataset(source, "all")}
     else:
@@ -82,6 +86,11 @@ def _open_splits(source: str, split_file: Path | None, all_test: bool) -> dict[s
         parts = parts or {"test": open_dataset(source, "all", split_file)}
     if any(isinstance(images, RecordSet) for images in parts.values()):
         raise ValueError(f"{source} holds records already. Give a folder of images.")
+    if shared := next((images.image_splits for images in parts.values() if images.image_splits and not all_test), None):
+        raise ValueError(
+            f"The {' and '.join(shared)} splits of {source} hold the same classes, but records are split by class. "
+            "Give a --split-file of classes, or --all-test, or one split's own folder."
+        )
     return parts
 
 

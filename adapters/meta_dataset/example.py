@@ -1,67 +1,68 @@
-"""The `tfrecord` package's schema and writer, loaded so that they can share a process with TensorFlow.
+"""A record's payload: a `tf.Example` with one image and one label.
 
-Both libraries put `tensorflow.Example` into protobuf's global pool, and whichever is imported second fails.
-So `tfrecord` is never imported: its schema goes into a private pool, and its writer is bound to that.
+`tfrecord` and TensorFlow both put `tensorflow.Example` into protobuf's global pool, and whichever comes second
+fails. Reading happens inside users' programs, which may import TensorFlow at any time, so it takes the few
+messages declared here, in a private pool. Writing takes `tfrecord`'s own, unless TensorFlow is about.
 """
 
-import ast
-import builtins
-from functools import cache, partialmethod
-from importlib.util import find_spec, module_from_spec, spec_from_file_location
-from pathlib import Path
-from types import SimpleNamespace
+import sys
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
-from google.protobuf import descriptor_pool, message_factory
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from google.protobuf.message import DecodeError
 
-from gemd_plugin.errors import GemdError
-
-
-def _package_file(name: str) -> Path:
-    spec = find_spec("tfrecord")
-    if spec is None or spec.origin is None:
-        raise GemdError("Records need the tfrecord package: pip install tfrecord")
-    return Path(spec.origin).with_name(name)
+_SCHEMA = """
+name: "example.proto"  syntax: "proto3"
+message_type { name: "BytesList"  field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
+message_type { name: "Int64List"  field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_INT64 } }
+message_type {
+  name: "Feature"
+  field { name: "bytes_list" number: 1 type: TYPE_MESSAGE type_name: ".BytesList" }
+  field { name: "int64_list" number: 3 type: TYPE_MESSAGE type_name: ".Int64List" }
+}
+message_type {
+  name: "Features"
+  field { name: "feature" number: 1 label: LABEL_REPEATED type: TYPE_MESSAGE type_name: ".Features.FeatureEntry" }
+  nested_type {
+    name: "FeatureEntry"  options { map_entry: true }
+    field { name: "key" number: 1 type: TYPE_STRING }
+    field { name: "value" number: 2 type: TYPE_MESSAGE type_name: ".Feature" }
+  }
+}
+message_type { name: "Example"  field { name: "features" number: 1 type: TYPE_MESSAGE type_name: ".Features" } }
+"""
 
 
 @cache
-def _schema() -> SimpleNamespace:
-    """The message classes of `tfrecord.example_pb2`, whose longest bytes literal is the compiled schema."""
-    nodes = ast.walk(ast.parse(_package_file("example_pb2.py").read_bytes()))
-    literals = [node.value for node in nodes if isinstance(node, ast.Constant)]
-    compiled = max((literal for literal in literals if isinstance(literal, bytes)), key=len)
-    messages = descriptor_pool.DescriptorPool().AddSerializedFile(compiled).message_types_by_name
-    classes: dict[str, Any] = {name: message_factory.GetMessageClass(messages[name]) for name in messages}
-    example = classes["Example"]
+def _private_example() -> Any:
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+
+@cache
+def _written_example() -> Any:
+    if "tensorflow" not in sys.modules and find_spec("tensorflow") is None:
+        with suppress(TypeError):  # another library has claimed TensorFlow's names
+            from tfrecord.example_pb2 import Example
+
+            return Example
+    return _private_example()
+
+
+def serialise_example(image: bytes, label: int) -> bytes:
+    features = {"image": {"bytes_list": {"value": [image]}}, "label": {"int64_list": {"value": [label]}}}
     # Otherwise the order of the two keys, and with it the file, changes from run to run.
-    example.SerializeToString = partialmethod(example.SerializeToString, deterministic=True)
-    return SimpleNamespace(**classes)
-
-
-@cache
-def writer_class() -> Any:
-    """`tfrecord.TFRecordWriter`."""
-
-    def private_import(name: str, *arguments: Any) -> Any:
-        return SimpleNamespace(example_pb2=_schema()) if name == "tfrecord" else __import__(name, *arguments)
-
-    spec = spec_from_file_location("_private_tfrecord_writer", _package_file("writer.py"))
-    assert spec is not None and spec.loader is not None
-    module = module_from_spec(spec)
-    vars(module)["__builtins__"] = {**vars(builtins), "__import__": private_import}
-    spec.loader.exec_module(module)
-    return module.TFRecordWriter
-
-
-def masked_crc(data: bytes) -> bytes:
-    return writer_class().masked_crc(data)
+    return _written_example()(features={"feature": features}).SerializeToString(deterministic=True)
 
 
 def parse_example(payload: bytes) -> tuple[bytes, int]:
     """The encoded image and the class id in a `tf.Example`. Anything else raises ValueError."""
     try:
-        features = _schema().Example.FromString(payload).features.feature
+        features = _private_example().FromString(payload).features.feature
     except (DecodeError, UnicodeDecodeError) as error:
         raise ValueError("it is not a tf.Example") from error
     images, labels = features["image"].bytes_list.value, features["label"].int64_list.value

@@ -1,14 +1,14 @@
 """One dataset of a Meta-Dataset folder, as an image set."""
 
+from functools import partial
 from pathlib import Path
 
-from PIL import Image
-
 from gemd_plugin.adapters.meta_dataset.example import parse_example
-from gemd_plugin.adapters.meta_dataset.record_file import damaged, read_record
+from gemd_plugin.adapters.meta_dataset.record_file import checksum, damaged, read_record
 from gemd_plugin.adapters.meta_dataset.spec import FILE_PATTERN, SPEC_NAME, read_spec
-from gemd_plugin.adapters.splits import SPLITS, empty_split
-from gemd_plugin.data.images import load_image
+from gemd_plugin.adapters.names import SPLITS
+from gemd_plugin.adapters.splits import empty_split, filled_splits
+from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.source import Hierarchy, ImageId, ImageSet
 from gemd_plugin.errors import DataError, a_few
 from gemd_plugin.files import digest
@@ -17,15 +17,16 @@ from gemd_plugin.files import digest
 class RecordSet(ImageSet):
     """Opening reads the spec alone. A class's file is indexed, and its count checked, when first read."""
 
-    official = True
+    official, layout = True, "Meta-Dataset records"
 
     def __init__(self, folder: Path, split: str) -> None:
         self.folder = folder.resolve()
         spec = read_spec(folder / SPEC_NAME)
         parts = SPLITS if split == "all" else [split]
         self.class_ids = [number for part in parts for number in spec.class_ids[part]]
+        self.splits = filled_splits(spec.class_ids)
         if not self.class_ids:
-            raise empty_split(folder, split, [part for part in SPLITS if spec.class_ids[part]])
+            raise empty_split(folder, split, self.splits)
         self.name, self.split = spec.name, split
         self.class_names = [spec.class_names[number] for number in self.class_ids]
         self.class_sizes = [spec.class_sizes[number] for number in self.class_ids]
@@ -53,9 +54,11 @@ class RecordSet(ImageSet):
     def image_name(self, image: ImageId) -> str:
         return f"{self._path(image.label).name}#{image.position}"
 
-    def load(self, image: ImageId) -> Image.Image:
-        """The picture as TensorFlow decodes it, which knows nothing of EXIF rotation or transparency."""
-        return load_image(self.read(image), name=str(self.folder / self.image_name(image)), as_stored=True)
+    def photo(self, image: ImageId) -> Photo:
+        """Decoded as by TensorFlow, which knows nothing of EXIF rotation or transparency."""
+        return Photo(str(self.folder / self.image_name(image)), partial(self.read, image), as_stored=True)
 
-    def content_key(self, image: ImageId) -> str:
-        return digest("as stored", self.read(image))  # the same bytes in a file may load as another picture
+    def fingerprint(self) -> str:
+        """With the checksum of every record, which a file's index sums up."""
+        sums = [checksum(self._path(label), size) for label, size in enumerate(self.class_sizes)]
+        return digest(list(self.class_names), sums)

@@ -7,8 +7,9 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Literal
 
-from gemd_plugin.adapters.splits import SPLITS, select_classes
-from gemd_plugin.adapters.text import read_json_object
+from gemd_plugin.adapters.names import SPLITS
+from gemd_plugin.adapters.splits import select_classes
+from gemd_plugin.data.text import read_json_object
 from gemd_plugin.errors import DataError, check_choice, check_integer
 
 SPEC_NAME = "dataset_spec.json"

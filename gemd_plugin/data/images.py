@@ -2,14 +2,15 @@
 
 import io
 import os
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from gemd_plugin.data.walk import walk
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike
 
@@ -18,12 +19,7 @@ MAX_FILE_BYTES = 512 * 2**20
 
 # Raster formats only: Pillow would hand an EPS file, whatever its extension, to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "HEIF")
-# HEIC is listed although Pillow needs a plugin for it: an error serves better than photos dropped in silence.
-_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
-    | {".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif"}
-)
-_SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
+_HEIC_BRANDS = tuple(b"ftyp" + brand for brand in (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1"))
 _ORIENTATION_TAG = 0x0112
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -37,12 +33,17 @@ _UPRIGHT = {
 
 
 def load_image(
-    source: PathLike | bytes | Image.Image, name: str | None = None, *, as_stored: bool = False
+    source: PathLike | bytes | Image.Image,
+    name: str | None = None,
+    *,
+    as_stored: bool = False,
+    at_least: int | None = None,
 ) -> Image.Image:
     """A file, its bytes or a picture, as upright 8-bit RGB with transparency laid on white.
 
     Errors call the image `name`, or by its path. Of an animation, the first frame is taken.
-    `as_stored` ignores rotation and transparency, as Meta-Dataset's decoder does.
+    `as_stored` ignores rotation and transparency, as Meta-Dataset's decoder does. With `at_least`, a large JPEG
+    is decoded faster, at a reduced size of no fewer pixels a side.
     """
     if isinstance(source, str | os.PathLike):
         name, source = name or os.fspath(source), read_image_file(source)
@@ -50,16 +51,17 @@ def load_image(
         raise ValueError(f"An image must be a path, bytes or a PIL image, not {type(source).__name__}.")
     name = name or "The image"
     try:
-        with warnings.catch_warnings():
-            # Pillow warns of odd metadata, which is harmless, and of sizes that are checked below.
-            warnings.simplefilter("ignore")
-            picture = _open(source) if isinstance(source, bytes) else source
-            if picture.width * picture.height > MAX_PIXELS:
-                raise Image.DecompressionBombError(f"it is {picture.width} x {picture.height}")
-            if 0 in picture.size:
-                raise ValueError("it has no pixels")
-            picture.load()
-            return _as_stored(picture) if as_stored else _upright_rgb(picture)
+        picture = _open(source) if isinstance(source, bytes) else source
+        if picture.width * picture.height > MAX_PIXELS:
+            raise Image.DecompressionBombError(f"it is {picture.width} x {picture.height}")
+        if 0 in picture.size:
+            raise ValueError("it has no pixels")
+        if at_least and picture is not source:
+            picture.draft(None, (at_least, at_least))
+        picture.load()
+        return _as_stored(picture) if as_stored else _upright_rgb(picture)
+    except ImportError as error:
+        raise DataError(f"{name} is a HEIC photo, which needs a decoder: pip install pillow-heif") from error
     except Image.DecompressionBombError as error:
         raise DataError(
             f"{name} is too large: the limit is {MAX_PIXELS:,} pixels ({error}). Shrink or remove it."
@@ -86,44 +88,59 @@ def read_image_file(path: PathLike) -> bytes:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from error
 
 
+def file_size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}.") from error
+
+
 def is_plain_jpeg(content: bytes) -> bool:
     """Whether a file that loads is an upright RGB JPEG, which every decoder shows alike."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        picture = _open(content)
-        return picture.format == "JPEG" and picture.mode == "RGB" and _turn(picture) is None
+    picture = _open(content)
+    return picture.format == "JPEG" and picture.mode == "RGB" and _turn(picture) is None
 
 
-def find_images(folder: PathLike, recursive: bool = False) -> Iterator[Path]:
-    """The image files in a folder, sorted by name. Hidden files and those of other kinds are skipped."""
-    return _walk(Path(folder), recursive, frozenset())
+def white_of(arrays: Iterable[Any]) -> int:
+    """1 or 255. It is best decided for a whole set: alone, a dark image of 0 to 255 looks like one of 0 to 1."""
+    return 255 if any(_array(array).max(initial=0) > 1.001 for array in arrays) else 1
 
 
-def find_folders(folder: PathLike) -> list[Path]:
-    """The sub-folders, sorted by name, without hidden ones and those that systems leave behind."""
-    return [Path(entry.path) for entry in _visible_entries(folder) if entry.is_dir()]
+def array_picture(content: Any, name: str, white: int | None = None) -> Image.Image:
+    """An array or tensor [C, H, W], [H, W, C] or [H, W], of bytes or of values from 0 to `white`."""
+    pixels, channels = _array(content), (1, 3, 4)
+    if pixels.ndim == 3 and len(pixels) in channels:
+        first = not isinstance(content, np.ndarray) or pixels.shape[2] not in channels
+        pixels = pixels.transpose(1, 2, 0) if first else pixels
+    if not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in channels)) or not pixels.size:
+        raise DataError(f"{name} has shape {list(content.shape)}, not [C, H, W], [H, W, C] or [H, W].")
+    if pixels.dtype != np.uint8:
+        scaled = pixels.astype(np.float32) * (255 / (white or white_of([pixels])))
+        if not ((scaled > -0.5) & (scaled < 255.5)).all():
+            raise DataError(
+                f"{name} has values from {pixels.min():.3g} to {pixels.max():.3g}, not 0 to 1 or 0 to "
+                "255. Take the normalisation out of its transform: the backbone does its own."
+            )
+        pixels = np.rint(scaled).astype(np.uint8)
+    return Image.fromarray(pixels[:, :, 0] if pixels.shape[2:] == (1,) else pixels)
 
 
-def _visible_entries(folder: PathLike) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name not in _SYSTEM_FOLDERS]
-    return sorted(visible, key=lambda entry: entry.name)
-
-
-def _walk(folder: Path, recursive: bool, ancestors: frozenset[str]) -> Iterator[Path]:
-    if (real := os.path.realpath(folder)) in ancestors:  # a link that loops
-        return
-    for entry in _visible_entries(folder):
-        if entry.is_dir():
-            if recursive:
-                yield from _walk(folder / entry.name, recursive, ancestors | {real})
-        elif (path := folder / entry.name).suffix.lower() in _SUFFIXES:
-            yield path
+def _array(image: Any) -> np.ndarray:
+    if isinstance(image, np.ndarray):
+        return image
+    return (image.float() if image.is_floating_point() else image).numpy(force=True)
 
 
 def _open(content: bytes) -> Image.Image:
     Image.init()
-    return Image.open(io.BytesIO(content), formats=[name for name in _FORMATS if name in Image.OPEN])
+    try:
+        return Image.open(io.BytesIO(content), formats=[name for name in _FORMATS if name in Image.OPEN])
+    except UnidentifiedImageError:
+        if not content.startswith(_HEIC_BRANDS, 4):
+            raise
+    from pillow_heif import HeifImageFile  # not registered with Pillow, which would change the whole process
+
+    return HeifImageFile(io.BytesIO(content))
 
 
 def _turn(picture: Image.Image) -> Image.Transpose | None:
@@ -165,9 +182,28 @@ def _eight_bit(picture: Image.Image) -> Image.Image:
         raise ValueError("some pixels are not finite")
     if picture.mode.startswith("I;16") or picture.format in ("PNG", "PPM"):
         white = 65535.0
-    else:  # 32-bit pixels have no fixed white: take the smallest usual range that holds them
-        brightest = float(values.max())
-        white = next((top for top in (1.0, 255.0, 65535.0) if brightest <= top), brightest)
+    else:
+        white = _white_of_32_bits(values, picture.mode == "F")
     if isinstance(transparent := picture.info.get("transparency"), int):
         values[values == transparent] = white
     return Image.fromarray(np.rint(np.clip(values / white, 0, 1) * 255).astype(np.uint8))
+
+
+def _white_of_32_bits(values: np.ndarray, floats: bool) -> float:
+    """Such pixels have no fixed white: take the smallest usual range that holds them.
+
+    Floats overshoot after resampling and have hot pixels, so a tenth more, and one lit pixel in 100, may be clipped.
+    """
+    brightest = level = float(values.max())
+    if floats and brightest > 1:
+        level = float(np.quantile(values[values > 0], 0.99)) / 1.1
+    white = next((top for top in (1.0, 255.0, 65535.0) if level <= top), brightest)
+    return brightest if floats and 1 < brightest < white / 16 else white  # which would be all but black
+
+
+def find_images(folder: PathLike) -> list[Path]:
+    return [Path(folder, name) for name in next(walk(folder)).images]
+
+
+def find_folders(folder: PathLike) -> list[Path]:
+    return [Path(folder, *listing.parts) for listing in walk(folder) if len(listing.parts) == 1]

@@ -1,8 +1,7 @@
 """One image that is read only when needed, and the key of its content."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -11,9 +10,6 @@ from gemd_plugin.abilities import Stage
 from gemd_plugin.data.images import load_image
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import digest
-
-if TYPE_CHECKING:
-    from gemd_plugin.data.source import ImageId, ImageSet
 
 Features = dict[Stage, np.ndarray]
 """What some model made of one image: a map [C, H, W] for each stage."""
@@ -57,12 +53,3 @@ class Photo(NamedTuple):
             return digest(*(digest(stage, maps.shape, maps.tobytes()) for stage, maps in content.items()))
         picture = self.decode(content)
         return digest(picture.size, picture.tobytes())
-
-
-def photo_of(images: "ImageSet", image: "ImageId") -> Photo:
-    """An image of a set. A set that decodes in a way of its own is known by its pixels, and not by its bytes."""
-    from gemd_plugin.data.source import ImageSet
-
-    if type(images).load is ImageSet.load and hasattr(images, "photo"):
-        return images.photo(image)
-    return Photo(images.image_name(image), partial(images.load, image))

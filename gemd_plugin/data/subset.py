@@ -1,10 +1,12 @@
 """A smaller view of an image set."""
 
 import random
+from pathlib import Path
 
 from PIL import Image
 
-from gemd_plugin.data.source import ImageId, ImageSet
+from gemd_plugin.data.photo import Photo
+from gemd_plugin.data.source import ImageId, ImageSet, photo_of
 from gemd_plugin.errors import check_integer
 from gemd_plugin.files import digest
 
@@ -15,6 +17,7 @@ class _Limited(ImageSet):
         self.name, self.split, self.class_names = whole.name, whole.split, whole.class_names
         self.hierarchy, self.official = whole.hierarchy, whole.official
         self.unsplit, self.split_file = whole.unsplit, whole.split_file
+        self.layout, self.splits, self.image_splits = whole.layout, whole.splits, whole.image_splits
         self.class_sizes = [len(kept) for kept in positions]
 
     def _original(self, image: ImageId) -> ImageId:
@@ -23,14 +26,20 @@ class _Limited(ImageSet):
     def read(self, image: ImageId) -> bytes | Image.Image:
         return self._whole.read(self._original(image))
 
-    def load(self, image: ImageId) -> Image.Image:
-        return self._whole.load(self._original(image))
+    def photo(self, image: ImageId) -> Photo:
+        return photo_of(self._whole, self._original(image))
 
     def image_name(self, image: ImageId) -> str:
         return self._whole.image_name(self._original(image))
 
     def content_key(self, image: ImageId) -> str:
         return self._whole.content_key(self._original(image))
+
+    def path(self, image: ImageId) -> Path | None:
+        return self._whole.path(self._original(image))
+
+    def released_fingerprint(self) -> str:
+        return digest(self._whole.released_fingerprint(), self._positions)
 
     def fingerprint(self) -> str:
         return digest(self._whole.fingerprint(), self._positions)

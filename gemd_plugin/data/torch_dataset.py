@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Subset
 
-from gemd_plugin.data.images import read_image_file
+from gemd_plugin.data.images import array_picture, read_image_file, white_of
 from gemd_plugin.data.source import ImageId, ImageSet
 from gemd_plugin.errors import DataError
 
@@ -17,7 +18,7 @@ _PROBES = 16  # items that are loaded to check listed labels and to learn the pi
 
 
 class _TorchSet(ImageSet):
-    unsplit = True
+    unsplit, layout = True, "a torch Dataset"
 
     def __init__(self, dataset: Any, name: str, split: str) -> None:
         self.dataset, self.name, self.split = dataset, name, split
@@ -35,9 +36,7 @@ class _TorchSet(ImageSet):
         self.class_names = [str(names[label] if named else label) for label in order]  # type: ignore[index]
         self._members = [members[label] for label in order]
         self.class_sizes = [len(own) for own in self._members]
-        # Decided once for the whole set: alone, a dark image of 0 to 255 looks like one of 0 to 1.
-        arrays = [_array(image) for image, _ in probes.values() if isinstance(image, Tensor | np.ndarray)]
-        self._white = 255 if any(array.max(initial=0) > 1.001 for array in arrays) else 1
+        self._white = white_of(image for image, _ in probes.values() if isinstance(image, Tensor | np.ndarray))
 
     def _item(self, index: int) -> tuple[Any, int | str]:
         item = self.dataset[index]
@@ -55,33 +54,19 @@ class _TorchSet(ImageSet):
         if isinstance(content, str | os.PathLike):
             return read_image_file(content)
         if isinstance(content, Tensor | np.ndarray):
-            return self._picture(content, self.image_name(image))
+            return array_picture(content, self.image_name(image), self._white)
         if not isinstance(content, bytes | Image.Image):
             raise DataError(f"{self.image_name(image)} holds a {type(content).__name__}, not an image.")
         return content
 
-    def _picture(self, content: Tensor | np.ndarray, name: str) -> Image.Image:
-        pixels, channels = _array(content), (1, 3, 4)
-        if pixels.ndim == 3 and len(pixels) in channels:
-            first = isinstance(content, Tensor) or pixels.shape[2] not in channels
-            pixels = pixels.transpose(1, 2, 0) if first else pixels
-        if not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in channels)) or not pixels.size:
-            raise DataError(f"{name} has shape {list(content.shape)}, not [C, H, W], [H, W, C] or [H, W].")
-        if pixels.dtype != np.uint8:
-            scaled = pixels.astype(np.float32) * (255 / self._white)
-            if not ((scaled > -0.5) & (scaled < 255.5)).all():
-                raise DataError(
-                    f"{name} has values from {pixels.min():.3g} to {pixels.max():.3g}, not 0 to 1 or 0 to "
-                    "255. Take the normalisation out of the dataset's transform: the backbone does its own."
-                )
-            pixels = np.rint(scaled).astype(np.uint8)
-        return Image.fromarray(pixels[:, :, 0] if pixels.shape[2:] == (1,) else pixels)
-
-
-def _array(image: Tensor | np.ndarray) -> np.ndarray:
-    if isinstance(image, Tensor):
-        return (image.float() if image.is_floating_point() else image).numpy(force=True)
-    return image
+    def path(self, image: ImageId) -> Path | None:
+        dataset, index = self.dataset, self._members[image.label][image.position]
+        while isinstance(dataset, Subset):
+            dataset, index = dataset.dataset, dataset.indices[index]
+        samples = getattr(dataset, "samples", dataset)  # as ImageFolder lists them
+        file = samples[index] if isinstance(samples, list) and len(samples) == len(dataset) else None
+        file = file[0] if isinstance(file, tuple | list) else None
+        return Path(file).absolute() if isinstance(file, str | os.PathLike) else None
 
 
 def _label(value: Any) -> int | str | None:
