@@ -40,7 +40,9 @@ class Hooks:
         """Names to functions `(in_channels, **options) -> Head`. A docstring's first line describes the head."""
 
     @_hookspec(firstresult=True)
-    def gemd_open_dataset(self, location: str, split: str, split_file: Path | None, columns: Columns) -> ImageSet | None:
+    def gemd_open_dataset(
+        self, location: str, split: str, split_file: Path | None, columns: Columns
+    ) -> ImageSet | None:
         """One split ("train", "valid", "test" or "all") of the data at `location`; `None` for another's layout.
 
         An implementation names only the arguments that it needs.

@@ -77,6 +77,10 @@ class ImageSet(ABC):
     def ids(self) -> Iterator[ImageId]:
         return (ImageId(label, place) for label, size in enumerate(self.class_sizes) for place in range(size))
 
+    def pairs(self) -> list[tuple[ImageId, int | str]]:
+        """Every image and its label, in the source's own order. A class without a name is a number."""
+        return [(image, self.class_names[image.label]) for image in self.ids()]
+
     def summary(self) -> str:
         """What was read, in the one line that every command prints."""
         part = "all splits" if self.split == "all" else f"{self.split} split"

@@ -31,9 +31,7 @@ class _TorchSet(ImageSet):
         for index, label in enumerate(labels):
             members.setdefault(label, []).append(index)
         order = sorted(members, key=lambda label: (isinstance(label, str), label))
-        names = getattr(dataset, "classes", None) if _keeps_labels(dataset) else None
-        named = isinstance(names, list) and all(label in range(len(names)) for label in order)
-        self.class_names = [str(names[label] if named else label) for label in order]  # type: ignore[index]
+        self.class_names, self._labels = list(map(str, _named(dataset, order))), order
         self._members = [members[label] for label in order]
         self.class_sizes = [len(own) for own in self._members]
         self._white = white_of(image for image, _ in probes.values() if isinstance(image, Tensor | np.ndarray))
@@ -45,6 +43,14 @@ class _TorchSet(ImageSet):
         if not isinstance(item, tuple | list) or len(item) < 2 or (label := _label(item[1])) is None:
             raise DataError(f"{self.name}[{index}] is not an (image, label) pair with an integer or text label.")
         return item[0], label
+
+    def pairs(self) -> list[tuple[ImageId, int | str]]:
+        whole = self.dataset
+        while isinstance(whole, Subset):
+            whole = whole.dataset
+        labels = _named(whole, self._labels)
+        ids = sorted(self.ids(), key=lambda image: self._members[image.label][image.position])
+        return [(image, labels[image.label]) for image in ids]
 
     def image_name(self, image: ImageId) -> str:
         return f"{self.name}[{self._members[image.label][image.position]}]"
@@ -75,6 +81,14 @@ def _label(value: Any) -> int | str | None:
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         return int(value)
     return value if isinstance(value, str) else None
+
+
+def _named(dataset: Any, labels: list[Any]) -> list[int | str]:
+    """The labels' names, where the dataset has `classes` as torchvision's do."""
+    names = getattr(dataset, "classes", None) if _keeps_labels(dataset) else None
+    if isinstance(names, list) and all(label in range(len(names)) for label in labels):
+        return [str(names[label]) for label in labels]
+    return labels
 
 
 def _keeps_labels(dataset: Any) -> bool:
