@@ -1,6 +1,6 @@
 """Gaussians under divergences: ADM's KL (Li et al., 2020), and the geometric Jensen-Shannon (Nielsen, 2019)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -13,11 +13,14 @@ from gemd_plugin.heads.descriptors import GaussianFeatures
 from gemd_plugin.heads.prototypes import Metric, PrototypeClassifier
 from gemd_plugin.heads.reduction import ReductionKind, make_reduction
 from gemd_plugin.maths.chunks import in_chunks
-from gemd_plugin.maths.gaussians import Density, fit_density, geometric_jsd, kl_divergence
+from gemd_plugin.maths.gaussians import Density, Gaussians, geometric_jsd, kl_divergence, sample_moments, with_ridge
 from gemd_plugin.maths.moments import by_class, unit_norm
+from gemd_plugin.maths.precision import in_float64
+
+_RIDGES = (0.01, 1.0, 10.0, 100.0, 1000.0)
 
 
-@declares(local_features=True)
+@declares(local_features=True, exportable=False, tunable={"ridge": _RIDGES})
 def adm(
     in_channels: int,
     *,
@@ -39,7 +42,7 @@ def adm(
     )
 
 
-@declares(local_features=True)
+@declares(local_features=True, exportable=False, tunable={"ridge": _RIDGES}, shortcuts=("dim=128",))
 def gjsd(
     in_channels: int,
     *,
@@ -67,25 +70,32 @@ class Divergence(Metric):
     """Minus a divergence, computed in float64, to the Gaussian of all of a class's local features."""
 
     def __init__(
-        self, divergence: Callable[[Density, Density], Tensor], ridge: float, *, matrix_per_pair: bool = False
+        self, divergence: Callable[[Gaussians, Density], Tensor], ridge: float, *, matrix_per_pair: bool = False
     ) -> None:
         super().__init__()
         check_number("ridge", ridge)
         self.divergence, self.ridge, self.matrix_per_pair = divergence, ridge, matrix_per_pair
 
     def prototypes(self, support: Tensor, targets: Tensor, ways: int) -> State:
-        densities = [fit_density(shots.flatten(0, 1)[None], self.ridge) for shots in by_class(support, targets, ways)]
-        return {name: torch.cat([getattr(density, name) for density in densities]) for name in Density._fields}
+        moments = (sample_moments(shots.flatten(0, 1)) for shots in by_class(support, targets, ways))
+        means, scatters = (torch.stack(parts) for parts in zip(*moments, strict=True))
+        mean, covariance, lower, log_det = with_ridge(means, scatters, self.ridge)
+        return Density(mean, covariance, torch.cholesky_inverse(lower), log_det)._asdict()
+
+    def work(self, ways: int, shape: Sequence[int]) -> float:
+        return 2.0 * shape[1] ** 3 * (1 + ways * self.matrix_per_pair / 2)
 
     def trainable(self, prototypes: State) -> None:
         return None
 
     def forward(self, prototypes: State, query: Tensor) -> Tensor:
-        classes = Density(*(prototypes[name] for name in Density._fields))
+        classes = Density(*(in_float64(prototypes[name]) for name in Density._fields))
         cost = classes.covariance.numel() if self.matrix_per_pair else query.shape[2] ** 2 // 2
-        return -in_chunks(
-            lambda chunk: self.divergence(fit_density(chunk, self.ridge), classes).to(query.dtype), query, cost=cost
-        )
+
+        def logits(chunk: Tensor) -> Tensor:
+            return -self.divergence(with_ridge(*sample_moments(chunk), self.ridge), classes).to(query)
+
+        return in_chunks(logits, query, cost=cost)
 
 
 def image_to_class_similarity(query: Tensor, features: Tensor, owners: Tensor, ways: int) -> Tensor:

@@ -9,11 +9,13 @@ from gemd_plugin.heads.descriptors import LocalFeatures
 from gemd_plugin.heads.prototypes import Metric, PrototypeClassifier
 from gemd_plugin.heads.reduction import ReductionKind, make_reduction
 from gemd_plugin.maths.chunks import in_chunks
-from gemd_plugin.maths.moments import by_class
+from gemd_plugin.maths.gaussians import class_scatters
+from gemd_plugin.maths.moments import one_hot
+from gemd_plugin.maths.precision import in_float64
 from gemd_plugin.maths.roots import trace
 
 
-@declares(local_features=True)
+@declares(local_features=True, tunable={"normalise": (True, False)})
 def frn(
     in_channels: int, *, dim: int | None = None, normalise: bool = True, reduction: ReductionKind = "orthogonal"
 ) -> Head:
@@ -39,18 +41,21 @@ class Reconstruction(Metric):
         self.gamma = nn.Parameter(torch.ones(()))
 
     def prototypes(self, support: Tensor, targets: Tensor, ways: int) -> State:
-        width = support.shape[2]
-        identity = torch.eye(width, dtype=torch.float64, device=support.device)
-        errors = []
-        for shots in by_class(support, targets, ways):
-            features = shots.flatten(0, 1).double()
-            scatter = features.T @ features / (width if self.normalise else 1)
-            ridge = len(features) / width * self.alpha.double().exp() + 1e-6
-            ridge = torch.maximum(ridge, 1e-12 * trace(scatter).detach())  # or rounding loses it on huge features
-            hat = identity - ridge * torch.cholesky_inverse(torch.linalg.cholesky(scatter + ridge * identity))
-            error = (self.beta.double().exp() * hat - identity).to(support.dtype)
-            errors.append(error @ error)
-        return {"errors": torch.stack(errors)}
+        _, count, width = support.shape
+        alpha, beta = in_float64(self.alpha).exp(), in_float64(self.beta).exp()
+        scatters = class_scatters(support, targets, ways, precise=True)
+        identity = torch.eye(width, dtype=torch.float64, device=scatters.device)
+
+        def errors(scatters: Tensor, shots: Tensor) -> Tensor:
+            # S'S and lambda are both divided by k. On huge features rounding would lose a fixed ridge.
+            scatters = scatters / (width if self.normalise else 1)
+            ridge = torch.maximum(count / width * alpha + 1e-6 / shots, 1e-12 * trace(scatters).detach())[:, None, None]
+            hat = identity - ridge * torch.cholesky_inverse(torch.linalg.cholesky_ex(scatters + ridge * identity).L)
+            error = (beta * hat - identity).to(support)
+            return error @ error
+
+        shots = in_float64(one_hot(targets, ways, support).sum(1))
+        return {"errors": in_chunks(errors, scatters, shots, cost=4 * width**2)}
 
     def trainable(self, prototypes: State) -> None:
         return None

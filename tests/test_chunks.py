@@ -4,7 +4,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import gemd_plugin as gp
 from gemd_plugin.maths import chunks
+
+PAIRWISE = {
+    "gemd_m": {"refine_steps": 1},
+    "deepemd": {"refine_steps": 1, "solver_steps": 5},
+    "gjsd": {},
+    "adm": {"image_to_class": True},
+}
 
 
 @pytest.fixture
@@ -33,3 +41,48 @@ def test_chunks_shrink_until_they_fit():
     assert chunks.in_chunks(lambda chunk: double(chunk, 3), torch.arange(20), cost=1).tolist() == [*range(0, 40, 2)]
     with pytest.raises(torch.OutOfMemoryError):
         chunks.in_chunks(lambda chunk: double(chunk, 0), torch.arange(20), cost=1)
+
+
+@pytest.mark.parametrize("name", PAIRWISE)
+def test_training_keeps_nothing_for_each_pair(name, recomputing):
+    def kept_bytes(ways, queries):
+        storages = {}
+
+        def keep(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        head = gp.create_head(name, 16, **PAIRWISE[name])
+        head.fit_(torch.rand(ways, 16, 4, 4, requires_grad=True), range(ways))
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            head(torch.rand(queries, 16, 4, 4, requires_grad=True))
+        return sum(storage.nbytes() for storage in storages.values())
+
+    def for_each_pair():
+        return (kept_bytes(6, 6) - kept_bytes(6, 2) - kept_bytes(2, 6) + kept_bytes(2, 2)) / 16
+
+    matrix = 16 * 16 * 4
+    assert for_each_pair() > matrix
+    recomputing()
+    assert for_each_pair() < matrix
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("name", [*PAIRWISE, "frn", "deepbdc"])
+def test_recomputing_changes_no_gradient_under_autocast_or_when_weights_are_rebound(name, device, recomputing):
+    """MAML replaces a module's parameters between a forward pass and its backward pass."""
+    maps = torch.rand(7, 6, 3, 3, device=device, requires_grad=True)
+
+    def gradients():
+        head = gp.create_head(name, 6, **PAIRWISE.get(name, {})).to(device)
+        weights = dict(head.named_parameters())
+        with torch.autocast(device, torch.bfloat16):
+            loss = head.fit_(maps[:4], [0, 1, 2, 0])(maps[4:]).diagonal().sum()
+        for path, weight in weights.items():
+            owner, _, field = path.rpartition(".")
+            head.get_submodule(owner)._parameters[field] = weight + 1
+        return torch.autograd.grad(loss, [maps, *weights.values()])
+
+    expected = gradients()
+    recomputing()
+    assert_close(gradients(), expected, rtol=1e-3, atol=1e-4)

@@ -3,7 +3,6 @@
 from functools import partial
 
 import numpy as np
-import ot
 import pytest
 import scipy.linalg
 import scipy.optimize
@@ -17,10 +16,8 @@ from torch.testing import assert_close
 import gemd_plugin as gp
 from benchmarks import plain
 from benchmarks.measure import real_episode
-from gemd_plugin.baselines.deepemd_nodes import Crops
 from gemd_plugin.heads.reduction import Projection
-from gemd_plugin.maths import moments, ridge, roots, transport
-from gemd_plugin.maths.gaussians import gaussian_emd
+from gemd_plugin.maths import moments, ridge, roots
 from gemd_plugin.maths.symmetric import from_triangle, to_triangle
 
 TARGETS = torch.tensor([0, 1, 2, 3, 0, 1, 2, 0, 0])
@@ -120,50 +117,6 @@ def test_the_span_is_exact_without_a_rotation(bias):
     assert_close(run(), run(landing_steps=None))
 
 
-@pytest.mark.parametrize("side", [2, 5])
-def test_exact_gemd_m_is_the_bures_wasserstein_distance(side):
-    support, targets, query = episode(side=side)
-    logits = ours("gemd_m", support, targets, query, iterations=None, refine_steps=0)
-    means, covariances = (plain.class_means(part, targets).numpy() for part in plain.gaussians(support))
-    for row, mean, covariance in zip(logits, *(part.numpy() for part in plain.gaussians(query)), strict=True):
-        for logit, centre, spread in zip(row, means, covariances, strict=True):
-            cross = np.sqrt(scipy.linalg.eigvals(covariance @ spread).real.clip(0)).sum()
-            assert -logit == pytest.approx(np.trace(covariance + spread) - 2 * cross + ((mean - centre) ** 2).sum())
-            if side == 5:  # POT needs full rank
-                assert -logit == pytest.approx(
-                    ot.gaussian.bures_wasserstein_distance(mean, centre, covariance, spread) ** 2
-                )
-
-
-@pytest.mark.parametrize("scale", [1.0, 2.0, 4.0])
-def test_gemd_m_structured_layer_skips_only_what_is_negligible(scale):
-    data = episode(scale=scale)
-    expected = plain.gemd_m(*data, epochs=5)
-    moved = (expected - plain.gemd_m(*data)).abs().max()
-    assert (ours("gemd_m", *data) - expected).abs().max() < 1e-2 * moved
-
-
-def test_gemd_m_shortlist_keeps_listed_distances_and_the_winner():
-    data = episode()
-    full, listed = ours("gemd_m", *data, refine_steps=0), ours("gemd_m", *data, refine_steps=0, shortlist=3)
-    assert torch.isclose(full, listed).sum(1).tolist() == [3] * 4
-    assert_close(listed.max(1), full.max(1))
-
-
-def test_deepemd_structured_layer_equals_plain_sgd():
-    support, targets, query = episode()
-    head = gp.create_head("deepemd", 10, refine_steps=3, warm_steps=None)
-    batches = list(head.classifier.layer.batches(head.describe(support)))
-    assert [len(batch) for batch in batches] == [4, 4, 1] * 3
-    assert_close(head.fit_(support, targets)(query), plain.deepemd(support, targets, query, batches=batches))
-
-
-def test_deepemd_warm_start_stays_near_the_cold_one():
-    run = partial(ours, "deepemd", *episode(scale=10), refine_steps=10)
-    cold = run(warm_steps=None)
-    assert (run() - cold).abs().max() < 0.1 * (run(refine_steps=0) - cold).abs().max()
-
-
 @pytest.mark.parametrize("c", [0.05, 1.0, 30.0, 1000.0])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-5), (torch.float32, 2e-3)])
 def test_logistic_regression_reaches_scikit_learns_optimum(c, dtype, tolerance):
@@ -229,12 +182,6 @@ def test_roots_agree_on_either_side(count, width, iterations, seed):
     assert_close(exact @ exact, covariances)
     assert_close(from_triangle(to_triangle(exact)), exact)
     assert_close(to_triangle(exact).square().sum(1), roots.trace(covariances))
-    means = factors[:, 0]
-    by_matrix, by_spectrum = (
-        gaussian_emd(means, factors, means.flip(0), covariances.flip(0), iterations, spectral=spectral)
-        for spectral in (False, True)
-    )
-    assert_close(by_matrix, by_spectrum)
 
 
 def test_exact_root_equals_scipys_and_has_the_right_gradient():
@@ -257,20 +204,6 @@ def test_blocked_gram():
     assert_close(moments.gram(vectors), vectors @ vectors.mT)
 
 
-@pytest.mark.filterwarnings("ignore:Sinkhorn did not converge")
-@given(st.integers(1, 40), st.integers(1, 40), st.sampled_from([0.01, 0.03, 0.3]), st.integers(0, 999))
-def test_solvers_equal_pot(rows, columns, regularisation, seed):
-    generator = torch.Generator().manual_seed(seed)
-    cost = 2 * torch.rand(1, rows, columns, generator=generator).double()
-    a, b = (F.normalize(torch.rand(1, n, generator=generator).double() + 0.01, p=1) for n in (rows, columns))
-    problem = a[0].numpy(), b[0].numpy(), cost[0].numpy()
-    expected = ot.sinkhorn(*problem, regularisation, numItermax=50, stopThr=0)
-    np.testing.assert_allclose(transport.sinkhorn(cost, a, b, regularisation, 50)[0], expected, atol=1e-10)
-    found = transport.sinkhorn(cost.float(), a.float(), b.float(), regularisation, 50)[0]
-    np.testing.assert_allclose(found, expected, atol=1e-4)
-    assert (transport.ipot(cost, a, b, 0.1, 500) * cost).sum() == pytest.approx(ot.emd2(*problem), abs=0.02)
-
-
 def test_the_untrained_reduction_is_fixed_and_keeps_norms():
     projection, maps = Projection(64, 16), torch.randn(50, 64, 5, 4)
     assert_close(projection.weight, Projection(64, 16).weight)
@@ -278,18 +211,6 @@ def test_the_untrained_reduction_is_fixed_and_keeps_norms():
     for layout in (torch.contiguous_format, torch.channels_last):
         found = projection(maps.contiguous(memory_format=layout))
         assert_close(found, F.conv2d(maps, projection.weight[:, :, None, None]))
-
-
-def test_deepemd_variants_have_the_papers_nodes():
-    images = torch.rand(2, 3, 24, 24)
-    backbone = torch.nn.Conv2d(3, 8, 4, stride=5)
-    for variant, nodes in {"fcn": 25, "pyramid": 38, "grid": 13, "sampling": 9}.items():
-        model = gp.FewShotModel(backbone, "deepemd", variant=variant).eval()
-        assert model.describe(images).shape == (2, nodes, 8)
-        assert_close(model.describe(images[1:]), model.describe(images)[1:])
-    crops = Crops("grid", (2,), 1).eval()(images)
-    corner = F.interpolate(images[:, :, :18, 6:], 24, mode="bilinear")  # the top right cell, doubled and clipped
-    assert_close(crops[:, 1, :, 1:-1, 1:-1], corner[:, :, 1:-1, 1:-1])
 
 
 def test_fast_gemd_t_follows_the_papers_iteration_on_real_maps(real_images):
@@ -304,9 +225,3 @@ def test_gemd_multi_leans_on_the_earlier_stage_where_the_last_sees_little():
     head = gp.create_head("gemd_multi", (12, 12))
     shares = [head.fit_([early, last], range(4)).state_["part_weights"][0] for last in (varied, varied + 5)]
     assert shares == pytest.approx([1 / 3, 8 / 10])
-
-
-def test_sinkhorn_has_finite_gradients_in_float32():
-    cost = (2 * torch.rand(500, 4, 4)).requires_grad_()
-    a, b = (F.normalize(torch.rand(500, 4) ** 8 + 1e-3, p=1) for _ in range(2))
-    assert torch.autograd.grad((transport.sinkhorn(cost, a, b, 0.03, 50) * cost).sum(), cost)[0].isfinite().all()

@@ -8,6 +8,8 @@ import torch
 import gemd_plugin as gp
 from gemd_plugin.baselines import deepemd
 from gemd_plugin.baselines.divergences import image_to_class_similarity
+from gemd_plugin.contract import Support
+from gemd_plugin.heads.structured import Batch, Group
 from gemd_plugin.maths import landing, roots, transport
 from gemd_plugin.maths.moments import local_features, mean_and_factor
 from gemd_plugin.maths.symmetric import from_triangle
@@ -89,11 +91,15 @@ def test_deepemd_exact_logits_and_gradient(reference):
 
 def test_deepemd_structured_layer(reference):
     head, targets = gp.create_head("deepemd", 640, solver="exact"), torch.arange(6) % 3
-    metric, support = head.classifier.metric, head.describe(reference["sfc_support"])
-    batches = [batch for order in reference["sfc_order"] for batch in order.split(4)]
-    start = metric.prototypes(support, targets, 3)
-    trained = head.classifier.layer.train(start, metric.gradients(support, targets, 3), batches)
-    close(trained["prototypes"], local_features(reference["sfc_prototypes"]), 1e-4)
+    episode = Support(head.describe(reference["sfc_support"]), targets, 3)
+    batches = [
+        Batch(images[None], torch.full((1, len(images), 1), 1 / len(images)), [len(images)], epoch)
+        for epoch, order in enumerate(reference["sfc_order"])
+        for images in order.split(4)
+    ]
+    fc = head.classifier
+    trained = fc.layer.train([fc.layer_start(episode)], fc.gradients(Group([episode])), batches)
+    close(trained["prototypes"][0], local_features(reference["sfc_prototypes"]), 1e-4)
 
 
 @pytest.mark.parametrize("iterations", [3, 5, 10])

@@ -1,19 +1,17 @@
 """The prototype classifier: one summary per class, a metric to it, and optionally a structured layer."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gemd_plugin.contract import Classifier, State, learning
-from gemd_plugin.errors import check_choice, check_integer, check_number
-from gemd_plugin.maths.chunks import in_chunks
+from gemd_plugin.contract import Classifier, State, Support
+from gemd_plugin.errors import check_choice, check_number
+from gemd_plugin.heads.structured import Gradients, Group, StructuredLayer
+from gemd_plugin.maths.chunks import chunk_size, in_chunks
 from gemd_plugin.maths.moments import class_means, squared_distances, unit_norm
 
-Gradients = Callable[[State, Tensor], Sequence[Tensor]]
-"""(trainable prototypes, indices of a batch of the support) -> the gradients of that batch's cross-entropy."""
+_GPU_CHUNKS_IN_GROUP = 4  # a layer's steps are many and small, so a GPU gives their groups more room
 
 
 class Metric(nn.Module):
@@ -30,15 +28,9 @@ class Metric(nn.Module):
         """The prototypes in a form that stays valid under gradient steps and that `forward` reads, if any."""
         return prototypes
 
-    def settled(self, trainable: State) -> State:
-        """The inverse of `trainable`."""
-        return trainable
-
-    def gradients(self, support: Tensor, targets: Tensor, ways: int) -> Gradients:
-        """What a structured layer descends along. A metric may know a faster way."""
-        return lambda trainable, batch: torch.autograd.grad(
-            F.cross_entropy(self(trainable, support[batch]), targets[batch]), list(trainable.values())
-        )
+    def work(self, ways: int, shape: Sequence[int]) -> float:
+        """Rough multiply-adds to score one description of this shape, or 0 if they are few."""
+        return 0.0
 
 
 class VectorMetric(Metric):
@@ -61,79 +53,94 @@ class VectorMetric(Metric):
         return -self.scale * in_chunks(lambda chunk: squared_distances(chunk, means), query, cost=cost)
 
 
-@dataclass(frozen=True)
-class StructuredLayer:
-    """Prototypes as parameters, trained by SGD for `epochs` shuffled passes over the support."""
-
-    epochs: int
-    batch_size: int
-    lr: float
-    momentum: float = 0.9
-    dampening: float = 0.0
-    weight_decay: float = 0.0
-    at_one_shot: bool = True
-
-    def __post_init__(self) -> None:
-        check_integer("refine_steps", self.epochs, 0)
-        check_integer("batch_size", self.batch_size)
-        check_number("lr", self.lr)
-        check_number("weight_decay", self.weight_decay, zero=True)
-
-    def applies(self, count: int, ways: int) -> bool:
-        return self.epochs > 0 and (count > ways or self.at_one_shot)
-
-    def batches(self, support: Tensor) -> Iterator[Tensor]:
-        """Seeded shuffles of an order that follows the images' content, not their labels or their listing."""
-        order = support.flatten(1).square().sum(1, dtype=torch.float64).argsort(stable=True)
-        generator = torch.Generator().manual_seed(0)
-        shuffles = [torch.randperm(len(order), generator=generator, device="cpu") for _ in range(self.epochs)]
-        for epoch in order[torch.stack(shuffles).to(order.device)]:
-            yield from epoch.split(self.batch_size)
-
-    def train(self, start: State, gradients_of: Gradients, batches: Iterable[Tensor]) -> State:
-        """torch.optim.SGD's update, without touching any `.grad`."""
-        state = {name: value.detach().clone().requires_grad_() for name, value in start.items()}
-        velocities: State = {}
-        for batch in batches:
-            gradients = gradients_of(state, batch)
-            with torch.no_grad():
-                for (name, value), gradient in zip(state.items(), gradients, strict=True):
-                    if self.weight_decay:
-                        gradient = gradient.add(value, alpha=self.weight_decay)
-                    if name in velocities:
-                        velocities[name].mul_(self.momentum).add_(gradient, alpha=1 - self.dampening)
-                    else:
-                        velocities[name] = gradient.clone()
-                    value.sub_(velocities[name], alpha=self.lr)
-        return {name: value.detach() for name, value in state.items()}
-
-
 class PrototypeClassifier(Classifier):
-    """Nearest prototype under `metric`. Gradients reach the support through the plain prototypes."""
+    """Nearest prototype under `metric`."""
 
-    def __init__(self, metric: Metric, layer: StructuredLayer | None = None) -> None:
+    def __init__(self, metric: Metric) -> None:
         super().__init__()
-        self.metric, self.layer = metric, layer
+        self.metric = metric
 
     def fit(self, support: Tensor, targets: Tensor, ways: int) -> State:
-        prototypes = self.metric.prototypes(support, targets, ways)
-        layer = self.layer
-        if layer is None or not layer.applies(len(support), ways):
-            return prototypes
-        with learning():
-            support, targets = support.detach().clone(), targets.clone()
-            start = self.metric.trainable({name: value.detach().clone() for name, value in prototypes.items()})
-            if start is None:
-                return prototypes
-            trained = layer.train(start, self.metric.gradients(support, targets, ways), layer.batches(support))
-        refined = self.metric.settled(trained)
-        return {name: refined[name] + (plain - plain.detach()) for name, plain in prototypes.items()}
-
-    def fit_roughly(self, support: Tensor, targets: Tensor, ways: int) -> State:
         return self.metric.prototypes(support, targets, ways)
+
+    def fit_batch(self, episodes: Sequence[Support]) -> Iterator[State]:
+        return (self.fit(*episode) for episode in episodes)  # a few operations each: padding would add as many
 
     def start(self, support: Tensor, targets: Tensor, ways: int) -> State | None:
         return self.metric.trainable(self.metric.prototypes(support, targets, ways))
 
     def score(self, state: State, query: Tensor) -> Tensor:
         return self.metric(state, query)
+
+    def work(self, count: int, ways: int, queries: int, shape: Sequence[int]) -> float:
+        return queries * self.metric.work(ways, shape)
+
+
+class StructuredClassifier(PrototypeClassifier):
+    """Nearest prototype, once `layer` has trained them. Gradients reach the support through the plain prototypes."""
+
+    def __init__(self, metric: Metric, layer: StructuredLayer) -> None:
+        super().__init__(metric)
+        self.layer = layer
+
+    def work(self, count: int, ways: int, queries: int, shape: Sequence[int]) -> float:
+        visits = count * self.layer.epochs * self.layer.applies(count, ways)  # each about as dear as a query
+        return super().work(count, ways, queries + visits, shape)
+
+    def layer_start(self, episode: Support) -> State:
+        """The prototypes in the form that the layer trains."""
+        return self.metric.prototypes(*episode)
+
+    def layer_end(self, trained: State) -> State:
+        """The trained prototypes in the metric's own form."""
+        return trained
+
+    def gradients(self, group: Group) -> Gradients:
+        raise NotImplementedError
+
+    def step_cost(self, episode: Support) -> int:
+        """The elements that one of the episode's steps holds."""
+        raise NotImplementedError
+
+    def fit(self, support: Tensor, targets: Tensor, ways: int) -> State:
+        if not self.layer.applies(len(support), ways):
+            return self.fit_roughly(support, targets, ways)
+        (refined,) = self._refined([Support(support, targets, ways)])
+        if not support.requires_grad:
+            return refined
+        prototypes = self.fit_roughly(support, targets, ways)
+        return {name: refined[name] + (plain - plain.detach()) for name, plain in prototypes.items()}
+
+    def fit_roughly(self, support: Tensor, targets: Tensor, ways: int) -> State:
+        return self.metric.prototypes(support, targets, ways)
+
+    def fit_many(self, supports: Tensor, targets: Tensor, ways: int) -> Iterator[State]:
+        return self.fit_batch([Support(support, targets, ways) for support in supports])
+
+    def fit_batch(self, episodes: Sequence[Support]) -> Iterator[State]:
+        states: dict[int, State] = {}
+        for group in self._groups(episodes):
+            states.update(zip(group, self._refined([episodes[index] for index in group]), strict=True))
+        return (states.get(index) or self.fit_roughly(*episode) for index, episode in enumerate(episodes))
+
+    def _groups(self, episodes: Sequence[Support]) -> Iterator[list[int]]:
+        """The episodes that the layer trains, as many together as fit. Those of like cost meet, so little is padded."""
+        shapes = [tuple(episode.descriptions.shape[1:]) for episode in episodes]
+        waiting = [index for index, each in enumerate(episodes) if self.layer.applies(len(each.targets), each.ways)]
+        waiting.sort(key=lambda index: self.step_cost(episodes[index]), reverse=True)
+        while waiting:
+            dearest = episodes[waiting[0]]
+            room = 1 if dearest.descriptions.is_cpu else _GPU_CHUNKS_IN_GROUP
+            size = chunk_size(dearest.descriptions.device, self.step_cost(dearest) // room)
+            group = [index for index in waiting if shapes[index] == shapes[waiting[0]]][:size]
+            waiting = [index for index in waiting if index not in group]
+            yield sorted(group, key=lambda index: -len(episodes[index].targets))
+
+    @torch.no_grad()
+    def _refined(self, episodes: Sequence[Support]) -> list[State]:
+        group, starts = Group(episodes), [self.layer_start(episode) for episode in episodes]
+        trained = self.layer_end(self.layer.train(starts, self.gradients(group), self.layer.batches(group)))
+        return [
+            {name: value[place, : episode.ways] for name, value in trained.items()}
+            for place, episode in enumerate(episodes)
+        ]

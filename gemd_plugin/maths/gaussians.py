@@ -5,54 +5,86 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gemd_plugin.maths.moments import mean_and_factor
-from gemd_plugin.maths.roots import covariance_root, matrix_root, newton_schulz, nonzero, root_trace, safe_sqrt, trace
+from gemd_plugin.maths.moments import by_class, mean_and_factor
+from gemd_plugin.maths.precision import in_float64
+from gemd_plugin.maths.roots import (
+    covariance_root,
+    matrix_root,
+    newton_schulz,
+    root_trace,
+    safe_divisor,
+    safe_sqrt,
+    trace,
+)
 
 
-def gaussian_emd(
-    mean_x: Tensor,
-    factor_x: Tensor,
-    mean_y: Tensor,
-    covariance_y: Tensor,
-    iterations: int | None,
-    *,
-    spectral: bool | None = None,
-) -> Tensor:
-    """GEMD's Eq. 4 for B pairs: |mu_x - mu_y|^2 + tr(S_x + S_y - 2 (S_x S_y)^1/2), with S_x = X'X.
+def gaussian_emd(features: Tensor, means: Tensor, covariances: Tensor, iterations: int | None) -> Tensor:
+    """GEMD's Eq. 4, [Q, K]: |mu - mu_k|^2 + tr(S + S_k - 2 (S S_k)^1/2).
+
+    With S = X'X, the product S S_k has the eigenvalues of the symmetric X S_k X'. A CPU iterates on those, which is
+    faster than on the matrices and gives the same value. They have no second derivatives, so training does not.
 
     Args:
-        mean_x, mean_y: [B, p].
-        factor_x: X, [B, n, p].
-        covariance_y: [B, p, p].
+        features: [Q, n, p], whose mean is mu and covariance S.
+        means, covariances: [K, p] and [K, p, p], or [Q, K, ...] where each image has its own K Gaussians.
         iterations: Newton-Schulz steps on the product, or None for the exact root.
-        spectral: take the root's trace from eigenvalues rather than by matrix iterations; both give one value.
-            By default it does so where that is faster (on a CPU) and safe (no second derivatives can follow).
     """
-    trace_x, trace_y = factor_x.square().sum((-2, -1)), trace(covariance_y)
-    # Scaled to unit trace, or the product would overflow long before its root does.
-    root_x, root_y = safe_sqrt(trace_x), safe_sqrt(trace_y)
-    factor, covariance = (factor_x / nonzero(root_x)[:, None, None], covariance_y / nonzero(trace_y)[:, None, None])
+    mean, factor = mean_and_factor(features)
+    spread = factor.square().sum((1, 2))[:, None]
+    size = safe_sqrt(spread)
+    factor = factor / safe_divisor(size)[..., None]  # or the product would overflow long before its root does
+    others = covariances.flatten(-3, -2).mT
     if iterations is None:
-        factor, covariance = factor.double(), covariance.double()
-    if spectral is None:
-        spectral = factor.device.type == "cpu" and not (factor.requires_grad or covariance.requires_grad)
-    if iterations is None or spectral:
-        factor = square_factor(factor)
-        cross = root_trace(torch.linalg.eigvalsh(factor @ covariance @ factor.mT), iterations)
-    elif factor.shape[-2] <= factor.shape[-1]:
-        cross = trace(newton_schulz(factor @ covariance @ factor.mT, iterations))
+        factor, others = in_float64(factor), in_float64(others)
+    recorded = torch.is_grad_enabled() and (factor.requires_grad or covariances.requires_grad)
+    spectral = iterations is None or (factor.is_cpu and not recorded and not torch.compiler.is_compiling())
+    count, width = factor.shape[1:]
+    if count > width and spectral:  # QR has no gradient at deficient rank
+        factor = covariance_root(factor, None) if recorded else torch.linalg.qr(factor, mode="r").R
+    if factor.shape[1] > width:
+        products = (factor.mT @ factor @ others).unflatten(2, (-1, width))
     else:
-        cross = trace(newton_schulz(factor.mT @ factor @ covariance, iterations))
-    return (mean_x - mean_y).square().sum(-1) + trace_x + trace_y - 2 * root_x * root_y * cross.to(trace_x.dtype)
+        products = ((factor @ others).view(len(factor), -1, width) @ factor.mT).unflatten(1, (factor.shape[1], -1))
+    products = products.transpose(1, 2)
+    if iterations is None or spectral:
+        cross = root_trace(torch.linalg.eigvalsh(products.mT), iterations)  # LAPACK reads columns
+    else:
+        cross = trace(newton_schulz(products.flatten(0, 1), iterations)).view(len(factor), -1)
+    return (mean[:, None] - means).square().sum(2) + spread + trace(covariances) - 2 * size * cross.to(size)
 
 
-def square_factor(factors: Tensor) -> Tensor:
-    """X [B, n, p] with at most p rows and the same X'X."""
-    if factors.shape[-2] <= factors.shape[-1]:
-        return factors
-    if factors.requires_grad:  # QR has no gradient at deficient rank
-        return covariance_root(factors, None)
-    return torch.linalg.qr(factors, mode="r").R
+def polar_steps(start: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+    """Newton-Schulz on the singular values s <= 1 of matrices [B, n, p]: x <- x (3 - x^2) / 2, from x = s.
+
+    The iteration on s^2 would give the root s x. Returns the matrices whose singular values are x, and s dx/ds.
+    """
+    value = slope = start
+    for _ in range(steps):
+        squares = torch.bmm(value, value.mT)
+        value = torch.baddbmm(value, squares, value, beta=1.5, alpha=-0.5)
+        slope = torch.baddbmm(slope, squares, slope, beta=1.5, alpha=-1.5)
+    return value, slope
+
+
+def class_scatters(rows: Tensor, targets: Tensor, ways: int, *, precise: bool = False) -> Tensor:
+    """[ways, p, p]: the mean of X'X over each class's X, of `rows` [N, n, p]. `precise` takes float64."""
+    scatters = []
+    for shots in by_class(rows, targets, ways):
+        stacked = (in_float64(shots) if precise else shots).flatten(0, 1)
+        scatters.append(torch.addmm(stacked[:1], stacked.T, stacked, beta=0, alpha=1 / len(shots)))
+    return torch.stack(scatters)
+
+
+def cholesky(scatters: Tensor, ridge: float = 1e-300) -> tuple[Tensor, Tensor]:
+    """L and LL' = X'X + r I, for `scatters` X'X [..., p, p] that were computed in float64.
+
+    r is `ridge`, or 1e-12 of the trace if that is more, since rounding would lose less. So the factor exists, and
+    the host need not wait to hear of a failure.
+    """
+    floor = (1e-12 * trace(scatters).detach())[..., None, None].clamp_min(ridge)
+    identity = torch.eye(scatters.shape[-1], dtype=scatters.dtype, device=scatters.device)
+    raised = torch.addcmul(scatters, floor, identity)
+    return torch.linalg.cholesky_ex(raised).L, raised
 
 
 def transport_features(source: Tensor, target: Tensor, ridge: float = 1e-3) -> Tensor:
@@ -61,18 +93,27 @@ def transport_features(source: Tensor, target: Tensor, ridge: float = 1e-3) -> T
     x -> mu_y + T (x - mu_x), T = S_x^-1/2 (S_x^1/2 S_y S_x^1/2)^1/2 S_x^-1/2. Both covariances gain `ridge`
     times their mean eigenvalue, since T does not exist for singular ones.
     """
-    (mean_x, factor_x), (mean_y, factor_y) = (mean_and_factor(source.double()), mean_and_factor(target.double()))
+    (mean_x, factor_x), (mean_y, factor_y) = (mean_and_factor(in_float64(side)) for side in (source, target))
     covariance_x, covariance_y = factor_x.mT @ factor_x, factor_y.mT @ factor_y
     identity = torch.eye(len(mean_x), dtype=mean_x.dtype, device=mean_x.device)
-    floor = ridge * nonzero(trace(covariance_x + covariance_y) / (2 * len(identity))) * identity
+    floor = ridge * safe_divisor(trace(covariance_x + covariance_y) / (2 * len(identity))) * identity
     root_x = matrix_root(covariance_x + floor, None)
     middle = matrix_root(root_x @ (covariance_y + floor) @ root_x, None)
     transport = torch.linalg.solve(root_x, torch.linalg.solve(root_x, middle).mT)
-    return (mean_y + (source.double() - mean_x) @ transport).to(source.dtype)
+    return (mean_y + (in_float64(source) - mean_x) @ transport).to(source)
+
+
+class Gaussians(NamedTuple):
+    """Gaussians of full rank, in float64: [B, p], [B, p, p], its Cholesky factor, and its log-determinant [B]."""
+
+    mean: Tensor
+    covariance: Tensor
+    lower: Tensor
+    log_det: Tensor
 
 
 class Density(NamedTuple):
-    """Gaussians of full rank, in float64: [B, p], [B, p, p], its inverse, and its log-determinant [B]."""
+    """The same with the covariance's inverse, which a class needs for every query."""
 
     mean: Tensor
     covariance: Tensor
@@ -80,23 +121,22 @@ class Density(NamedTuple):
     log_det: Tensor
 
 
-def fit_density(features: Tensor, ridge: float) -> Density:
-    """The Gaussian of each of [B, n, p], with covariance divisor n - 1, plus `ridge` times the identity."""
-    count, width = features.shape[-2:]
-    mean, factor = mean_and_factor(features.double())
-    scatter = factor.mT @ factor * (count / max(count - 1, 1))
-    # On huge features a fixed ridge is lost in rounding.
-    floor = (1e-12 * trace(scatter).detach()).clamp_min(ridge)[:, None, None]
-    covariance = scatter + floor * torch.eye(width, dtype=mean.dtype, device=mean.device)
-    lower = torch.linalg.cholesky(covariance)
-    return Density(mean, covariance, torch.cholesky_inverse(lower), _log_det(lower))
+def sample_moments(features: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the covariance, with divisor n - 1, of [..., n, p], in float64."""
+    count, (mean, factor) = features.shape[-2], mean_and_factor(in_float64(features))
+    return mean, factor.mT @ factor * (count / max(count - 1, 1))
+
+
+def with_ridge(mean: Tensor, scatter: Tensor, ridge: float) -> Gaussians:
+    lower, covariance = cholesky(scatter, ridge)
+    return Gaussians(mean, covariance, lower, _log_det(lower))
 
 
 def _log_det(lower: Tensor) -> Tensor:
     return 2 * lower.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
 
-def kl_divergence(x: Density, y: Density) -> Tensor:
+def kl_divergence(x: Gaussians, y: Density) -> Tensor:
     """KL(x_i || y_k), [Q, K]: (tr(S_y^-1 S_x) + d'S_y^-1 d - p + ln|S_y| - ln|S_x|) / 2, d = mu_y - mu_x."""
     gap = y.mean[:, None] - x.mean
     mahalanobis = (gap @ y.precision * gap).sum(-1).T
@@ -104,7 +144,7 @@ def kl_divergence(x: Density, y: Density) -> Tensor:
     return (traces + mahalanobis - gap.shape[-1] + y.log_det - x.log_det[:, None]) / 2
 
 
-def geometric_jsd(x: Density, y: Density, alpha: float, *, dual: bool = False) -> Tensor:
+def geometric_jsd(x: Gaussians, y: Density, alpha: float, *, dual: bool = False) -> Tensor:
     """Nielsen's G-JSD, [Q, K]: (1 - a) KL(x || m) + a KL(y || m); the dual swaps each KL's arguments.
 
     m has precision (1 - a) S_x^-1 + a S_y^-1, so its covariance is S_x M^-1 S_y with M = a S_x + (1 - a) S_y:
@@ -112,12 +152,13 @@ def geometric_jsd(x: Density, y: Density, alpha: float, *, dual: bool = False) -
     """
     beta = 1 - alpha
     gap = (y.mean - x.mean[:, None])[..., None]
-    lower = torch.linalg.cholesky(alpha * x.covariance[:, None] + beta * y.covariance)
+    lower = torch.linalg.cholesky_ex(alpha * x.covariance[:, None] + beta * y.covariance).L
     solved = torch.cholesky_solve(gap, lower)
     log_ratio = _log_det(lower) - alpha * x.log_det[:, None] - beta * y.log_det
     if dual:
         return (alpha * beta * (gap * solved).sum((-2, -1)) + log_ratio) / 2
-    traces = x.covariance.flatten(1) @ y.precision.flatten(1).T + x.precision.flatten(1) @ y.covariance.flatten(1).T
+    precision = torch.cholesky_inverse(x.lower)
+    traces = x.covariance.flatten(1) @ y.precision.flatten(1).T + precision.flatten(1) @ y.covariance.flatten(1).T
     from_x = ((y.precision @ gap) * (x.covariance[:, None] @ solved)).sum((-2, -1))
-    from_y = ((x.precision[:, None] @ gap) * (y.covariance @ solved)).sum((-2, -1))
+    from_y = ((precision[:, None] @ gap) * (y.covariance @ solved)).sum((-2, -1))
     return (alpha * beta * (traces - 2 * gap.shape[-2] + alpha * from_x + beta * from_y) - log_ratio) / 2

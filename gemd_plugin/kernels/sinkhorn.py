@@ -1,0 +1,67 @@
+"""`maths.transport.sinkhorn` in one launch. Each program solves one pair, reading its costs in blocks of rows."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+WARPS = 8
+_BLOCK = 4096  # entries: 16 for each thread
+
+
+@triton.jit
+def _block(cost, first, n, m, inverse, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Rows from `first` of K = exp((1 - cost) / regularisation), with zeros beyond its edges."""
+    rows, columns = first + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    inside, places = (rows < n) & (columns < m), rows * m + columns
+    return tl.where(inside, tl.exp((1 - tl.load(cost + places, inside, 1.0)) * inverse), 0.0), places, inside
+
+
+@triton.jit
+def _scaling(weights, sums):
+    """weights / sums, and 0 beyond the edges, where both are 0."""
+    return weights / tl.where(sums > 0, sums, 1.0)
+
+
+@triton.jit(do_not_specialize=["n", "m", "iterations"])
+def solve(
+    cost, source, target, start, plan, last, n, m, inverse, iterations, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """A block's u = a / Kv needs only its own rows, so one reading of K serves both u and the next K'u."""
+    pair, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    cost, plan = cost + pair * n * m, plan + pair * n * m
+    source, start, last = source + pair * n, start + pair * n, last + pair * n
+    b = tl.load(target + pair * m + columns, columns < m, 0.0)
+    v = b
+    for step in range(iterations):
+        sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for first in range(0, n, ROWS):
+            kernel, _, _ = _block(cost, first, n, m, inverse, ROWS, COLUMNS)
+            rows = first + tl.arange(0, ROWS)
+            if step == 0:
+                u = tl.load(start + rows, rows < n, 0.0)
+            else:
+                u = _scaling(tl.load(source + rows, rows < n, 0.0), tl.sum(kernel * v[None, :], 1))
+            sums += u[:, None] * kernel
+        v = _scaling(b, tl.sum(sums, 0))
+    for first in range(0, n, ROWS):
+        kernel, places, inside = _block(cost, first, n, m, inverse, ROWS, COLUMNS)
+        rows = first + tl.arange(0, ROWS)
+        u = _scaling(tl.load(source + rows, rows < n, 0.0), tl.sum(kernel * v[None, :], 1))
+        tl.store(plan + places, u[:, None] * kernel * v[None, :], inside)
+        tl.store(last + rows, u, rows < n)
+
+
+def block_shape(n: int, m: int) -> dict[str, int]:
+    columns = triton.next_power_of_2(m)
+    return {"ROWS": min(triton.next_power_of_2(n), max(1, _BLOCK // columns)), "COLUMNS": columns}
+
+
+def sinkhorn(
+    cost: Tensor, source: Tensor, target: Tensor, regularisation: float, iterations: int, start: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    pairs, n, m = cost.shape
+    given = (cost, source, target, source.new_ones(pairs, n) if start is None else start)
+    plan, last = cost.new_empty(pairs, n, m), cost.new_empty(pairs, n)
+    tensors = (*(tensor.contiguous() for tensor in given), plan, last)
+    solve[(pairs,)](*tensors, n, m, 1 / float(regularisation), int(iterations), **block_shape(n, m), num_warps=WARPS)
+    return plan, last / last.amax(1, keepdim=True)
