@@ -35,6 +35,7 @@ class Abilities:
         stages: the backbone's outputs that it reads, where the backbone has them. Its function then takes a
             sequence as `in_channels`. `None` is the last map alone, with one number as `in_channels`.
         local_features: it looks at how features vary over positions, so 1x1 maps defeat it.
+        pooled: it reads one vector an image. On a user's own module it takes the vector that the module returns.
         max_positions: the largest map, H x W, that it takes.
         transductive: a query's logits depend on the other queries that are scored with it.
         unlabelled: it learns from a pool of unlabelled images, through `Classifier.fit_unlabelled`.
@@ -53,6 +54,7 @@ class Abilities:
 
     stages: tuple[Stage, ...] | None = None
     local_features: bool = False
+    pooled: bool = False
     max_positions: int | None = None
     transductive: bool = False
     unlabelled: bool = False

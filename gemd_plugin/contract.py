@@ -241,8 +241,12 @@ class Head(nn.Module):
 
     def score(self, state: State, query: Tensor) -> Tensor:
         """Logits [Q, ways] of descriptions [Q, ...] under a state from `fit`."""
+        moved = {  # MPS has no float64, so such tensors stay on the CPU
+            name: value if query.is_mps and value.dtype == torch.float64 else value.to(query.device)
+            for name, value in state.items()
+        }
         with full_precision(query.device):
-            return self.classifier.score({name: value.to(query.device) for name, value in state.items()}, query)
+            return self.classifier.score(moved, query)
 
     def score_batch(self, states: Sequence[State], queries: Sequence[Tensor]) -> list[Tensor]:
         """`score` for each of several episodes."""

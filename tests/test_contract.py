@@ -24,6 +24,7 @@ VARIANTS = [
     "deepemd:variant=grid",
     "deepemd:variant=sampling",
     "gemd_m:iterations=none",
+    "gemd_m:normalise=true",
     "gemd_m:shortlist=2,dim=8",
     "gemd_multi:iterations=none,dim=8",
     "gemd_t:rotation=classwise,bias=true",
