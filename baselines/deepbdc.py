@@ -8,14 +8,19 @@ from torch import Tensor, nn
 from gemd_plugin.abilities import Schedule, declares
 from gemd_plugin.contract import Head, State
 from gemd_plugin.errors import check_choice
-from gemd_plugin.heads.linear import UnitNormClassifier
+from gemd_plugin.heads.linear import C_CHOICES, UnitNormClassifier
+from gemd_plugin.heads.options import warn_unread
 from gemd_plugin.heads.prototypes import PrototypeClassifier, VectorMetric
-from gemd_plugin.heads.reduction import ReductionKind, make_reduction
+from gemd_plugin.heads.reduction import ReductionKind, reduction_for
 from gemd_plugin.maths.chunks import in_chunks
 from gemd_plugin.maths.symmetric import to_triangle
 
 
-@declares(local_features=True, temperatures=("descriptor.log_temperature_offset",))
+@declares(
+    local_features=True,
+    temperatures=("descriptor.log_temperature_offset",),
+    tunable={"similarity": ("auto", "cosine", "euclidean", "inner")},
+)
 def deepbdc(
     in_channels: int,
     *,
@@ -30,18 +35,17 @@ def deepbdc(
     """
     check_choice("similarity", similarity, ("auto", "euclidean", "inner", "cosine"))
     metric = MetricByShots(scale=scale) if similarity == "auto" else VectorMetric(similarity, scale)
-    return Head(
-        in_channels, BdcPool(), PrototypeClassifier(metric), reduction=make_reduction(in_channels, dim, reduction)
-    )
+    narrowing = reduction_for(deepbdc, in_channels, dim, reduction)
+    return Head(in_channels, BdcPool(), PrototypeClassifier(metric), reduction=narrowing)
 
 
 @declares(
     local_features=True,
     temperatures=("descriptor.log_temperature_offset",),
-    metatrainable=False,
     batches=True,
     linear=True,
     finetuning=Schedule(70, 0.005, None),
+    tunable={"c": C_CHOICES},
 )
 def deepbdc_stl(
     in_channels: int,
@@ -58,7 +62,9 @@ def deepbdc_stl(
     c: None takes the paper's miniImageNet values: 0.1 where every class has one image, else 2.
     """
     linear = UnitNormClassifier(classifier, (0.1, 2.0) if c is None else (c, c), lr, epsilon=1e-6)
-    return Head(in_channels, BdcPool(), linear, reduction=make_reduction(in_channels, dim, reduction))
+    warn_unread(deepbdc_stl, f"with classifier={classifier!r}", **({"c": c} if classifier == "softmax" else {"lr": lr}))
+    narrowing = reduction_for(deepbdc_stl, in_channels, dim, reduction)
+    return Head(in_channels, BdcPool(), linear, reduction=narrowing, tunable=linear.tunable)
 
 
 def bdc_matrix(channels: Tensor, log_temperature: Tensor) -> Tensor:

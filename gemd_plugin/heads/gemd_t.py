@@ -1,27 +1,38 @@
-"""GEMD-T: logit_k = tr(S U W_k) + mu'v_k, for an image's covariance root S and mean mu (Eq. 8)."""
+"""GEMD-T: logit_k = tr(S U W_k) + mu'v_k, for an image's covariance root S and mean mu (Eq. 8).
+
+W and v are learned by SGD from 0, and U by landing from I. The state's `weight` has U folded in (S is symmetric, so
+only the symmetric part of U W_k counts), and `rotation` is U: [1, p, p], or [ways, p, p] if class-wise.
+"""
+
+from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gemd_plugin.abilities import Schedule, declares
-from gemd_plugin.contract import Head, State
+from gemd_plugin.contract import Head, State, Support
 from gemd_plugin.errors import check_choice, check_integer
-from gemd_plugin.heads.descriptors import RootAndMean
-from gemd_plugin.heads.linear import LinearClassifier
-from gemd_plugin.heads.reduction import ReductionKind, make_reduction
-from gemd_plugin.maths.landing import landing_step, relative_gradient
-from gemd_plugin.maths.landing_blocks import descend_in_blocks, summed_products, times_transpose
-from gemd_plugin.maths.moments import gram
-from gemd_plugin.maths.span import Sgd, softmax_descent
+from gemd_plugin.heads.descent import DESCENT, descend
+from gemd_plugin.heads.descriptors import Normalised, RootAndMean
+from gemd_plugin.heads.linear import SoftmaxClassifier, with_gradient_of
+from gemd_plugin.heads.options import warn_unread
+from gemd_plugin.heads.reduction import ReductionKind, reduction_for
+from gemd_plugin.maths.landing import by_rotation, landing_step, relative_gradient, summarise_blocks, take_turns
+from gemd_plugin.maths.moments import one_hot
+from gemd_plugin.maths.span import Sgd
 from gemd_plugin.maths.symmetric import from_triangle, to_triangle, triangle_side, triangle_size
+
+MAX_LANDING_STEPS = 10_000
+NORMALISED_LENGTH = 20.0  # chosen on training classes
 
 
 @declares(
     local_features=True,
-    metatrainable=False,
     batches=True,
     linear=True,
     finetuning=Schedule(70, 0.005, None, dropout=0.7),
+    tunable={"normalise": (False, True), "lr": (0.003, 0.01, 0.03)},
 )
 def gemd_t(
     in_channels: int,
@@ -36,80 +47,118 @@ def gemd_t(
     weight_decay: float = 5e-4,
     bias: bool = False,
     reduction: ReductionKind = "orthogonal",
+    normalise: bool = False,
 ) -> Head:
     """GEMD-T: a softmax classifier on covariance root and mean, with a learned orthogonal matrix.
 
     rotation: "shared" (one U), "classwise" (one per class) or None.
     landing_steps: how many updates U gets, each summing a block of SGD steps. None is the paper's iteration,
         step for step, and many times slower.
+    normalise: scale each image's features to one length, at which the fixed steps suit any backbone.
     """
-    classifier = ParametricEmd(Sgd(steps, lr, momentum, weight_decay), rotation, landing_steps, bias)
-    return Head(in_channels, RootAndMean(iterations), classifier, reduction=make_reduction(in_channels, dim, reduction))
+    check_choice("rotation", rotation, ("shared", "classwise", None))
+    check_choice("normalise", normalise, (False, True))
+    sgd, shared = Sgd(steps, lr, momentum, weight_decay), rotation != "classwise"
+    if landing_steps is None:
+        classifier: FixedRotation = StepForStep(sgd, bias, shared, turns=rotation is not None)
+    else:
+        check_integer("landing_steps", landing_steps, 1, MAX_LANDING_STEPS)
+        classifier = FixedRotation(sgd, bias) if rotation is None else InBlocks(sgd, bias, shared, landing_steps)
+        if rotation is None:
+            warn_unread(gemd_t, "with rotation=None", landing_steps=landing_steps)
+    descriptor = Normalised(RootAndMean(iterations), NORMALISED_LENGTH) if normalise else RootAndMean(iterations)
+    narrowing = reduction_for(gemd_t, in_channels, dim, reduction)
+    return Head(in_channels, descriptor, classifier, reduction=narrowing, exportable=iterations is not None)
 
 
-class ParametricEmd(LinearClassifier):
-    """Learns W, v by SGD from 0, and U by landing from I.
+def _side(descriptions: Tensor) -> int:
+    return triangle_side(descriptions.shape[1] + 1) - 1  # p(p+1)/2 + p is the next triangle less one
 
-    The state's `weight` has U folded in (S is symmetric, so only the symmetric part of U W_k counts), and
-    `rotation` is U: [1, p, p], or [ways, p, p] if class-wise.
+
+class FixedRotation(SoftmaxClassifier):
+    """U = I, which leaves plain SGD in the span of the support."""
+
+    def solve(self, episodes: Sequence[Support]) -> list[State]:
+        like = episodes[0].descriptions
+        identity = torch.eye(_side(like), dtype=like.dtype, device=like.device)
+        return [state | {"rotation": identity[None]} for state in super().solve(episodes)]
+
+
+class InBlocks(FixedRotation):
+    """The fast path: descend with U = I, find U's turns from that descent, and descend again with their effects.
+
+    Gradients for the support pass through the second descent, and take the turns as constants.
     """
 
-    def __init__(self, sgd: Sgd, rotation: str | None, landing_steps: int | None, bias: bool) -> None:
-        super().__init__()
-        check_choice("rotation", rotation, ("shared", "classwise", None))
-        if landing_steps is not None:
-            check_integer("landing_steps", landing_steps)
-        self.sgd, self.rotation, self.landing_steps, self.has_bias = sgd, rotation, landing_steps, bias
+    def __init__(self, sgd: Sgd, bias: bool, shared: bool, blocks: int) -> None:
+        super().__init__(sgd, bias)
+        self.shared, self.blocks = shared, blocks
 
-    def solve(self, supports: Tensor, onehot: Tensor) -> State:
-        side = triangle_side(supports.shape[2] + 1) - 1  # p(p+1)/2 + p is the next triangle less one
-        size, shared = triangle_size(side), self.rotation != "classwise"
-        identity = torch.eye(side, dtype=supports.dtype, device=supports.device)
-        rotations = identity.expand(len(supports), 1 if shared else len(onehot), side, side)
-        if self.landing_steps is None:
-            return self._step_for_step(supports, onehot, rotations)
-        kernel = gram(supports) + self.has_bias
-        if self.rotation is None:
-            coefficients = softmax_descent(kernel, onehot, self.sgd)[0][-1]
-            return self._state(coefficients @ supports, coefficients.sum(2), rotations)
-        coefficients, outside, rotations = descend_in_blocks(
-            kernel, supports[..., :size], onehot, self.sgd, self.landing_steps, shared
-        )
-        weight = coefficients @ supports
-        weight[..., :size] += outside
-        return self._state(weight, coefficients.sum(2), rotations)
+    def check_support(self, count: int, ways: int) -> None:
+        if not self.sgd.can_record(count, ways):
+            raise ValueError(
+                f"{ways:,} classes, {count:,} support images and {self.sgd.steps:,} steps are too many to learn U "
+                "from. Set rotation=None, which changes the logits very little, or use fewer images."
+            )
 
-    def _step_for_step(self, supports: Tensor, onehot: Tensor, rotations: Tensor) -> State:
-        """The paper's iteration. `matrices` holds each W_k transposed, so that (U W_k)' is one product."""
-        sgd, (ways, count), side = self.sgd, onehot.shape, rotations.shape[-1]
-        size = triangle_size(side)
-        matrices = supports.new_zeros(len(supports), ways, side, side)
-        vectors, bias = (supports.new_zeros(len(supports), ways, side), supports.new_zeros(len(supports), ways, 1))
+    def solve(self, episodes: Sequence[Support]) -> list[State]:
+        batch, sgd, side = self._padded(episodes), self.sgd, _side(episodes[0].descriptions)
+        with torch.no_grad():
+            gram, masks = batch.gram.detach(), batch.mask.expand(sgd.steps, -1, -1, -1)
+            sums, shares = summarise_blocks(gram, DESCENT(gram, batch.onehot, masks, sgd, True)[1], sgd, self.blocks)
+            effects, turned = torch.zeros_like(sums[:, :, 0]), []
+            for index, (vectors, _, ways) in enumerate(episodes):
+                own = (index, ..., slice(ways), slice(len(vectors)))
+                roots = vectors.detach()[:, : triangle_size(side)]
+                effects[own], *found = take_turns(
+                    roots, sums[own] / len(roots), shares[index, :, -1], sgd.lr, self.shared
+                )
+                turned.append(found)
+            offsets = torch.baddbmm(batch.mask.flatten(1)[:, None], shares[..., :-1].mT, effects.flatten(2))
+        coefficients = descend(batch, sgd, offsets.unflatten(2, masks.shape[2:]).transpose(0, 1))
+        return [
+            state | {"weight": state["weight"] + F.pad(moved, (0, side)), "rotation": rotation}
+            for state, (moved, rotation) in zip(self._states(episodes, coefficients), turned, strict=True)
+        ]
+
+
+class StepForStep(FixedRotation):
+    """The paper's iteration. Gradients for the support are those of the descent with U = I."""
+
+    def __init__(self, sgd: Sgd, bias: bool, shared: bool, turns: bool) -> None:
+        super().__init__(sgd, bias)
+        self.shared, self.turns = shared, turns
+
+    def solve(self, episodes: Sequence[Support]) -> list[State]:
+        states = [self._iterate(support.detach(), targets, ways) for support, targets, ways in episodes]
+        if torch.is_grad_enabled() and episodes[0].descriptions.requires_grad:
+            (fixed,) = super().solve(episodes)
+            return [{name: with_gradient_of(fixed[name], value) for name, value in states[0].items()}]
+        return states
+
+    def _iterate(self, support: Tensor, targets: Tensor, ways: int) -> State:
+        """`matrices` holds each W_k transposed, so that (U W_k)' is one product."""
+        sgd, side, groups = self.sgd, _side(support), 1 if self.shared else ways
+        size, onehot = triangle_size(side), one_hot(targets, ways, support)
+        matrices, vectors, bias = (support.new_zeros(ways, *shape) for shape in ((side, side), (side,), (1,)))
         velocities = [torch.zeros_like(value) for value in (matrices, vectors, bias)]
-        direction = torch.zeros_like(rotations)
+        rotation = torch.eye(side, dtype=support.dtype, device=support.device).repeat(groups, 1, 1)
+        direction, stacked = torch.zeros_like(rotation), by_rotation(matrices, groups)
 
         def folded() -> Tensor:
-            product = times_transpose(matrices, rotations)
-            return torch.cat([to_triangle(product + product.mT) / 2, vectors], 2)
+            product = (stacked @ rotation.mT).view_as(matrices)
+            return torch.cat([to_triangle(product + product.mT) / 2, vectors], 1)
 
         for _ in range(sgd.steps):
-            residual = ((folded() @ supports.mT + bias).softmax(1) - onehot) / count
-            pulled = residual @ supports
-            for_folded = from_triangle(pulled[..., :size])
-            gradients = (
-                times_transpose(for_folded, rotations.mT),
-                pulled[..., size:],
-                residual.sum(2, keepdim=True) * self.has_bias,
-            )
-            if self.rotation is not None:
-                direction = sgd.momentum * direction + relative_gradient(
-                    rotations, summed_products(for_folded, matrices, self.rotation != "classwise")
-                )
-                rotations = landing_step(rotations, direction, sgd.lr)
+            residual = ((folded() @ support.T + bias).softmax(0) - onehot) / len(support)
+            pulled = residual @ support
+            for_folded = by_rotation(from_triangle(pulled[:, :size]), groups)
+            for_bias = residual.sum(1, keepdim=True) * self.has_bias
+            gradients = (for_folded @ rotation).view_as(matrices), pulled[:, size:], for_bias
+            if self.turns:
+                direction = sgd.momentum * direction + relative_gradient(rotation, for_folded.mT @ stacked)
+                rotation = landing_step(rotation, direction, sgd.lr)
             for value, velocity, gradient in zip((matrices, vectors, bias), velocities, gradients, strict=True):
                 velocity.mul_(sgd.momentum).add_(gradient).add_(value, alpha=sgd.weight_decay)
                 value.sub_(velocity, alpha=sgd.lr)
-        return self._state(folded(), bias[..., 0], rotations)
-
-    def _state(self, weight: Tensor, bias: Tensor, rotations: Tensor) -> State:
-        return {"weight": weight, "rotation": rotations} | ({"bias": bias} if self.has_bias else {})
+        return self._state(folded(), bias[:, 0]) | {"rotation": rotation}

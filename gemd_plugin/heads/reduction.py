@@ -1,15 +1,19 @@
 """The 1x1 convolution that narrows maps before a quadratic descriptor."""
 
 import math
-from typing import Literal, get_args
+from collections.abc import Callable
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
 from gemd_plugin.errors import check_choice, check_integer
+from gemd_plugin.heads.options import warn_unread
 from gemd_plugin.maths.moments import one_hot
 
 ReductionKind = Literal["orthogonal", "groups", "conv_bn", "conv_bn_relu"]
+MAX_TRAINED_DIM = 4096
+"""At this width one image's covariance root takes 34 MB."""
 
 
 def _random_basis(in_channels: int, dim: int) -> Tensor:
@@ -45,6 +49,13 @@ class Projection(nn.Module):
         return reduced.mT.unflatten(2, maps.shape[2:])
 
 
+class Convolution(nn.Sequential):
+    """The papers' reduction. Like a backbone, it computes in its weights' dtype, which `.half()` may have changed."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return super().forward(maps.to(self[0].weight.dtype)).to(maps.dtype)
+
+
 def make_reduction(in_channels: int, dim: int | None, kind: ReductionKind = "orthogonal") -> nn.Module:
     """A `Projection` for a frozen backbone, which never widens; or the papers' convolution, to be trained."""
     check_choice("reduction", kind, get_args(ReductionKind))
@@ -53,6 +64,17 @@ def make_reduction(in_channels: int, dim: int | None, kind: ReductionKind = "ort
     check_integer("dim", dim)
     if kind in ("orthogonal", "groups"):
         return Projection(in_channels, dim, groups=kind == "groups") if dim < in_channels else nn.Identity()
+    check_integer("dim", dim, 1, MAX_TRAINED_DIM)
     convolution = nn.Conv2d(in_channels, dim, 1, bias=False)
     nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
-    return nn.Sequential(convolution, nn.BatchNorm2d(dim), *([nn.ReLU()] if kind == "conv_bn_relu" else []))
+    return Convolution(convolution, nn.BatchNorm2d(dim), *([nn.ReLU()] if kind == "conv_bn_relu" else []))
+
+
+def reduction_for(head: Callable[..., Any], in_channels: int, dim: int | None, kind: ReductionKind) -> nn.Module:
+    """`make_reduction` for a head's function, with a warning where its `dim` or `reduction` has no effect."""
+    reduction = make_reduction(in_channels, dim, kind)
+    if dim is None:
+        warn_unread(head, "with dim=None", reduction=kind)
+    elif isinstance(reduction, nn.Identity) and dim > in_channels:
+        warn_unread(head, f"on maps of only {in_channels} channels", dim=dim)
+    return reduction

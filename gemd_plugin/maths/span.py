@@ -1,17 +1,49 @@
-"""Linear classifiers fitted in the span of the support.
+"""SGD on a softmax classifier, in the span of the support.
 
-Started from zero, the weights stay combinations W = A F of the N support vectors F, so solvers work on the
+Started from zero, the weights stay combinations W = A F of the N support vectors F. So solvers work on the
 coefficients A [E, ways, N] and the Gram matrices FF' [E, N, N] of E episodes at once, whatever F's width.
-`onehot` is [ways, N].
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle, repeat
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gemd_plugin.errors import check_integer, check_number
+
+MAX_STEPS = 100_000
+MAX_RECORD = 2**28
+"""Steps x ways x support size, where every step is recorded: a gigabyte an array."""
+
+
+class Padded(NamedTuple):
+    """Episodes brought to one shape. Padded images belong to the first class with certainty, so they teach nothing."""
+
+    gram: Tensor  # [E, N, N], 0 in the padding
+    onehot: Tensor  # [E, ways, N]
+    mask: Tensor  # [E, ways, N], to add to the logits: -inf rules a class out
+    images: Tensor  # [E, 1, N]: 1 for a real image
+    classes: Tensor  # [E, ways, 1]: 1 for a real class
+
+    @property
+    def counts(self) -> Tensor:
+        return self.images.sum(2, keepdim=True)
+
+
+def pad_episodes(grams: Sequence[Tensor], targets: Sequence[Tensor], ways: int) -> Padded:
+    """From each episode's Gram matrix [n, n] and targets [n]. `ways` is the most that any has."""
+    labels = torch.nn.utils.rnn.pad_sequence(list(targets), batch_first=True, padding_value=-1)[:, None]
+    gram = grams[0].new_zeros(len(grams), labels.shape[2], labels.shape[2])
+    for index, own in enumerate(grams):
+        gram[index, : len(own), : len(own)] = own
+    numbers = torch.arange(ways, device=gram.device)[:, None]
+    onehot, images, classes = labels.clamp_min(0) == numbers, labels >= 0, numbers <= labels.amax(2, keepdim=True)
+    mask = (onehot | images & classes).to(gram).log()
+    return Padded(gram, onehot.to(gram), mask, images.to(gram), classes.to(gram))
 
 
 @dataclass(frozen=True)
@@ -24,109 +56,55 @@ class Sgd:
     weight_decay: float = 5e-4
 
     def __post_init__(self) -> None:
-        check_integer("steps", self.steps)
+        check_integer("steps", self.steps, 1, MAX_STEPS)
         check_number("lr", self.lr)
         check_number("momentum", self.momentum, zero=True, below=1)
         check_number("weight_decay", self.weight_decay, zero=True)
 
+    def can_record(self, count: int, ways: int) -> bool:
+        return self.steps * max(count * ways, self.steps) <= MAX_RECORD
+
+    def influence(self, like: Tensor) -> Tensor:
+        """H [steps, steps + 1], such that the weights before step t are the sum over s of H[s, t] gradient_s."""
+        return _influence(self, like.dtype, like.device)
+
+
+@lru_cache(maxsize=4)
+def _influence(sgd: Sgd, dtype: torch.dtype, device: torch.device) -> Tensor:
+    weights, velocity = [0.0], 1.0
+    for _ in range(sgd.steps):
+        weights.append(weights[-1] - sgd.lr * velocity)
+        velocity = sgd.momentum * velocity + sgd.weight_decay * weights[-1]
+    with torch.inference_mode(False):  # cached tensors outlive the caller's mode
+        return delayed(torch.tensor(weights, dtype=dtype, device=device))[:-1]
+
+
+def delayed(response: Tensor) -> Tensor:
+    """[T, T] with response[t - s] at [s, t], and 0 where t < s."""
+    return F.pad(response, (len(response) - 1, 0)).unfold(0, len(response), 1).flip(0)
+
 
 def softmax_descent(
-    gram: Tensor, onehot: Tensor, sgd: Sgd, offsets: Tensor | None = None, *, record: bool = False
+    gram: Tensor, onehot: Tensor, offsets: Tensor, sgd: Sgd, record: bool, around: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """SGD from A = 0 on the mean cross-entropy of the logits A gram + offsets[step].
+    """SGD from A = 0, where A's gradient in step t is the residual R_t = softmax(A gram + offsets[t]) - onehot.
 
-    Returns A before each step and after the last, [steps + 1, E, ways, N], and each step's probabilities less
-    `onehot`, [steps, E, ways, N]. Without `record`, each holds its last entry only.
+    Returns the last A [E, ways, N] and the residuals [steps, E, ways, N], or without `record` the last one alone.
+    Given probabilities P `around` [steps, E, ways, N], R_t is the softmax's derivative there: P (z - sum(P z)).
     """
-    count, shape = onehot.shape[1], (len(gram), *onehot.shape)
-    path = gram.new_zeros(sgd.steps + 1 if record else 1, *shape)
-    residuals = gram.new_empty(sgd.steps if record else 1, *shape)
-    points, slots = cycle(path.unbind()), cycle(residuals.unbind())
-    point, velocity = next(points), gram.new_zeros(shape)  # the velocity times N
-    for offset in repeat(None, sgd.steps) if offsets is None else offsets.unbind():
-        logits = torch.bmm(point, gram) if offset is None else torch.baddbmm(offset, point, gram)
-        residual = torch.sub(logits.softmax(1), onehot, out=next(slots))
-        torch.add(residual, velocity, alpha=sgd.momentum, out=velocity).add_(point, alpha=sgd.weight_decay * count)
-        point = torch.add(point, velocity, alpha=-sgd.lr / count, out=next(points))
-    return path, residuals
-
-
-def _total(values: Tensor) -> Tensor:
-    return values.sum((1, 2), keepdim=True)
-
-
-class CrossEntropy:
-    """The summed multinomial loss around given logits [E, ways, N]."""
-
-    def __init__(self, logits: Tensor, onehot: Tensor) -> None:
-        self.probabilities = logits.softmax(1)
-        self.gradient = self.probabilities - onehot
-
-    def step(self, change: Tensor, slope: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor]:
-        """Newton's step along `change`, and the share of it that surely lowers the objective."""
-        weighted = self.probabilities * change
-        newton = -slope / (_total(weighted * (change - weighted.sum(1, keepdim=True))) + penalty)
-        # The curvature grows at most exponentially with the move.
-        reach = (newton * change.abs().amax((1, 2), keepdim=True)).abs_().add_(1e-12)
-        return newton, reach.log1p() / reach
-
-
-class SquaredHinge:
-    """One class against the rest: the sum of max(0, 1 - y z)^2, y = +-1."""
-
-    def __init__(self, logits: Tensor, onehot: Tensor) -> None:
-        self.signs = 2 * onehot - 1
-        self.slack = 1 - self.signs * logits
-        self.gradient = -2 * self.signs * self.slack.clamp_min(0)
-
-    def step(self, change: Tensor, slope: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor]:
-        active = self.slack > 0
-        curvature = 2 * _total(change.square() * active) + penalty
-        touched = active | (self.slack > self.signs * change * (-slope / curvature))
-        return -slope / curvature, curvature / (2 * _total(change.square() * touched) + penalty)
-
-
-def minimise(
-    loss: type[CrossEntropy | SquaredHinge], gram: Tensor, onehot: Tensor, c: float, max_iterations: int = 5000
-) -> tuple[Tensor, Tensor]:
-    """Minimise c * loss(A gram + b) + |W|^2 / 2 by nonlinear conjugate gradients, with b unpenalised.
-
-    `gram` is that of centred vectors. Returns A, whose rows sum to 0, and b [E, ways]. Each episode stops on
-    its own, so none depends on the others in the batch.
-    """
-    ways, count = onehot.shape
-    tolerance = 1e-10 if gram.dtype == torch.float64 else 3e-4 / max(c, 1)
-    if c > 2:  # the condition number grows with c
-        gram, onehot = gram.double(), onehot.double()
-    # Centring frees the constant direction, which then carries b. The factor gives it the others' curvature.
-    kernel = gram + 1.5 * ways / (c * count)
-    # Coefficients outside the kernel's range change nothing, so nothing checks them. Long steps blow them up.
-    in_range = kernel @ torch.linalg.pinv(kernel, rtol=1e-7, hermitian=True) if c > 20 else None
-    logits = gram.new_zeros(len(gram), ways, count)
-    coefficients, direction, change, previous = (torch.zeros_like(logits) for _ in range(4))
-    previous_norm = goal = gram.new_ones(len(gram), 1, 1)
-    running = torch.ones_like(goal, dtype=torch.bool)
-    here = loss(logits, onehot)
-    for iteration in range(max_iterations):
-        gradient = here.gradient.add(coefficients, alpha=1 / c)
-        gradient = gradient if in_range is None else torch.bmm(gradient, in_range)
-        pushed = torch.bmm(gradient, kernel)
-        norm = _total(gradient * pushed)
-        if iteration == 0:
-            goal = norm * tolerance**2
-        running &= norm > goal
-        if (gram.is_cpu or iteration % 8 == 7) and not running.any():
-            break
-        carry = ((norm - _total(previous * pushed)) / previous_norm).clamp_min_(0).where(running, 0)  # Polak-Ribière
-        direction = torch.addcmul(gradient - gradient.mean(2, keepdim=True), carry, direction)
-        change = torch.addcmul(pushed, carry, change)
-        previous, previous_norm, penalty = gradient, norm, _total(direction * change) / c
-        for _ in range(4):  # conjugacy needs a near-exact line search; close to the optimum, one step is
-            newton, share = here.step(change, _total(gradient * change), penalty)
-            step = (newton * share).nan_to_num_(0, 0, 0).mul_(running)
-            coefficients.addcmul_(step, direction)
-            here = loss(logits.addcmul_(step, change), onehot)
-            if gram.is_cpu and not (share < 0.8).any():
-                break
-            gradient = here.gradient.add(coefficients, alpha=1 / c)
-    return coefficients, logits.mean(2)
+    # With B = -A / lr and the velocity V, one product takes a step: (B, V) <- transition (B, V) + R.
+    decay, gram = sgd.lr * sgd.weight_decay, gram * -sgd.lr
+    transition = gram.new_tensor([[1 - decay, sgd.momentum], [-decay, sgd.momentum]])
+    state, residuals = gram.new_zeros(2, onehot.numel()), []
+    points = () if around is None else around.unbind()
+    for step, offset in enumerate(offsets.unbind()):
+        logits = torch.baddbmm(offset, state[0].view_as(onehot), gram)
+        if points:
+            weighted = points[step] * logits
+            residual = torch.addcmul(weighted, points[step], weighted.sum(1, keepdim=True), value=-1)
+        else:
+            residual = logits.softmax(1) - onehot
+        state = torch.addmm(residual.view(-1), transition, state)
+        if record or step == sgd.steps - 1:
+            residuals.append(residual)
+    return state[0].view_as(onehot) * -sgd.lr, torch.stack(residuals)
