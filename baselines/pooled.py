@@ -8,7 +8,7 @@ from gemd_plugin.heads.options import warn_unread
 from gemd_plugin.heads.prototypes import PrototypeClassifier, VectorMetric
 
 
-@declares(tunable={"similarity": ("euclidean", "cosine", "inner")})
+@declares(pooled=True, tunable={"similarity": ("euclidean", "cosine", "inner")})
 def protonet(in_channels: int, *, similarity: str = "euclidean", scale: float = 1.0) -> Head:
     """ProtoNet: the nearest class mean of average-pooled features.
 
@@ -17,7 +17,7 @@ def protonet(in_channels: int, *, similarity: str = "euclidean", scale: float = 
     return Head(in_channels, MeanPool(), PrototypeClassifier(VectorMetric(similarity, scale)))
 
 
-@declares(batches=True, linear=True, finetuning=Schedule(70, 0.005, None), tunable={"c": C_CHOICES})
+@declares(pooled=True, batches=True, linear=True, finetuning=Schedule(70, 0.005, None), tunable={"c": C_CHOICES})
 def rfs(in_channels: int, *, classifier: str = "logistic", c: float = 1.0, lr: float = 1.0) -> Head:
     """RFS: logistic regression on average-pooled features of unit length.
 
