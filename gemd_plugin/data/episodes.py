@@ -2,8 +2,8 @@
 
 import math
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, fields
 from numbers import Real
 from typing import Any
 
@@ -20,6 +20,8 @@ class Protocol:
 
     `shots` may be an inclusive range, from which each episode draws one number. `queries` counts per class.
     `max_support_per_class` limits what a class adds to the support budget, not the shots it receives.
+    With `dirichlet`, the classes share all those queries in proportions drawn from a symmetric Dirichlet
+    distribution of that concentration; Veilleux et al. (2021) take 2.
     """
 
     ways: int | None = None
@@ -35,6 +37,7 @@ class Protocol:
     min_class_size: int = 0
     ignore_hierarchy: bool = False
     ignore_hierarchy_probability: float = 0.0
+    dirichlet: float | None = None
 
     def __post_init__(self) -> None:
         if self.ways is not None:
@@ -54,6 +57,9 @@ class Protocol:
         check_choice("ignore_hierarchy", self.ignore_hierarchy, (False, True))
         if self.ignore_hierarchy_probability != 1:
             check_number("ignore_hierarchy_probability", self.ignore_hierarchy_probability, zero=True, below=1)
+        if self.dirichlet is not None:
+            check_number("dirichlet", self.dirichlet, below=1e9)
+            object.__setattr__(self, "dirichlet", float(self.dirichlet))
         low, high = self.min_log_weight, self.max_log_weight
         if not (isinstance(low, Real) and isinstance(high, Real) and -100 <= low <= high <= 100):
             raise ValueError(f"The log weights must be in order, from -100 to 100, not {low!r} and {high!r}.")
@@ -61,6 +67,20 @@ class Protocol:
     @property
     def shot_range(self) -> tuple[int, int] | None:
         return self.shots if self.shots is None or isinstance(self.shots, tuple) else (self.shots, self.shots)
+
+    def recorded(self) -> dict[str, Any]:
+        """The fields, as files hold and hash them. Even queries go unsaid, as they did before they were a choice."""
+        return {key: value for key, value in asdict(self).items() if key != "dirichlet" or value}
+
+    @property
+    def title(self) -> str:
+        """Such as "official" or "5-way 1-shot", followed by every setting that is not the usual one."""
+        name, usual, own = "official", asdict(Protocol()), self.recorded()
+        if self.ways and self.shot_range:
+            name = f"{self.ways}-way {' to '.join(map(str, dict.fromkeys(self.shot_range)))}-shot"
+            usual.update(own, queries=15, min_class_size=0)  # the official rule's constants play no part
+        uneven = [f"Dirichlet({own.pop('dirichlet'):g}) queries"] if self.dirichlet else []
+        return ", ".join([name, *(f"{key}={value}" for key, value in own.items() if value != usual[key]), *uneven])
 
 
 @dataclass(frozen=True)
@@ -113,6 +133,16 @@ def share_shots(sizes: Sequence[int], remaining: Sequence[int], budget: int, alp
     return [min(most, math.floor(weight / total * spare) + 1) for weight, most in zip(weights, remaining, strict=True)]
 
 
+def share_queries(total: int, weights: Sequence[float], room: Sequence[int]) -> list[int]:
+    """`total` in proportion to `weights`, by largest remainders. What a class has no `room` for goes to the others."""
+    shares = [total * weight / (math.fsum(weights) or 1) for weight in weights]
+    counts = [min(math.floor(share), most) for share, most in zip(shares, room, strict=True)]
+    for _ in range(total - sum(counts)):
+        free = (place for place, most in enumerate(room) if counts[place] < most)
+        counts[max(free, key=lambda place: shares[place] - counts[place])] += 1
+    return counts
+
+
 class EpisodeSampler:
     """`sampler[index]` is a function of the seed, the set's name and split, and the index alone.
 
@@ -130,14 +160,15 @@ class EpisodeSampler:
 
     def __getitem__(self, index: int) -> Episode:
         check_integer("episode index", index, 0)
-        rng = random.Random(int(digest(self.seed, self.images.name, self.images.split, int(index)), 16))
-        classes = self._draw_classes(rng)
-        sizes = [int(self.images.class_sizes[label]) for label in classes]
-        shots, queries = self._draw_counts(rng, classes, sizes)
+        rng, classes, sizes, shots, each = self._outline(int(index))
+        queries = [each] * len(classes)
+        if alpha := self.protocol.dirichlet:
+            room = [size - count for size, count in zip(sizes, shots, strict=True)]
+            queries = share_queries(sum(queries), [rng.gammavariate(alpha, 1) for _ in classes], room)
         support: list[ImageId] = []
         query: list[ImageId] = []
-        for label, size, count in zip(classes, sizes, shots, strict=True):
-            drawn = [ImageId(label, position) for position in rng.sample(range(size), count + queries)]
+        for label, size, count, asked in zip(classes, sizes, shots, queries, strict=True):
+            drawn = [ImageId(label, position) for position in rng.sample(range(size), count + asked)]
             support += drawn[:count]
             query += drawn[count:]
         targets = {label: target for target, label in enumerate(classes)}
@@ -148,6 +179,22 @@ class EpisodeSampler:
             support_targets=tuple(targets[image.label] for image in support),
             query_targets=tuple(targets[image.label] for image in query),
         )
+
+    def shapes(self, episodes: int) -> Iterator[tuple[int, int]]:
+        """The support's size and the ways of the first episodes. It raises whatever drawing one of them would."""
+        protocol = self.protocol
+        needed = (protocol.shot_range or (1, 1))[1] + (protocol.queries or 1)
+        alike = protocol.ways and isinstance(protocol.shots, int) and min(self.images.class_sizes) >= needed
+        for index in range(1 if alike else episodes):
+            _, classes, _, shots, _ = self._outline(index)
+            yield sum(shots), len(classes)
+
+    def _outline(self, index: int) -> tuple[random.Random, list[int], list[int], list[int], int]:
+        """An episode's generator, its classes, their sizes and shots, and the queries of each."""
+        rng = random.Random(int(digest(self.seed, self.images.name, self.images.split, index), 16))
+        classes = self._draw_classes(rng)
+        sizes = [int(self.images.class_sizes[label]) for label in classes]
+        return rng, classes, sizes, *self._draw_counts(rng, classes, sizes)
 
     def _require_classes(self, needed: int) -> None:
         if len(self._classes) < needed:
@@ -172,8 +219,8 @@ class EpisodeSampler:
                 raise DataError(
                     f"No node of {self._where} spans {protocol.min_ways} to {_MAX_LEAVES} classes. {remedy}"
                 )
-        elif protocol.min_class_size:
-            raise ValueError(f"min_class_size cannot be used with the alphabets of {self._where}. {remedy}")
+        elif len(surviving) < len(self.images.class_sizes):
+            raise ValueError(f"min_class_size cannot leave classes out of the alphabets of {self._where}. {remedy}")
         elif (fewest := min(map(len, groups))) < protocol.min_ways:
             raise DataError(
                 f"An alphabet of {self._where} has {fewest} classes, but an episode needs {protocol.min_ways}. {remedy}"
