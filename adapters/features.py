@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from gemd_plugin.abilities import Stage
-from gemd_plugin.adapters.splits import SPLITS, classes_for, empty_split, find_split_file, split_of
+from gemd_plugin.adapters.names import SPLITS, split_of
+from gemd_plugin.adapters.splits import assign_classes, empty_split, find_split_file, refuse_split_file
 from gemd_plugin.data.features import FeatureSet
 from gemd_plugin.errors import DataError, a_few
 
@@ -39,27 +40,18 @@ def open_features(path: Path, split: str, split_file: Path | None) -> FeatureSet
                 f"{path} has {len(arrays['features']):,} features, but {key} of shape {list(arrays[key].shape)}."
             )
     names, labels = _classes(arrays, path)
-    chosen, present = np.ones(len(labels), bool), ()
+    paths = arrays["paths"].astype(str).tolist() if "paths" in arrays else None
+    name, backbone = str(arrays.get("dataset", path.stem)), str(arrays.get("backbone", "ready features"))
+    features, chosen, kept = FeatureSet(name, split, stages, backbone, paths), np.ones(len(labels), bool), names
     if "split" in arrays:
-        if split_file is not None:
-            raise ValueError(f"{path} has a split of its own, so {split_file} cannot apply. Leave the file out.")
-        chosen, present = _rows_of(split, arrays["split"], path)
+        refuse_split_file(path, split_file)
+        chosen, features.splits = _rows_of(split, arrays["split"], path)
+    else:
+        kept = assign_classes(features, names, split_file or find_split_file(path.with_suffix("")), path)
     rows: dict[str, list[int]] = {name: [] for name in names}
     for row in np.flatnonzero(chosen).tolist():
         rows[names[labels[row]]].append(row)
-    if not present:
-        split_file = split_file or find_split_file(path.with_suffix(""))
-        names = classes_for(names, split, split_file, path)
-    features = FeatureSet(
-        str(arrays.get("dataset", path.stem)),
-        split,
-        stages,
-        {name: rows[name] for name in names if rows[name]},
-        str(arrays.get("backbone", "ready features")),
-        arrays["paths"].astype(str).tolist() if "paths" in arrays else None,
-    )
-    features.splits, features.split_file = present, split_file and str(split_file)
-    features.unsplit = not present and split_file is None
+    features.hold({name: rows[name] for name in kept if rows[name]})
     return features
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gemd_plugin.adapters import fine_grained
 from gemd_plugin.adapters.catalogue import Catalogue, Classes, dataset_name
+from gemd_plugin.adapters.features import open_features
 from gemd_plugin.adapters.folders import read_folders, split_folders, warn_of_odd_folders, wrappers
 from gemd_plugin.adapters.label_tables import LabelTable, find_labels, warn_of_twins
 from gemd_plugin.adapters.meta_dataset.spec import SPEC_NAME
@@ -214,7 +215,9 @@ def _refuse_columns(location: Path, columns: Columns) -> None:
 
 
 def _open_packed(location: Path, split: str, split_file: Path | None) -> ImageSet | None:
-    """Records and pickles, which hold their images and their split themselves."""
+    """Ready features, records and pickles, which hold their images and their split themselves."""
+    if features := open_features(location, split, split_file):
+        return features
     if (location / SPEC_NAME).exists():
         from gemd_plugin.adapters.meta_dataset.records import RecordSet
 

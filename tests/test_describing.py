@@ -144,11 +144,11 @@ def test_a_batch_follows_the_free_memory(monkeypatch):
 
 
 def test_the_disk_bound_holds_for_two_writers_and_keeps_the_newest():
-    limit = 100_000
+    limit = 30_000
 
     def write(writer):
         cache = DiskCache(limit / 2**30)
-        for number in range(300):
+        for number in range(90):
             cache.put(digest(writer, number), bytes([number % 256]) * 1000)
             cache.put(digest(number), b"both")
 
@@ -158,4 +158,4 @@ def test_the_disk_bound_holds_for_two_writers_and_keeps_the_newest():
             action(writer)
     cache = DiskCache()
     assert limit / 2 < cache.usage()[1] < 1.15 * limit
-    assert cache.get(digest(299)) == b"both" and cache.get(digest(0, 0)) is None
+    assert cache.get(digest(89)) == b"both" and cache.get(digest(0, 0)) is None

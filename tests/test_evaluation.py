@@ -2,61 +2,64 @@ import csv
 import json
 import os
 import shutil
-import threading
+import time
+import warnings
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch import nn
+from torch.utils.data import TensorDataset
 
 import gemd_plugin as gp
 from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
+from gemd_plugin.describing.disk_cache import DiskCache
 from gemd_plugin.errors import DataError
-from gemd_plugin.evaluation.disk_cache import DiskCache
+from gemd_plugin.evaluation import forecast
 from gemd_plugin.evaluation.journal import Journal
-from gemd_plugin.evaluation.results import read_results
-from gemd_plugin.files import digest
-
-COUNTS = {"ways": 3, "shots": 2, "queries": 2}
+from gemd_plugin.evaluation.results import parse_results, read_results
+from tests.evaluation_helpers import COUNTS, Counting, clusters, evaluated, run, tinted_folders
 
 
-class Counting(nn.Module):
-    """Two stages, and a count of the real images seen: the probes come one at a time, before any batch."""
+class Nearest(gp.Classifier):
+    """Nearest class mean, with a log of what it was given."""
 
-    seen = 0
+    fits, batches, queries = [], [], []
 
-    def __init__(self):
+    def __init__(self, room=99, most=99, pause=0.0):
         super().__init__()
-        torch.manual_seed(0)
-        self.first, self.second = nn.Conv2d(3, 6, 3, 2), nn.Conv2d(6, 8, 3, 2)
+        self.room, self.most, self.pause = room, most, pause
+        self.fits.clear(), self.batches.clear(), self.queries.clear()
 
-    def forward(self, images):
-        if images.abs().sum() and images.flatten()[1] != torch.tensor(1.0).sin():
-            Counting.seen += len(images)
-        early = self.first(images).relu()
-        return [early, self.second(early).relu()]
+    def check_support(self, count, ways):
+        if count > self.most:
+            raise ValueError("too many to fit")
+
+    def fit(self, support, targets, ways):
+        self.fits.append((support, targets))
+        time.sleep(self.pause)
+        return {"means": torch.stack([support[targets == target].mean(0) for target in range(ways)])}
+
+    def fit_batch(self, episodes):
+        if len(episodes) > self.room:
+            raise torch.OutOfMemoryError
+        self.batches.append([len(episode.targets) for episode in episodes])
+        return [self.fit(*episode) for episode in episodes]
+
+    def score(self, state, query):
+        self.queries.append(len(query))
+        return -torch.cdist(query, state["means"])
+
+
+def nearest(classifier=None, **abilities):
+    return {"nearest": gp.Head(8, torch.nn.Flatten(), classifier or Nearest(), **abilities)}
 
 
 @pytest.fixture
 def folder(tmp_path):
-    rng = np.random.default_rng(0)
-    for name in ("=cmd", "b", "c", "é"):
-        (tmp_path / "data" / name).mkdir(parents=True)
-        colour = rng.integers(0, 12, 3)
-        for number in range(5):
-            pixels = colour + rng.integers(0, 240, (16, 16, 3))
-            Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / "data" / name / f"{number}.png")
-    return tmp_path / "data"
-
-
-def run(folder, heads="protonet", backbone=None, **options):
-    """The accuracies of each head, and the number of images that passed the backbone."""
-    Counting.seen = 0
-    options = {"protocol": COUNTS, "episodes": 20, "image_size": 16, "progress": False, "device": "cpu"} | options
-    results = gp.evaluate(folder, heads, backbone or Counting(), **options)
-    return [row["accuracies"] for row in results["results"]], Counting.seen
+    return tinted_folders(tmp_path / "data")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -92,7 +95,11 @@ def test_the_cache_is_never_stale(folder):
     os.utime(victim, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
     assert run(folder)[1] == 1
     assert run(folder, image_size=20)[1] == 20
-    assert run(folder, decoding="official")[1] == 0  # this backbone's own is the same
+    cropping = gp.create_backbone(Counting(), image_size=12)
+    cropping.preprocessing = replace(cropping.preprocessing, resize="crop", crop_fraction=0.5)
+    decoded = [run(folder, backbone=cropping, image_size=12, decoding=way) for way in ("backbone", "official")]
+    assert decoded[0][0] != decoded[1][0] and decoded[0][1] == decoded[1][1] == 20
+    assert decoded[1][0] == run(folder, image_size=12, cache=False)[0]
     retrained = Counting()
     retrained.second.bias.data += 1e-3
     assert run(folder, backbone=retrained)[1] == 20
@@ -111,22 +118,13 @@ def test_damaged_entries_are_recomputed_and_the_cache_clears(folder, gemd):
     assert DiskCache().usage() == (0, 0)
 
 
-def test_the_disk_bound_holds_for_two_writers_and_keeps_the_newest():
-    limit = 100_000
-
-    def write(writer):
-        cache = DiskCache(limit / 2**30)
-        for number in range(300):
-            cache.put(digest(writer, number), bytes([number % 256]) * 1000)
-            cache.put(digest(number), b"both")
-
-    writers = [threading.Thread(target=write, args=(writer,)) for writer in range(2)]
-    for action in (threading.Thread.start, threading.Thread.join):
-        for writer in writers:
-            action(writer)
-    cache = DiskCache()
-    assert limit / 2 < cache.usage()[1] < 1.15 * limit
-    assert cache.get(digest(299)) == b"both" and cache.get(digest(0, 0)) is None
+def test_a_cache_that_is_too_small_says_which_flag_to_raise(folder):
+    with pytest.warns(UserWarning, match=r"pass the backbone again.*--memory-gb"):
+        run(folder, cache=False, memory_gb=1e-5)
+    with pytest.warns(UserWarning) as caught:
+        run(folder, disk_gb=2e-6, memory_gb=3e-6)
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "Raise --disk-gb" in said and "are described again" in said
 
 
 def test_an_unusable_cache_folder_only_warns(folder, monkeypatch):
@@ -137,7 +135,7 @@ def test_an_unusable_cache_folder_only_warns(folder, monkeypatch):
 
 def test_an_interrupted_run_goes_on_where_it_stopped(folder, tmp_path, monkeypatch):
     out, append, appended = tmp_path / "results.json", Journal.append, []
-    out.write_text("older results")
+    out.write_text(older := '{"format_version": 1, "results": []}')
 
     def interrupted(journal, job, outcome):
         appended.append(outcome.index)
@@ -148,7 +146,7 @@ def test_an_interrupted_run_goes_on_where_it_stopped(folder, tmp_path, monkeypat
     monkeypatch.setattr(Journal, "append", interrupted)
     with pytest.raises(KeyboardInterrupt):
         run(folder, out=out)
-    assert out.read_text() == "older results"
+    assert out.read_text() == older
     with next(tmp_path.glob("*.partial/*")).open("a") as file:
         file.write('{"index": 7, "con')
     assert run(folder, out=out)[0] == run(folder)[0]
@@ -163,7 +161,7 @@ def test_the_command_writes_results_and_predictions(folder, tmp_path, gemd):
         *("eval", folder, "--head", "protonet", "gemd_t:dim=8", "--backbone", "resnet12", "--image-size", 16),
         *("--ways", 4, "--shots", 1, "--queries", 3, "--episodes", 4, "--out", out, "--predictions", answers),
     )
-    rows = read_results(out)["results"]
+    rows = json.loads(out.read_bytes())["results"]
     assert status == 0 and f"{rows[1]['mean']:.2f}" in table and rows[1]["options"]["dim"] == 8
     assert rows[0]["ci95"] == pytest.approx(1.96 * np.std(rows[0]["accuracies"]) / 2)
     with answers.open(encoding="utf-8") as file:
@@ -186,11 +184,19 @@ def test_the_command_writes_results_and_predictions(folder, tmp_path, gemd):
         (["--out", "."], "not a regular file"),
         (["--sampler-options", "max_way=3"], "max_ways"),
         (["--episode", "3"], "unrecognized"),
+        (["--episodes", "1000000000"], "from 1 to 1000000"),
+        (["--memory-gb", "1e300"], "below 1000000"),
+        (["--shots", "x"], "invalid int"),
+        (["--shots", "1", "1"], "twice"),
+        (["--dirichlet", "0"], "dirichlet"),
+        (["--views", "flip"], "mirror"),
+        (["--tune"], "no validation classes"),
     ],
 )
-def test_bad_flags_get_one_clear_line(folder, tmp_path, gemd, words, message):
-    common = ["--backbone", "resnet12", "--image-size", 16, "--ways", 2, "--shots", 1, "--queries", 1]
-    status, _, error = gemd("eval", folder, *common, "--out", tmp_path / "r.json", *words)
+def test_bad_flags_get_one_clear_line(tmp_path, gemd, words, message):
+    np.savez(tmp_path / "features.npz", *clusters(4, 5))
+    common = ["--ways", 2, "--shots", 1, "--queries", 1]
+    status, _, error = gemd("eval", tmp_path / "features.npz", *common, "--out", tmp_path / "r.json", *words)
     assert status and message in error and "Traceback" not in error
 
 
@@ -231,3 +237,168 @@ def test_a_checkpoint_meets_omniglot_in_the_colours_that_it_was_trained_on(folde
     expected = score(tmp_path / "omniglot")["results"][0]["accuracies"]
     with pytest.warns(UserWarning, match="negatives"):
         assert score(tmp_path / "records" / "omniglot")["results"][0]["accuracies"] == expected
+
+
+def test_a_mended_image_costs_only_the_episodes_that_met_a_change(folder, tmp_path, capsys):
+    out, images = tmp_path / "results.json", gp.open_dataset(folder)
+    sampler = EpisodeSampler(images, default_protocol(images, **COUNTS))
+    met = [{images.image_name(image) for image in (*own.support, *own.query)} for own in (sampler[0], sampler[1])]
+    late, early = folder / min(met[1] - met[0]), folder / min(met[0])
+    late.write_text("<html>")
+    with pytest.raises(DataError):
+        run(folder, out=out)
+    Image.new("RGB", (16, 16), "red").save(late)
+    shutil.copytree(tmp_path / "results.json.partial", tmp_path / "kept")
+    assert run(folder, out=out, progress="notes")[0] == run(folder)[0]
+    assert "resuming after 1 of 20 episodes\n" in capsys.readouterr().err and not list(tmp_path.glob("*.partial"))
+    (tmp_path / "kept").rename(tmp_path / "results.json.partial")
+    Image.new("RGB", (16, 16), "blue").save(early)
+    assert run(folder, out=out, progress="notes")[0] == run(folder)[0]
+    assert "after 0 of 20 episodes; 1 more had finished, but their images have changed" in capsys.readouterr().err
+
+
+def test_an_interruption_shows_the_finished_rows_and_the_report_reads_them(tmp_path, gemd, monkeypatch):
+    np.savez(tmp_path / "features.npz", *clusters())
+    out, append, count = tmp_path / "r.json", Journal.append, iter(range(99))
+
+    def interrupted(*arguments):
+        if next(count) == 7:
+            raise KeyboardInterrupt
+        append(*arguments)
+
+    monkeypatch.setattr(Journal, "append", interrupted)
+    command = ["eval", tmp_path / "features.npz", "--head", "protonet", "rfs", "--queries", 2, "--episodes", 5]
+    status, table, said = gemd(*command, "--out", out)
+    assert status == 130 and "protonet" in table and "rfs" not in table and "same command resumes" in said
+    for path in (out, f"{out}.partial"):
+        status, report, said = gemd("report", path)
+        assert status == 0 and table.split()[-4] in report and "unfinished" in said
+    assert gemd(*command, "--out", out)[0] == 0 and [row.head for row in read_results(out)] == ["protonet", "rfs"]
+
+
+def test_another_head_under_the_same_label_does_not_resume(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(Journal, "discard", lambda journal: None)
+    for room, fits in ((9, 20), (9, 0), (8, 20)):
+        run(folder, nearest(Nearest(room)), out=tmp_path / "r.json")
+        assert len(Nearest.fits) == fits
+
+
+def test_no_output_replaces_an_input_or_another_kind_of_file(tmp_path, gemd):
+    np.savez(data := tmp_path / "features.npz", *clusters())
+    (notes := tmp_path / "notes.json").write_text("{}")
+    before, out = data.read_bytes(), tmp_path / "r.json"
+    for flags in (
+        ["--out", data],
+        ["--out", notes],
+        ["--out", out, "--predictions", out],
+        ["--out", out, "--predictions", notes],
+    ):
+        assert gemd("eval", data, "--queries", 1, "--episodes", 1, *flags)[0] == 1
+    assert data.read_bytes() == before and notes.read_text() == "{}" and not out.exists()
+
+
+def test_several_protocols_in_one_run_equal_their_own_runs(tmp_path, gemd):
+    np.savez(data := tmp_path / "features.npz", *clusters())
+    common = ["--head", "protonet", "--queries", 3, "--episodes", 6, "--out", out := tmp_path / "r.json"]
+    status, table, said = gemd("eval", *common, "--dirichlet", "even", 2, "--shots", 1, 5, data)
+    assert status == 0 and "features 1-shot" in table and "Dirichlet(2)" in table and "6 classes, 48 images" in said
+    together = [row.accuracies for row in read_results(out)]
+    for place, flags in enumerate([[1], [5], [1, "--dirichlet", 2], [5, "--dirichlet", 2]]):
+        assert gemd("eval", data, *common, "--shots", *flags)[0] == 0
+        assert [row.accuracies for row in read_results(out)] == [together[place]]
+    assert together[0] != together[2]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_ragged_episodes_are_gathered_and_memory_running_out_changes_nothing(folder, device):
+    options = {"protocol": {"sampler": "official", "min_ways": 2}, "device": device}
+    alone, _ = run(folder, nearest(), **options)
+    assert max(map(len, Nearest.batches)) == 1
+    assert run(folder, nearest(batches=True), **options)[0] == alone
+    assert len(Nearest.batches[-1]) >= 19 and len(set(Nearest.batches[-1])) > 2
+    assert run(folder, nearest(Nearest(room=5), batches=True), **options)[0] == alone
+
+
+@pytest.mark.parametrize("finetune", [None, "all:steps=1"])
+def test_a_transductive_head_gets_each_episodes_queries_whole_and_is_marked(folder, finetune):
+    (row,) = evaluated(folder, nearest(transductive=True), episodes=2, batch_size=2, finetune=finetune)
+    assert row["transductive"] is True and Nearest.queries[-1] == 6
+
+
+def test_views_join_the_support_and_the_row_says_so(folder):
+    (row,) = evaluated(folder, nearest(), episodes=1, views=["mirror"])
+    ((support, targets),) = Nearest.fits
+    images, model = gp.open_dataset(folder), gp.FewShotModel(Counting(), nearest()["nearest"], image_size=16)
+    episode = EpisodeSampler(images, default_protocol(images, **COUNTS))[0]
+    pixels = torch.stack([model.preprocessing(images.load(image)) for image in episode.support])
+    torch.testing.assert_close(support, model.describe(torch.cat([pixels, pixels.flip(3)])))
+    assert targets.tolist() == [0, 0, 1, 1, 2, 2] * 2 and (row["head"], row["views"]) == (
+        "nearest+views:mirror",
+        ["mirror"],
+    )
+
+
+def test_a_heads_limit_is_met_before_any_image_is_embedded(folder):
+    for options in ({"views": "mirror"}, {"protocol": {"ways": 3, "shots": (1, 3), "queries": 1}}):
+        with pytest.raises(ValueError, match="too many"):
+            run(folder, {"first": gp.create_head("protonet", 8)} | nearest(Nearest(most=6)), **options)
+        assert Counting.seen == 0
+
+
+def test_two_torch_datasets_of_one_type_are_told_apart():
+    sets = [TensorDataset(torch.rand(15, 3, 16, 16), torch.arange(15) % 3) for _ in range(2)]
+    rows = evaluated(sets, episodes=3)
+    assert [row["dataset"] for row in rows] == ["TensorDataset", "TensorDataset 2"]
+    assert rows[0]["accuracies"] == run(sets[0], episodes=3)[0][0]
+
+
+def test_the_callers_generators_are_untouched(folder, monkeypatch):
+    class Drawing(Nearest):
+        def score(self, state, query):
+            return super().score(state, query) + torch.rand(())
+
+    heads, seeded = nearest(Drawing()), []
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeded.append)
+    before = torch.get_rng_state()
+    run(folder, heads, episodes=1), run(folder, "gemd_t:dim=4,reduction=conv_bn", episodes=1)
+    assert torch.equal(torch.get_rng_state(), before) and not seeded
+
+
+def test_copies_are_warned_of_and_counted(folder):
+    assert evaluated(folder)[0]["copied_queries"] == 0
+    for number in range(1, 5):
+        shutil.copy(folder / "b" / "0.png", folder / "b" / f"{number}.png")
+    with pytest.warns(UserWarning, match="b/0.png and b/1.png.*support and query"):
+        (row,) = evaluated(folder, protocol=COUNTS | {"ways": 4})
+    assert row["copied_queries"] == 2 * 20
+
+
+def test_sets_that_share_their_first_images_and_sizes_are_not_paired(tmp_path):
+    results = []
+    for seed in (0, 1, 1):
+        root = tinted_folders(tmp_path / str(len(results)) / "data", "abc", seed=seed, suffix=".bmp")
+        for name in "abc":
+            Image.new("RGB", (16, 16), (ord(name), 0, 0)).save(root / name / "0.bmp")
+        results += parse_results({"format_version": 1, "results": evaluated(root, episodes=2 + len(results))}, "run")
+    assert not results[0].same_episodes(results[1]) and results[1].same_episodes(results[2])
+
+
+def test_a_long_run_says_so_before_its_quick_heads_have_run(folder, recwarn):
+    class Costly(Nearest):
+        def work(self, count, ways, queries, shape):
+            return 2e10 * 3600 * torch.get_num_threads()
+
+    run(folder, nearest(), episodes=3)
+    assert not recwarn.list
+    heads = {"quick": gp.create_head("protonet", 8), "slow": nearest(Costly(), shortcuts=["steps=0"])["nearest"]}
+    heads["slow"].name = "slow"
+    with pytest.raises(UserWarning, match=r"about 30.0 hours.* in slow.*--episodes.*--head slow:steps=0"):
+        warnings.simplefilter("error")
+        run(folder, heads, episodes=30)
+    assert not Nearest.fits
+
+
+def test_a_head_that_counts_no_work_is_timed(folder, monkeypatch):
+    monkeypatch.setattr(forecast, "LONG_SECONDS", 0.05)
+    with pytest.warns(UserWarning, match="This run will take about"):
+        run(folder, nearest(Nearest(pause=0.02)), episodes=4)

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from dataclasses import asdict
+from itertools import product
 
 import numpy as np
 import pytest
@@ -228,3 +229,85 @@ def test_a_file_with_only_the_required_fields_needs_no_torch(tmp_path):
     script = "import sys; from gemd_plugin.cli import main; main(); assert 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", script, "report", tmp_path / "r.json"], capture_output=True)
     assert done.returncode == 0 and b"77.00" in done.stdout and b"+10.00" in done.stdout, done.stderr
+
+
+def fixed(shots, **fields):
+    return asdict(Protocol(5, shots, 15, min_ways=5, max_ways=5, ignore_hierarchy=True, **fields))
+
+
+def seeded(seed, shift=0, heads=("rfs", "gemd_t"), **settings):
+    """Two datasets at two shot counts, where gemd_t leads by 2 and five shots add 10."""
+    rows = []
+    for dataset, shots, head in product(("birds", "cars"), (5, 1), heads):
+        accuracies = [first + shift + 2 * (head == "gemd_t") + 10 * (shots == 5) for first in (40, 50)]
+        episodes = f"{dataset} {shots} {seed}"
+        rows.append(entry(dataset, head, accuracies, protocol=fixed(shots), episodes_fingerprint=episodes))
+    return content(rows, seed=seed, **settings)
+
+
+def test_the_papers_layout_pools_seeds_and_has_a_row_for_each_head_and_backbone(report, figures):
+    files = [seeded(0), seeded(1, 20), seeded(0, 30, ["rfs"], backbone="vit", weights="v")]
+    table = report(files)[1].split("\n\n")[1]
+    header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines())
+    assert header[:6] == ["Head", "Backbone", "birds 1-shot", "birds 5-shot", "cars 1-shot", "cars 5-shot"]
+    pooled = f"± {1.96 * np.std([40, 50, 60, 70]) / 2:.2f}"
+    assert [row[:4] for row in rows] == [
+        ["rfs", "resnet18.a1_in1k", f"55.00 {pooled}", f"65.00 {pooled}"],
+        ["gemd_t", "resnet18.a1_in1k", f"57.00 {pooled}", f"67.00 {pooled}"],
+        ["rfs", "vit", "**75.00** ± 6.93", "**85.00** ± 6.93"],
+    ]
+    found, notes = figures(files[:2], "--layout", "papers")
+    assert found["Average, all 2 (5-way 5-shot)", "rfs", "measured"] == ("65.00", f"{1.96 * np.sqrt(125 / 8):.2f}")
+    assert found["cars (5-way 1-shot)", "gemd_t", "difference"] == ("2.00", "0.00") and "seeds 0, 1" in notes
+    latex = report(files, "--format", "latex")[1]
+    assert r"\multicolumn{2}{c}{birds}" in latex and r"\textbf{75.00}" in latex
+
+
+def test_seeds_under_other_settings_are_not_pooled(report):
+    other = seeded(1, 20)
+    for row in other["results"]:
+        row["preprocessing"] = {"size": 64}
+    assert "rfs (run 2)" in report([seeded(0), other])[1]
+
+
+def test_transductive_heads_are_marked_and_ranked_among_their_kind(figures):
+    rows = [
+        entry("mnist", "tim", [99, 99], transductive=True),
+        entry("mnist", "a", [9, 9]),
+        entry("mnist", "b", [5, 5]),
+    ]
+    found, notes = figures([content(rows)])
+    assert [found["Average rank", head, "measured"][0] for head in ("a", "b", "tim (transductive)")] == [
+        "1.00",
+        "2.00",
+        "1.00",
+    ]
+    assert found["mnist", "tim (transductive)", "difference"][0] == "90.00" and "among its kind" in notes
+    assert figures([content(rows)], "--baseline", "tim")[0]["mnist", "a", "difference"][0] == "-90.00"
+
+
+def test_tuned_and_untuned_runs_are_kept_apart(report):
+    tuned = entry("mnist", "rfs", [95, 95], tuning={"summary": "up to 9 trials"}, options={"c": 9})
+    out = report([content([ENTRIES[0], tuned])])[1]
+    assert "rfs (untuned)" in out and "chosen in up to 9 trials, for rfs (tuned)." in out
+
+
+def test_an_edited_mean_is_not_believed(figures):
+    found, notes = figures([content([ENTRIES[0] | {"mean": 99.9, "ci95": 0}, ENTRIES[1]])])
+    assert found["mnist", "rfs", "measured"] == ("90.00", "6.93") and "states the mean 99.9" in notes
+
+
+def test_results_of_the_first_release_pair_with_new_ones_on_the_same_data(figures):
+    new = {"data_fingerprint": "new", "episodes_fingerprint": "new", "former_episodes_fingerprint": "mnist"}
+    found, _ = figures([content(ENTRIES[:1]), content([ENTRIES[1] | new | {"episode_keys": "0" * 32}])])
+    assert found["mnist", "gemd_t", "difference"] == ("1.00", "1.20")
+
+
+def test_an_output_replaces_only_its_own_kind(report, tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "photo.png")
+    (tmp_path / "paper.tex").write_text(r"\documentclass{article}")
+    for flag, name in (("--plot", "photo.png"), ("--out", "paper.tex")):
+        assert "is not replaced" in report([content(ENTRIES[:1])], flag, tmp_path / name)[2]
+    for flag, name in (("--plot", "a.pdf"), ("--out", "a.tex"), ("--out", "a.csv"), ("--out", "a.md")):
+        said = [report([content(ENTRIES[:1])], flag, tmp_path / name) for _ in range(2)]
+        assert [("Replacing" in error, status) for status, _, error in said] == [(False, 0), (True, 0)]

@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -120,7 +121,9 @@ def test_error_cases(official, upstream):
             outcome = "ok"
         except ValueError:
             pass
-        assert outcome == case["outcome_within_500_episodes"], case
+        # The official sampler refuses any least class size on Omniglot; ours, only one that excludes a class.
+        harmless = case["dataset"] == "omniglot" and 0 < case["config_override"].get("min_examples_in_class", 0) <= 20
+        assert outcome == ("ok" if harmless else case["outcome_within_500_episodes"]), case
 
 
 def test_imagenet_nodes(official, upstream):
@@ -207,3 +210,23 @@ def test_default_protocols():
 def test_bad_options_are_named(options, named):
     with pytest.raises(ValueError, match=named):
         default_protocol(Sizes([9] * 9), **options)
+
+
+def test_uneven_queries_follow_the_dirichlet_distribution_and_keep_their_total():
+    sampler = EpisodeSampler(Sizes([500] * 5), Protocol(5, 1, 15, dirichlet=2))
+    counts = np.array([np.bincount(sampler[index].query_targets, minlength=5) for index in range(400)])
+    assert set(counts.sum(1)) == {75}
+    assert np.std(counts / 75) == pytest.approx(np.sqrt(scipy.stats.dirichlet([2] * 5).var()[0]), rel=0.05)
+
+
+@given(st.integers(0, 999), st.sampled_from([1e-3, 0.5, 2]))
+def test_uneven_queries_never_ask_more_than_a_class_has(index, alpha):
+    episode = EpisodeSampler(Sizes([6, 7, 30]), Protocol(3, 2, 4, min_ways=3, dirichlet=alpha))[index]
+    assert len(episode.query) == 12 and len({*episode.support, *episode.query}) == 18
+
+
+def test_a_least_class_size_that_excludes_nothing_leaves_alphabets_alone():
+    images = Sizes([4] * 11 + [3], hierarchy=Hierarchy("bilevel", (tuple(range(6)), tuple(range(6, 12)))))
+    assert EpisodeSampler(images, Protocol(min_class_size=3))[0] == EpisodeSampler(images, Protocol())[0]
+    with pytest.raises(ValueError, match="alphabets"):
+        EpisodeSampler(images, Protocol(min_class_size=4))

@@ -2,11 +2,12 @@
 
 import argparse
 
-from gemd_plugin.evaluation.disk_cache import DiskCache
+from gemd_plugin.describing.disk_cache import DiskCache
+from gemd_plugin.printing import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
+    parser.add_argument("action", nargs="?", choices=("show", "clear"), default="show", help="default: %(default)s")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -15,4 +16,4 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.action == "clear":
         cache.clear()
     verb = "Removed" if arguments.action == "clear" else "Holding"
-    print(f"{verb} {count:,} feature maps ({size / 2**30:.2f} GB) in {cache.folder}")
+    say(f"{verb} {count:,} feature maps ({size / 2**30:.2f} GB) in {cache.folder}")

@@ -1,20 +1,45 @@
 """`gemd eval`."""
 
 import argparse
-import sys
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
 
-from gemd_plugin.evaluation.disk_cache import DEFAULT_DISK_GB, DEFAULT_MEMORY_GB
+from gemd_plugin.cli.data_options import add_table_arguments, located
+from gemd_plugin.describing.disk_cache import DEFAULT_DISK_GB, DEFAULT_MEMORY_GB
+from gemd_plugin.printing import note, say
 
-_COUNTS = ("ways", "shots", "queries", "sampler", "min_class_size")
-_NOT_PASSED_ON = ("command", "run", "data", "quiet", "head", "sampler_options", "devices", "nodes", *_COUNTS)
+_COUNTS = ("ways", "queries", "sampler", "min_class_size")
+_PASSED_ON = (
+    *("backbone", "checkpoint", "image_size", "downsample", "decoding", "finetune", "views", "split", "split_file"),
+    *("images_per_class", "episodes", "seed", "device", "batch_size", "cache", "disk_gb", "memory_gb"),
+    *("out", "predictions"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", nargs="+", metavar="DATA", help="a folder, whose layout is detected, or the built-in 'digits'")
-    add("--out", default="results.json", metavar="FILE", help="default: %(default)s")
+    data = add(
+        "data",
+        nargs="+",
+        action="extend",
+        metavar="DATA",
+        help="a folder, whose layout is detected; ready features (.npz or .safetensors); or the built-in 'digits'",
+    )
+    add("--out", default="results.json", metavar="FILE", help="the results file; default: %(default)s")
     add("--predictions", metavar="FILE", help="also write every query's answer, as CSV")
     add("--quiet", action="store_true", help="no progress bars")
+    add_table_arguments(parser)
+
+    class Shots(argparse.Action):
+        """Takes the numbers that follow it. Words after them are DATA, as in `gemd eval --shots 1 photos`."""
+
+        def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+            namespace.shots = [int(word) for word in takewhile(lambda word: word.lstrip("+-").isdecimal(), values)]
+            if not namespace.shots:
+                raise argparse.ArgumentError(self, f"invalid int value: {values[0]!r}")
+            if rest := values[len(namespace.shots) :]:
+                namespace.data, data.required = [*(namespace.data or []), *rest], False
 
     add = parser.add_argument_group("model").add_argument
     add(
@@ -24,9 +49,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="NAME or NAME:option=value,... (see `gemd heads`); default: the checkpoint's, or gemd_t",
     )
-    add("--backbone", metavar="NAME", help="a timm name; default: resnet18.a1_in1k")
-    add("--checkpoint", metavar="FILE", help="trained weights or a run's folder, instead of --backbone")
-    add("--image-size", type=int, metavar="N", help="default: the backbone's own")
+    add("--backbone", metavar="NAME", help="a timm name, or a local folder or weights file; default: resnet18.a1_in1k")
+    add(
+        "--checkpoint", metavar="FILE", help="trained weights or a run's folder; bare timm weights also need --backbone"
+    )
+    add("--image-size", type=int, metavar="N", help="the side of the backbone's input; default: its own")
     add(
         "--downsample",
         choices=("dilate", "remove", "keep"),
@@ -45,13 +72,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="STRATEGY",
         help="per episode: frozen, all, second_conv or tsa, each optionally with :option=value,...",
     )
+    add(
+        "--views",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KIND",
+        help="add views of each support image: mirror (1), zoom (2), shift (4) or turn (2)",
+    )
 
     add = parser.add_argument_group("episodes").add_argument
     add("--split", default="test", help="train, valid, test (default) or all")
     add("--split-file", metavar="FILE", help="the class names of each split")
     add("--ways", type=int, metavar="N", help="classes per episode; fixed sampler's default: 5")
-    add("--shots", type=int, metavar="K", help="support images per class; fixed sampler's default: 5")
+    add(
+        "--shots",
+        nargs="+",
+        action=Shots,
+        metavar="K",
+        help="support images per class, with a run for each number; fixed sampler's default: 5",
+    )
     add("--queries", type=int, metavar="Q", help="queries per class; fixed sampler's default: 15")
+    add(
+        "--dirichlet",
+        nargs="+",
+        type=concentration,
+        metavar="ALPHA",
+        help="share the queries unevenly among the classes, by Dirichlet(ALPHA); `even 2` runs both protocols",
+    )
     add(
         "--sampler",
         choices=("auto", "official", "fixed"),
@@ -61,37 +109,81 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sampler-options", default="", metavar="OPTION=VALUE,...", help="the official sampler's constants")
     add("--min-class-size", type=int, metavar="N", help="leave out classes with fewer images")
     add("--images-per-class", type=int, metavar="N", help="draw episodes from at most this many of each class")
-    add("--episodes", type=int, default=600, metavar="N", help="default: %(default)s")
-    add("--seed", type=int, default=0, help="default: %(default)s")
+    add("--episodes", type=int, default=600, metavar="N", help="for each dataset and protocol; default: %(default)s")
+    add("--seed", type=int, default=0, help="picks the episodes; default: %(default)s")
+
+    add = parser.add_argument_group("tuning").add_argument
+    add("--tune", action="store_true", help="choose each head's options on each dataset's validation classes")
+    add("--tune-on", nargs="+", metavar="DATA", help="tune once for all datasets, on the validation classes of these")
+    add("--tune-trials", type=int, metavar="N", help="the most settings that each head may try; default: 12")
+    add("--tune-episodes", type=int, metavar="N", help="episodes for each setting and dataset; default: 100")
 
     add = parser.add_argument_group("machine").add_argument
     add("--device", default="auto", help="auto (CUDA where present), cpu, cuda or cuda:N")
     add("--devices", type=int, default=1, metavar="N", help="processes per machine that share the episodes")
     add("--nodes", type=int, default=1, metavar="N", help="machines")
+    add("--batch-size", type=int, metavar="N", help="images in one pass of the backbone; default: by the free memory")
     add("--no-cache", dest="cache", action="store_false", help="keep no feature maps on disk")
-    add("--disk-gb", type=float, default=DEFAULT_DISK_GB, metavar="GB", help="cache limit; default: %(default)s")
-    add("--memory-gb", type=float, default=DEFAULT_MEMORY_GB, metavar="GB", help="cache limit; default: %(default)s")
+    limit = "limit of the cache of {}; default: %(default)s"
+    add("--disk-gb", type=float, default=DEFAULT_DISK_GB, metavar="GB", help=limit.format("maps on disk"))
+    add("--memory-gb", type=float, default=DEFAULT_MEMORY_GB, metavar="GB", help=limit.format("descriptions"))
+
+
+def concentration(word: str) -> float | None:
+    return None if word == "even" else float(word)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from gemd_plugin.devices import is_distributed, launch
     from gemd_plugin.evaluation.run import evaluate
-    from gemd_plugin.models.assembly import parse_spec
     from gemd_plugin.reporting.table import format_results
 
-    given = vars(arguments)
-    protocol = parse_spec(f"sampler:{arguments.sampler_options}")[1]
-    protocol |= {name: given[name] for name in _COUNTS if given[name] is not None}
     several = (arguments.devices, arguments.nodes) != (1, 1) or is_distributed()
     fabric = launch(arguments.device, arguments.devices, arguments.nodes) if several else None
-    results = evaluate(
-        arguments.data,
-        arguments.head,
-        protocol=protocol,
-        fabric=fabric,
-        progress=not arguments.quiet,
-        **{name: value for name, value in given.items() if name not in _NOT_PASSED_ON},
-    )
-    if fabric is None or fabric.is_global_zero:
-        print(format_results([results]))
-        print(f"Wrote {arguments.out}", file=sys.stderr)
+    speaks = fabric is None or fabric.is_global_zero
+    on = arguments.tune_on and located(arguments, arguments.tune_on)
+    tuning = _given(on=on, trials=arguments.tune_trials, episodes=arguments.tune_episodes)
+    try:
+        results = evaluate(
+            located(arguments, arguments.data),
+            arguments.head,
+            protocol=_protocols(arguments),
+            tune=tuning or arguments.tune,
+            fabric=fabric,
+            progress="notes" if arguments.quiet else True,
+            **{name: getattr(arguments, name) for name in _PASSED_ON},
+        )
+    except BaseException:
+        if speaks:
+            _show_unfinished(arguments.out)
+        raise
+    if speaks:
+        say(format_results([results]))
+        note(f"Wrote {arguments.out}")
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _protocols(arguments: argparse.Namespace) -> Sequence[dict[str, Any]]:
+    from gemd_plugin.specs import parse_spec
+
+    common = parse_spec(f"sampler:{arguments.sampler_options}")[1]
+    common |= _given(**{name: getattr(arguments, name) for name in _COUNTS})
+    return [
+        common | _given(shots=shots, dirichlet=alpha)
+        for alpha in arguments.dirichlet or [None]
+        for shots in arguments.shots or [None]
+    ]
+
+
+def _show_unfinished(out: str) -> None:
+    from gemd_plugin.evaluation.results import finished_rows, partial_folder, read_results
+    from gemd_plugin.reporting.table import format_rows
+
+    if (folder := partial_folder(out)).is_dir():
+        if rows := [result for path in finished_rows(folder) for result in read_results(path)]:
+            say(format_rows(rows))
+        shown = f" `gemd report {folder}` shows its finished rows." if rows else ""
+        note(f"gemd: note: The same command resumes this run, whose finished episodes are in {folder}.{shown}")

@@ -1,19 +1,35 @@
 """`gemd report`: results files as a paper's table, or as a plot."""
 
 import argparse
-import sys
 from pathlib import Path
 
-from gemd_plugin.files import check_writable, write_text
-from gemd_plugin.reporting.formats import FORMATS, render
+from gemd_plugin.evaluation.results import read_results
+from gemd_plugin.files import write_text
+from gemd_plugin.outputs import Output, check_outputs
+from gemd_plugin.printing import note, plain_text, say
+from gemd_plugin.reporting.formats import FORMATS, REPORT, render
 from gemd_plugin.reporting.published import published_tables
+from gemd_plugin.reporting.table import Report, suits_papers
 
 _SUFFIXES = {".tex": "latex", ".csv": "csv"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("results", metavar="RESULTS", nargs="+", type=Path, help="files written by gemd eval")
+    parser.add_argument(
+        "results",
+        metavar="RESULTS",
+        nargs="+",
+        type=Path,
+        help="files written by gemd eval, or the .partial folder of an unfinished run",
+    )
     parser.add_argument("--format", choices=FORMATS, help="default: by the extension of --out, or markdown")
+    parser.add_argument(
+        "--layout",
+        choices=("auto", "papers", "datasets"),
+        default="auto",
+        help="papers: a row for each head and backbone, with seeds pooled; datasets: a row for each dataset; "
+        "auto: papers for several shot counts or seeds, or over six heads",
+    )
     parser.add_argument("--out", metavar="FILE", type=Path, help="write the table here, not to the terminal")
     parser.add_argument("--plot", metavar="FILE", type=Path, help="also draw it, as .png, .pdf or .svg")
     parser.add_argument(
@@ -25,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="set a paper's figures beside ours; may be repeated: %(choices)s",
     )
     parser.add_argument(
-        "--baseline", metavar="HEAD", help="the column that paired differences start from (default: the first)"
+        "--baseline", metavar="HEAD", help="the head that paired differences start from (default: the first)"
     )
     parser.add_argument(
         "--in-domain",
@@ -36,27 +52,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from gemd_plugin.evaluation.results import read_results
-    from gemd_plugin.reporting.table import build_report
-
     out, plot = arguments.out, arguments.plot
-    used = {path.resolve() for path in arguments.results}
-    for path in filter(None, (out, plot)):
-        if path.resolve() in used:
-            raise ValueError(f"{path} is named twice and would be overwritten. Choose another output file.")
-        used.add(path.resolve())
-        check_writable(path)
-    results = [read_results(path) for path in arguments.results]
-    tables, notes = build_report(results, arguments.published, arguments.baseline, arguments.in_domain)
+    outputs = [Output(out, REPORT)]
     if plot:
-        from gemd_plugin.reporting.plot import save_plot
+        from gemd_plugin.reporting.plot import PLOT, save_plot  # matplotlib takes a second to load
 
-        save_plot(tables[0], notes, plot)
+        outputs.append(Output(plot, PLOT, "--plot"))
+    check_outputs(*outputs, inputs=arguments.results)
+    results = [result for path in arguments.results for result in read_results(path)]
     format = arguments.format or _SUFFIXES.get(out.suffix.lower() if out else "", "markdown")
+    papers = arguments.layout == "papers" or (arguments.layout == "auto" and format != "csv" and suits_papers(results))
+    grid, tables, notes = Report(papers, arguments.published, arguments.baseline, arguments.in_domain).build(results)
+    if plot:
+        save_plot(grid, notes, plot)
     text = render(tables, notes, format)
     if out:
         write_text(out, text)
     else:
-        print(text, end="")
-    if format == "csv":
-        print(*(f"gemd: note: {note}" for note in notes), sep="\n", file=sys.stderr)
+        say(text, end="")
+    for remark in notes if format == "csv" else ():
+        note(f"gemd: note: {plain_text(remark)}")

@@ -19,25 +19,27 @@ class Origin:
 
 
 class FeatureSet(ImageSet):
-    """Maps [N, C, H, W] for each stage. `rows` lists the rows of each class, by its name."""
+    """Maps [N, C, H, W] for each stage, of a model called `backbone`."""
 
     def __init__(
         self,
         name: str,
         split: str,
         stages: Mapping[Stage, np.ndarray],
-        rows: Mapping[str, Sequence[int]],
         backbone: str,
         image_names: Sequence[str] | None = None,
     ) -> None:
         self.name, self.split = name, split
-        self.class_names, self._rows = list(rows), list(rows.values())
-        self.class_sizes = [len(own) for own in self._rows]
         self.origin = Origin(backbone, {stage: maps.shape[1] for stage, maps in stages.items()})
         self.layout = (
             f"ready features of {' and '.join('x'.join(map(str, maps.shape[1:])) for maps in stages.values())}"
         )
         self._stages, self._image_names = stages, image_names
+
+    def hold(self, rows: Mapping[str, Sequence[int]]) -> None:
+        """Take these rows of the maps as the images of each named class."""
+        self.class_names, self._rows = list(rows), list(rows.values())
+        self.class_sizes = [len(own) for own in self._rows]
 
     def read(self, image: ImageId) -> Any:
         """The image's `Features`."""

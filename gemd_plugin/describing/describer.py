@@ -9,8 +9,8 @@ from gemd_plugin.contract import Head, evaluating
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.describing.cache import MapCache
 from gemd_plugin.describing.embedder import Embedder, OnPicture, Reading, Stages
-from gemd_plugin.models.assembly import maps_for
 from gemd_plugin.models.few_shot import FewShotModel
+from gemd_plugin.models.heads import maps_for
 
 
 class Batch(NamedTuple):

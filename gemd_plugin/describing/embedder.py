@@ -15,7 +15,7 @@ from PIL import Image, ImageFile
 from torch import Tensor, nn
 
 from gemd_plugin.abilities import Stage
-from gemd_plugin.backbones.create import Backbone
+from gemd_plugin.backbones.backbone import Backbone
 from gemd_plugin.contract import evaluating
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.preprocessing import Preprocessing
@@ -26,7 +26,7 @@ from gemd_plugin.describing.views import viewed
 from gemd_plugin.errors import DataError, check_integer
 from gemd_plugin.files import digest
 from gemd_plugin.maths.precision import full_precision
-from gemd_plugin.models.assembly import run_backbone
+from gemd_plugin.models.heads import run_backbone
 from gemd_plugin.plugins import stages_in_use
 from gemd_plugin.version import __version__
 
@@ -82,7 +82,7 @@ class Embedder:
             check_integer("batch_size", batch_size)
         self.backbone, self.cache, self._on_picture = backbone, cache, on_picture
         self.preprocessing = preprocessing or (Preprocessing() if backbone is None else backbone.preprocessing)
-        self.device = device or (torch.device("cpu") if backbone is None else backbone.blank_image().device)
+        self.device = device or (torch.device("cpu") if backbone is None else backbone.like.device)
         self.batch_size = batch_size or images_per_batch(self.device, self.preprocessing.size)
         self.wanted: set[Stage] = set()
         """The stages that this run reads, which are worth memory where the disk cannot take them."""
@@ -187,7 +187,7 @@ class Embedder:
         if self.cache is None:
             return []
         lasting = self._shelf(crops).lasting and self.cache.on_disk
-        kept = self.wanted | stages_in_use() if lasting else self.wanted
+        kept = {"vector", *self.wanted, *stages_in_use()} if lasting else self.wanted
         on_cpu = {stage: maps.cpu().permute(0, 2, 3, 1) for stage, maps in made.items() if stage in kept}
         rows = [{stage: maps[place] for stage, maps in on_cpu.items()} for place in range(len(fresh))]
         for own, row in zip(fresh, rows, strict=True):

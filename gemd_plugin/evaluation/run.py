@@ -1,52 +1,37 @@
 """`evaluate`: several heads on the same episodes of several datasets."""
 
-import copy
+import functools
 import os
-import sys
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
-from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
 
-from gemd_plugin.backbones.create import DEFAULT_BACKBONE, Backbone, frozen_backbone
-from gemd_plugin.contract import Head, evaluating
-from gemd_plugin.data.episodes import EpisodeSampler, Protocol, default_protocol
-from gemd_plugin.data.preprocessing import Preprocessing
+from gemd_plugin.assembly import open_base
+from gemd_plugin.contract import Head
+from gemd_plugin.data.features import FeatureSet
 from gemd_plugin.data.source import ImageSet
-from gemd_plugin.data.subset import limit_images
-from gemd_plugin.data.torch_dataset import from_torch_dataset
+from gemd_plugin.describing.disk_cache import DEFAULT_DISK_GB, DEFAULT_MEMORY_GB
+from gemd_plugin.describing.embedder import Embedder
 from gemd_plugin.devices import choose_device
-from gemd_plugin.errors import check_choice, check_integer, check_number
-from gemd_plugin.evaluation.disk_cache import DEFAULT_DISK_GB, DEFAULT_MEMORY_GB, DiskCache
-from gemd_plugin.evaluation.episodes import episode_content, run_episodes
-from gemd_plugin.evaluation.features import Embedder, MapStore, weights_fingerprint
-from gemd_plugin.evaluation.journal import Journal, Outcome
-from gemd_plugin.evaluation.predictions import write_predictions
-from gemd_plugin.evaluation.results import FORMAT_VERSION, mean_and_interval, write_results
-from gemd_plugin.files import PathLike, check_writable, digest
-from gemd_plugin.finetuning.finetune import FineTuning, parse_finetuning
-from gemd_plugin.models.assembly import build_head
-from gemd_plugin.plugins import open_dataset
-from gemd_plugin.progress import progress_bar
-from gemd_plugin.storage.checkpoints import load_checkpoint, warn_if_trained_on
-from gemd_plugin.version import __version__
+from gemd_plugin.evaluation import record
+from gemd_plugin.evaluation.datasets import Dataset, embedders, open_sets
+from gemd_plugin.evaluation.forecast import forecast
+from gemd_plugin.evaluation.jobs import Job, entrants
+from gemd_plugin.evaluation.journal import Journal
+from gemd_plugin.evaluation.predictions import PREDICTIONS, Answers, write_predictions
+from gemd_plugin.evaluation.results import RESULTS, partial_folder, results_content, write_results
+from gemd_plugin.evaluation.runner import Runner
+from gemd_plugin.evaluation.settings import Counts, Machine, Sampling, Tuning, listed
+from gemd_plugin.evaluation.tuning import Search, validation_set
+from gemd_plugin.files import PathLike
+from gemd_plugin.finetuning.finetune import FineTuning
+from gemd_plugin.outputs import Output, check_outputs
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
-
-
-@dataclass(frozen=True)
-class _Entrant:
-    """One column of the comparison."""
-
-    label: str
-    head: Head
-    finetune: FineTuning | None
 
 
 def evaluate(
@@ -62,146 +47,91 @@ def evaluate(
     split: str = "test",
     split_file: PathLike | None = None,
     images_per_class: int | None = None,
-    protocol: Protocol | Mapping[str, Any] | None = None,
+    protocol: Counts | Sequence[Counts] = None,
     episodes: int = 600,
     seed: int = 0,
     finetune: str | FineTuning | Sequence[str | FineTuning] | None = None,
+    views: str | Sequence[str] = (),
+    tune: bool | Mapping[str, Any] = False,
     device: str | torch.device = "auto",
     fabric: "Fabric | None" = None,
+    batch_size: int | None = None,
     cache: bool = True,
     disk_gb: float = DEFAULT_DISK_GB,
     memory_gb: float = DEFAULT_MEMORY_GB,
     out: PathLike | None = None,
     predictions: PathLike | None = None,
-    progress: bool = True,
+    progress: bool | Literal["notes"] = True,
 ) -> dict[str, Any]:
     """Evaluate `heads` on the same seeded episodes, and return the content of results.json.
 
-    The arguments are the flags of `gemd eval`. Modules that are passed in stay as they are.
+    The arguments are the flags of `gemd eval`. Modules that are passed in, and torch's generators, stay as they are.
 
     Args:
-        datasets: a folder, a built-in name, an `ImageSet` or a labelled torch Dataset, or a list of them.
+        datasets: a folder, a file of ready features, a built-in name, an `ImageSet` or a labelled torch Dataset,
+            or a list of them.
         heads: specs such as "gemd_t:dim=128", or modules by label. By default the checkpoint's, or gemd_t.
         trained: a head trained with `backbone`, which passes on its reduction and weights as a checkpoint's does.
-        protocol: the counts, such as {"ways": 5, "shots": 1}, and "sampler".
+        protocol: the counts, such as {"ways": 5, "shots": 1}, with "sampler" and "dirichlet". A list runs several.
+        views: kinds of further views of each support image: "mirror", "zoom", "shift" or "turn".
+        tune: choose each head's options on validation classes. A mapping may set "on", "trials" and "episodes".
         fabric: shards the episodes over its processes. Each of them gets the whole result.
+        batch_size: images in one pass of the backbone. By default it follows the free memory.
         out: where to write the results. An interrupted run with the same `out` goes on where it stopped.
+        progress: show progress bars, and what was read and chosen. "notes" leaves the bars out.
     """
-    check_integer("episodes", episodes)
-    check_number("disk_gb", disk_gb, zero=True)
-    check_number("memory_gb", memory_gb, zero=True)
-    check_choice("decoding", decoding, ("auto", "official", "backbone"))
-    for path in filter(None, (out, predictions)):
-        check_writable(path)
-    place = choose_device(device) if fabric is None else fabric.device
+    sampling = Sampling(split, split_file, images_per_class, listed(protocol), episodes, seed, decoding)
+    tuning, given = Tuning.parse(tune), listed(datasets)
     rank, world = (0, 1) if fabric is None else (fabric.global_rank, fabric.world_size)
-    samplers = _samplers(datasets, split, split_file, images_per_class, protocol, seed, episodes)
-
-    metadata = None
-    if checkpoint is not None:
-        if backbone is not None:
-            raise ValueError("Give a backbone or a checkpoint, not both: a checkpoint holds its own.")
-        model = load_checkpoint(checkpoint)
-        backbone, trained, metadata = model.backbone, model.head, model.metadata
-        for sampler in samplers:
-            warn_if_trained_on(model, sampler.images)
-    network = frozen_backbone(
-        copy.deepcopy(DEFAULT_BACKBONE if backbone is None else backbone), image_size=image_size, downsample=downsample
+    place, notes = choose_device(device) if fabric is None else fabric.device, bool(progress) and rank == 0
+    machine = Machine(
+        place, rank, world, disk_gb if cache else 0, memory_gb, batch_size, notes and progress != "notes", notes
     )
-    network.place(place)
-    entrants = _entrants(heads, finetune, network, trained, place)
-    journal = None if out is None else Journal(Path(f"{os.fspath(out)}.partial"))
+    inputs = [backbone, checkpoint, split_file, *given, *listed(tuning and tuning.on)]
+    check_outputs(
+        Output(out, RESULTS),
+        Output(predictions, PREDICTIONS, "--predictions"),
+        inputs=[path for path in inputs if isinstance(path, str | os.PathLike)],
+        announce=notes,
+    )
+    runner = Runner(machine, None if out is None else Journal(partial_folder(out)))
 
-    rows, answers = [], []
-    with evaluating(network, *(entrant.head for entrant in entrants)):
-        on_disk = cache and disk_gb > 0
-        memory_gb /= 1 if on_disk else 2  # maps and descriptions then share it
-        store = MapStore(network, place, DiskCache(disk_gb) if on_disk else None, memory_gb)
-        wanted = {stage for entrant in entrants for stage in entrant.head.stages}
-        for sampler in samplers:
-            official = decoding == "official" or (decoding == "auto" and sampler.images.official and trained is None)
-            preprocessing = _preprocessing(network.preprocessing, sampler.images, official, metadata or {})
-            embedder = Embedder(sampler.images, preprocessing, store, wanted)
-            context = _context(sampler, embedder)
-            for entrant in entrants:
-                row = context | _identity(entrant)
-                job = digest(row, store.identity, weights_fingerprint(entrant.head), __version__)
-                share = range(rank, episodes, world)
-                outcomes = _run(sampler, share, embedder, entrant, journal, job, memory_gb, progress and rank == 0)
-                outcomes = _gathered(outcomes, world)
-                rows.append(_summary(row, outcomes))
-                if predictions is not None:
-                    answers.append((sampler, entrant.label, outcomes))
+    with torch.random.fork_rng(devices=[place] if place.type == "cuda" else []):
+        sets = open_sets(given, sampling)
+        _require_distinct("dataset", [images.name for images in sets])
+        model = {"backbone": backbone, "checkpoint": checkpoint, "image_size": image_size, "downsample": downsample}
+        pictures = [images for images in sets if not isinstance(images, FeatureSet)]
+        if not pictures and (idle := [name for name, value in model.items() if value is not None]):
+            raise ValueError(f"Ready features pass no backbone, so {idle[0]} would change nothing. Leave it out.")
+        base = functools.cache(lambda: open_base(trained=trained, **model))
+        embed = embedders(base, decoding, machine)
+        tested = [Dataset(images, sampling, embed) for images in sets]
+        validation = [] if tuning is None else _validation(given, sets, tuning, sampling, embed)
+        for dataset in dict.fromkeys([*tested, *(own for group in validation for own in group)]):
+            runner.say(dataset.whole.summary())
+        for images in pictures:
+            base().provenance.warn_if_trained_on(images)
 
-    protocols = {sampler.protocol for sampler in samplers}
-    tunings = [entrant.finetune for entrant in entrants if entrant.finetune is not None]
-    settings = {
-        "backbone": network.name if checkpoint is None else Path(checkpoint).name,
-        "backbone_config": network.config,
-        "weights": store.weights,
-        "checkpoint": metadata and {key: value for key, value in metadata.items() if key != "training_classes"},
-        "image_size": network.preprocessing.size,
-        **{name: getattr(samplers[0].protocol, name) for name in ("ways", "shots", "queries") if len(protocols) == 1},
-        "split": split,
-        "episodes": episodes,
-        "seed": seed,
-        "images_per_class": images_per_class,
-        "finetune": {"strategies": sorted({tuning.strategy for tuning in tunings})} if tunings else None,
-        "device": torch.cuda.get_device_name(place) if place.type == "cuda" else place.type,
-        "version": __version__,
-    }
-    results = {"format_version": FORMAT_VERSION, "settings": settings, "results": rows}
+        lineup = entrants(heads, finetune, listed(views), base().trained if pictures else trained)
+        _require_distinct("head", [entrant.label for entrant in lineup])
+        _require_distinct("protocol", [sampler.protocol.title for sampler in tested[0].samplers])
+        jobs = [entrant.job(own, sampler) for own in tested for entrant in lineup for sampler in own.samplers]
+        for job in jobs:
+            job.check(episodes)
+        searches = {} if tuning is None else _searches(jobs, dict(zip(tested, validation, strict=True)), tuning)
+        settings = record.model_settings(base() if pictures else None, checkpoint)
+        settings |= record.run_settings(jobs, sampling, place)
+        for dataset in tested:
+            dataset.search_for_copies()
+        rows, answers = _run(runner, jobs, searches, episodes, settings, keep=predictions is not None)
+
+    if rank == 0 and out is not None:
+        write_results(out, settings, rows)
     if rank == 0 and predictions is not None:
-        write_predictions(predictions, answers)
-    if rank == 0 and out is not None and journal is not None:
-        write_results(out, results)
-        journal.discard()
-    return results
-
-
-def _samplers(
-    datasets: Any,
-    split: str,
-    split_file: PathLike | None,
-    images_per_class: int | None,
-    protocol: Protocol | Mapping[str, Any] | None,
-    seed: int,
-    episodes: int,
-) -> list[EpisodeSampler]:
-    samplers = []
-    for data in datasets if isinstance(datasets, list | tuple) else [datasets]:
-        if isinstance(data, str | os.PathLike):
-            data = open_dataset(data, split, split_file)
-        elif not isinstance(data, ImageSet):
-            data = from_torch_dataset(data, split=split)
-        images = data if images_per_class is None else limit_images(data, images_per_class)
-        counts = protocol if isinstance(protocol, Protocol) else default_protocol(images, **(protocol or {}))
-        samplers.append(EpisodeSampler(images, counts, seed))
-        if min(images.class_sizes) < (counts.shot_range or (1, 1))[1] + (counts.queries or 1):
-            for index in range(episodes):  # fail now, rather than after hours, if a small class is drawn
-                samplers[-1][index]
-    _require_distinct("dataset", [sampler.images.name for sampler in samplers])
-    return samplers
-
-
-def _entrants(
-    heads: Any, finetune: Any, backbone: Backbone, trained: Head | None, device: torch.device
-) -> list[_Entrant]:
-    if isinstance(heads, Mapping):
-        named = [(label, copy.deepcopy(head)) for label, head in heads.items()]
-    else:
-        specs = [heads] if isinstance(heads, str) else heads or [(trained and trained.name) or "gemd_t"]
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)  # for heads that start from random weights
-            named = [(spec, build_head(spec, backbone, trained)) for spec in specs]
-    entrants = []
-    for label, head in named:
-        for spec in finetune if isinstance(finetune, list | tuple) else [finetune]:
-            tuning = parse_finetuning(spec)
-            suffix = "" if tuning is None else f"+{spec if isinstance(spec, str) else tuning.strategy}"
-            entrants.append(_Entrant(label + suffix, head.to(device), tuning and tuning.for_head(head)))
-    _require_distinct("head", [entrant.label for entrant in entrants])
-    return entrants
+        write_predictions(predictions, answers, protocols=len(sampling.protocols) > 1)
+    if rank == 0 and runner.journal is not None:
+        runner.journal.discard()
+    return results_content(settings, rows)
 
 
 def _require_distinct(kind: str, names: list[str]) -> None:
@@ -211,72 +141,51 @@ def _require_distinct(kind: str, names: list[str]) -> None:
         raise ValueError(f"The {kind} name {repeated[0]!r} occurs twice, so its results could not be told apart.")
 
 
-def _preprocessing(own: Preprocessing, images: ImageSet, official: bool, metadata: dict[str, Any]) -> Preprocessing:
-    if official:
-        own = replace(own, resize="stretch", crop_fraction=1.0, interpolation="bilinear")
-    if {metadata.get("omniglot_strokes"), images.omniglot_strokes} == {"black", "white"}:
-        warnings.warn(f"The checkpoint was trained on negatives of {images.name}; inverting it to match.", stacklevel=3)
-        return own.negative()
-    return own
+def _validation(
+    given: list[Any], sets: list[ImageSet], tuning: Tuning, sampling: Sampling, embed: Callable[[ImageSet], Embedder]
+) -> list[tuple[Dataset, ...]]:
+    """For each tested set, the datasets on which its heads are tuned."""
+
+    def opened(data: Any, tested: list[ImageSet]) -> Dataset:
+        split_file = sampling.split_file if any(data is own or data == own for own in given) else None
+        images = validation_set(data, split_file, tested, named=tuning.on is not None)
+        return Dataset(images, sampling, embed, validating=True)
+
+    if tuning.on is None:
+        return [(opened(data, [images]),) for data, images in zip(given, sets, strict=True)]
+    return [tuple(opened(data, sets) for data in listed(tuning.on))] * len(sets)
 
 
-def _context(sampler: EpisodeSampler, embedder: Embedder) -> dict[str, Any]:
-    images, data = sampler.images, sampler.images.fingerprint()
-    return {
-        "dataset": images.name,
-        "split": images.split,
-        "split_file": images.split_file and Path(images.split_file).name,
-        "protocol": asdict(sampler.protocol),
-        "preprocessing": asdict(embedder.preprocessing),
-        "data_fingerprint": data,
-        "episodes_fingerprint": digest(data, images.name, images.split, asdict(sampler.protocol), sampler.seed),
-    }
-
-
-def _identity(entrant: _Entrant) -> dict[str, Any]:
-    finetune = entrant.finetune and asdict(entrant.finetune)
-    return {"head": entrant.label, "options": entrant.head.options, "finetune": finetune}
+def _searches(jobs: list[Job], validation: dict[Dataset, tuple[Dataset, ...]], tuning: Tuning) -> dict[Job, Search]:
+    """Each job's search. Jobs of one entrant and protocol share it, if they are tuned on the same data."""
+    shared: dict[object, Search] = {}
+    searches = {}
+    for job in jobs:
+        datasets, protocol = validation[job.dataset], job.dataset.samplers.index(job.sampler)
+        if (key := (job.entrant.label, datasets, protocol)) not in shared:
+            shared[key] = Search(job.entrant, [(own, own.samplers[protocol]) for own in datasets], tuning)
+        searches[job] = shared[key]
+    return searches
 
 
 def _run(
-    sampler: EpisodeSampler,
-    indices: range,
-    embedder: Embedder,
-    entrant: _Entrant,
-    journal: Journal | None,
-    job: str,
-    memory_gb: float,
-    progress: bool,
-) -> list[Outcome]:
-    """The outcomes of `indices`: from the journal where its images are still the same, and otherwise computed."""
-    done = {
-        index: outcome
-        for index, outcome in (journal.read(job) if journal else {}).items()
-        if index in indices and outcome.content == episode_content(embedder, sampler[index])
-    }
-    title = f"{sampler.images.name} {entrant.label}"
-    if done and progress:
-        print(f"{title}: resuming after {len(done)} of {len(indices)} episodes", file=sys.stderr)
-    pending = [index for index in indices if index not in done]
-    with progress_bar(len(indices), title, "episode", show=progress, initial=len(done)) as bar:
-        for outcome in run_episodes(sampler, pending, embedder, entrant.head, entrant.finetune, memory_gb):
-            if journal:
-                journal.append(job, outcome)
-            done[outcome.index] = outcome
-            bar.update()
-    return list(done.values())
-
-
-def _gathered(outcomes: list[Outcome], world: int) -> list[Outcome]:
-    shares = [outcomes] * world
-    if world > 1:
-        torch.distributed.all_gather_object(shares, outcomes)
-    return sorted((outcome for share in shares for outcome in share), key=lambda outcome: outcome.index)
-
-
-def _summary(row: dict[str, Any], outcomes: list[Outcome]) -> dict[str, Any]:
-    accuracies = [outcome.accuracy for outcome in outcomes]
-    mean, interval = mean_and_interval(accuracies)
-    seconds = fmean(outcome.seconds for outcome in outcomes)
-    headline = {"dataset": row["dataset"], "head": row["head"], "mean": mean, "ci95": interval}
-    return headline | row | {"seconds_per_episode": seconds, "accuracies": accuracies}
+    runner: Runner, jobs: list[Job], searches: dict[Job, Search], episodes: int, settings: dict[str, Any], keep: bool
+) -> tuple[list[dict[str, Any]], list[Answers]]:
+    """Every job's row, which the journal gets as soon as it is finished, and its answers if they are to be kept."""
+    loads = {job: count for search in searches.values() for job, count in search.loads().items()}
+    forecast(runner, loads | dict.fromkeys(jobs, episodes))
+    rows, answers = [], []
+    for _, alike in groupby(jobs, lambda job: (job.dataset, job.entrant.label)):
+        for job in alike:
+            tuning = searches[job].record(runner) if searches else None
+            if tuning and tuning["chosen"]:
+                job = job.entrant.given(tuning["chosen"]).job(job.dataset, job.sampler)
+                job.check(episodes)
+            outcomes = runner.finish(job, episodes)
+            rows.append(record.row(job, outcomes, tuning))
+            if runner.journal is not None and runner.machine.rank == 0:
+                write_results(runner.journal.row_path(job.key), settings, rows[-1:])
+            if keep:
+                answers.append((job.sampler, job.entrant.label, outcomes))
+        runner.forget()
+    return rows, answers

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from gemd_plugin.evaluation.results import mean_and_interval
-from gemd_plugin.reporting.grid import Column, Figure, Row
+from gemd_plugin.reporting.grid import Figure, Method, Task
 
 
-def average(column: Column, rows: Sequence[Row]) -> Figure | None:
-    """The mean over the rows, and nothing if the column lacks any of them."""
-    if not rows or any(row not in column.cells for row in rows):
+def average(figures: Sequence[Figure | None], *, interval: bool = False) -> Figure | None:
+    """The mean over datasets, and nothing if one is missing. They are independent, so the variances add."""
+    found = [figure for figure in figures if figure]
+    if not figures or len(found) < len(figures):
         return None
-    cells = [column.cells[row] for row in rows]
-    return Figure(fmean(cell.mean for cell in cells), digits=cells[0].digits)
+    ci95 = math.hypot(*(figure.ci95 or 0 for figure in found)) / len(found) if interval else None
+    return Figure(fmean(figure.mean for figure in found), ci95, found[0].digits)
 
 
 def ranks(figures: Sequence[Figure]) -> list[float]:
@@ -32,21 +33,20 @@ def ranks(figures: Sequence[Figure]) -> list[float]:
     return result
 
 
-def average_ranks(columns: Sequence[Column], rows: Sequence[Row]) -> list[Figure | None]:
-    """Each column's mean rank among the measured columns that have every row."""
-    ranked = [i for i, column in enumerate(columns) if not column.published and average(column, rows)]
-    by_row = [ranks([columns[i].cells[row] for i in ranked]) for row in rows]
-    means = {i: Figure(fmean(own[place] for own in by_row)) for place, i in enumerate(ranked)}
-    return [means.get(i) for i in range(len(columns))]
+def average_ranks(methods: Sequence[Method], tasks: Sequence[Task]) -> list[Figure | None]:
+    """Each method's mean rank among the measured ones of its kind, inductive or transductive, that have every task."""
+    means = {}
+    for kind in ("inductive", "transductive"):
+        ranked = [method for method in methods if method.kind == kind and all(task in method.cells for task in tasks)]
+        by_task = [ranks([method.cells[task] for method in ranked]) for task in tasks]
+        means |= {method: Figure(fmean(own[place] for own in by_task)) for place, method in enumerate(ranked)}
+    return [means.get(method) for method in methods]
 
 
 def paired_difference(figure: Figure | None, baseline: Figure | None) -> Figure | None:
     """Mean and interval of the differences, over the episodes that both ran; nothing if they share none."""
-    if not (figure and figure.run and baseline and baseline.run):
+    if figure is None or baseline is None:
         return None
-    ours, theirs = (run.get("episodes_fingerprint") or run["file"] for run in (figure.run, baseline.run))
-    if ours != theirs:
-        return None
-    pairs = zip(figure.run["accuracies"], baseline.run["accuracies"], strict=False)
-    differences = [own - other for own, other in pairs]
-    return Figure(*mean_and_interval(differences), run={"accuracies": differences})
+    pairs = [(own, other) for own in figure.runs for other in baseline.runs if own.same_episodes(other)]
+    differences = [a - b for own, other in pairs for a, b in zip(own.accuracies, other.accuracies, strict=False)]
+    return Figure(*mean_and_interval(differences), episodes=len(differences)) if differences else None

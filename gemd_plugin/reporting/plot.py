@@ -1,55 +1,83 @@
-"""A table as a dot plot."""
+"""Results as a dot plot: a row for each method, and a panel for each protocol."""
 
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from gemd_plugin.errors import check_choice
 from gemd_plugin.files import atomic_path
-from gemd_plugin.reporting.formats import Table
+from gemd_plugin.outputs import Kind
+from gemd_plugin.printing import plain_text
+from gemd_plugin.reporting.comparisons import average
+from gemd_plugin.reporting.grid import Grid, Method, Task
 
-_MARKERS = "osD^vPX"
+_MARKERS = "os^vPX<>"
+_LARGEST_BYTES = 2**26
+_KINDS = ("inductive", "transductive", "published")
 
 
-def save_plot(table: Table, notes: Sequence[str], path: Path) -> None:
-    """One band per dataset and one marker per head, with its interval. Published figures are hollow."""
+def _holds_plot(path: Path) -> bool:
+    content = path.read_bytes() if path.stat().st_size < _LARGEST_BYTES else b""
+    return b"https://matplotlib.org" in content and content.lstrip().startswith((b"\x89PNG", b"%PDF", b"<?xml"))
+
+
+PLOT = Kind("a plot", _holds_plot)
+
+
+def save_plot(grid: Grid, notes: Sequence[str], path: Path) -> None:
+    """Methods of one kind stand together, the best first. Published figures are hollow."""
     check_choice("type of plot file", path.suffix.lower(), (".png", ".pdf", ".svg"))
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}), atomic_path(path) as scratch:
-        _draw(table, notes).savefig(scratch, dpi=150, bbox_inches="tight")
+        _draw(grid, notes).savefig(scratch, dpi=150, bbox_inches="tight")
 
 
-def _draw(table: Table, notes: Sequence[str]) -> Figure:
-    count, bands = len(table.columns), len(table.lines)
-    figure = Figure(figsize=(7, min(40, 1 + bands * (0.2 + 0.11 * count))))
-    axes = figure.subplots()
-    handles = []
-    for place, column in enumerate(table.columns):
-        cells = [(band, cell) for band, (_, figures) in enumerate(table.lines) if (cell := figures[place])]
-        handles.append(
-            axes.errorbar(
-                [cell.mean for _, cell in cells],
-                [band + 0.8 * ((place + 0.5) / count - 0.5) for band, _ in cells],
-                xerr=[cell.ci95 or 0 for _, cell in cells],
-                fmt=_MARKERS[place % len(_MARKERS)],
-                color=f"C{place}",
-                markerfacecolor="white" if column.published else None,
-                markersize=5,
-                elinewidth=1,
-            )
-        )
-    for band in range(0, bands, 2):
-        axes.axhspan(band - 0.5, band + 0.5, color="0.95", linewidth=0, zorder=0)
-    axes.set_yticks(range(bands), [label for label, _ in table.lines])
-    axes.set(ylim=(bands - 0.5, -0.5), xlabel=table.title)
+def _draw(grid: Grid, notes: Sequence[str]) -> Figure:
+    families = list(dict.fromkeys(task.family for task in grid.tasks))
+    protocols = list(dict.fromkeys(t.protocol for t in sorted(grid.tasks, key=lambda t: families.index(t.family))))
+    names = list(dict.fromkeys(task.name for task in grid.tasks))
+    styles = {name: {"color": f"C{at % 10}", "marker": _MARKERS[at % len(_MARKERS)]} for at, name in enumerate(names)}
+    methods = sorted(grid.methods, key=lambda m: (_KINDS.index(m.kind), -fmean(c.mean for c in m.cells.values())))
+    figure = Figure(figsize=(min(24, 1.5 + 3.5 * len(protocols)), min(40, 0.6 + 0.27 * len(methods))))
+    panels = figure.subplots(1, len(protocols), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.22})[0]
+    for axes, protocol in zip(panels, protocols, strict=True):
+        _panel(axes, [task for task in grid.tasks if task.protocol == protocol], methods, styles)
+    panels[0].set_yticks(range(len(methods)), [plain_text(method.label) for method in methods], fontsize=9)
+    panels[0].set_ylim(len(methods) - 0.5, -0.5)
+    if names[1:]:
+        styles["average, with its 95% interval"] = {"color": "black", "marker": "D"}
+    handles = [Line2D([], [], linestyle="", markersize=5, **style) for style in styles.values()]  # type: ignore[arg-type]
+    labels = [f" {plain_text(name)}" for name in styles]  # matplotlib hides a label that starts with an underscore
+    panels[-1].legend(handles, labels, loc="upper left", bbox_to_anchor=(1.15, 1), frameon=False, fontsize=9)
+    footer = "\n".join(textwrap.fill(plain_text(note), 150) for note in notes)
+    panels[0].annotate(footer, (0, 0), (0, -42), "axes fraction", "offset points", va="top", fontsize=7, color="0.3")
+    return figure
+
+
+def _panel(axes: Axes, tasks: list[Task], methods: list[Method], styles: dict[str, dict[str, str]]) -> None:
+    """Each dataset's figure, and in black their average, whose value stands at the right."""
+    for row, method in enumerate(methods):
+        if row % 2 == 0:
+            axes.axhspan(row - 0.5, row + 0.5, color="0.95", linewidth=0, zorder=0)
+        if row and method.kind != methods[row - 1].kind:
+            axes.axhline(row - 0.5, color="black", linewidth=0.8)
+        marks = [(method.cells.get(task), styles[task.name] | {"markersize": 4}) for task in tasks]
+        mean = average([cell for cell, _ in marks], interval=True)
+        marks += [(mean, {"color": "black", "marker": "D", "markersize": 5})] if tasks[1:] else []
+        for cell, style in marks:
+            if cell is not None:
+                face = "white" if method.published else None
+                axes.errorbar(cell.mean, row, xerr=cell.ci95, elinewidth=0.7, markerfacecolor=face, **style)
+        if mean is not None:
+            axes.text(1.02, row, f"{mean.mean:.1f}", transform=axes.get_yaxis_transform(), va="center", fontsize=8)
+    axes.set_title(textwrap.fill(tasks[0].protocol, 36), fontsize=10)
+    axes.set_xlabel("Accuracy in percent")
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x", color="0.85", linewidth=0.5)
+    axes.set_axisbelow(True)
     axes.spines[["top", "right", "left"]].set_visible(False)
-    # matplotlib hides a label that starts with an underscore.
-    labels = [f" {column.label}" for column in table.columns]
-    axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9)
-    footer = "\n".join(textwrap.fill(note, 150) for note in notes)
-    axes.annotate(footer, (0, 0), (0, -42), "axes fraction", "offset points", va="top", fontsize=7, color="0.3")
-    return figure

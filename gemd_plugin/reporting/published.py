@@ -1,4 +1,4 @@
-"""The two papers' own figures, as columns beside ours. They are quoted, never measured here."""
+"""The two papers' own figures, as methods beside ours. They are quoted, never measured here."""
 
 import json
 from functools import cache
@@ -6,7 +6,7 @@ from importlib.resources import files
 from typing import Any
 
 from gemd_plugin.errors import check_choice
-from gemd_plugin.reporting.grid import Column, Figure, Row, known_name
+from gemd_plugin.reporting.grid import Figure, Method, Task, known_name
 
 
 @cache
@@ -14,37 +14,32 @@ def published_tables() -> dict[str, Any]:
     return json.loads((files("gemd_plugin.reporting") / "published.json").read_bytes())["tables"]
 
 
-def published_columns(name: str, rows: list[Row], tag: str) -> tuple[list[Column], list[str]]:
-    """The table's columns and the notes on them. A figure joins only a test row under the same protocol."""
+def published_methods(name: str, tasks: list[Task], tag: str) -> tuple[list[Method], list[str]]:
+    """The table's methods and the notes on them. A figure joins only a test task under the same protocol."""
     check_choice("published table", name, published_tables())
     table = published_tables()[name]
-    columns = []
-    for method in table["methods"]:
-        column = Column(
-            f"{method['method']} ({tag})",
-            method["backbone"],
-            method["training_data"],
-            frozenset(table["in_domain"]),
-            published=True,
-        )
-        for row in rows:
-            printed = method["accuracies"].get(row.protocol, {}).get(known_name(row.dataset))
-            if printed and row.split == "test":
+    methods = []
+    for entry in table["methods"]:
+        label, in_domain = f"{entry['method']} ({tag})", frozenset(table["in_domain"])
+        method = Method(label, label, entry["backbone"], entry["training_data"], in_domain, "published")
+        for task in tasks:
+            printed = entry["accuracies"].get(task.protocol, {}).get(known_name(task.dataset))
+            if printed and task.split == "test":
                 mean, ci95 = printed.split(" ± ")
-                column.cells[row] = Figure(float(mean), float(ci95), digits=len(mean.partition(".")[2]))
-        if column.cells:
-            columns.append(column)
+                method.cells[task] = Figure(float(mean), float(ci95), digits=len(mean.partition(".")[2]))
+        if method.cells:
+            methods.append(method)
     notes = []
-    if columns:
+    if methods:
         notes.append(
             f"Source of {name}: {table['source']}. These figures are quoted, not measured here. They are "
-            "matched by dataset name and protocol alone, and their averages are recomputed over these rows."
+            "matched by dataset name and protocol alone, and their averages are recomputed over these datasets."
         )
-    if unmatched := [row.label for row in rows if not any(row in column.cells for column in columns)]:
+    if unmatched := [task.label for task in tasks if not any(task in method.cells for method in methods)]:
         protocols = table["methods"][0]["accuracies"]
         datasets = ", ".join(next(iter(protocols.values())))
         notes.append(
             f"{name} has no figure for {', '.join(unmatched)} as evaluated here. It covers "
             f"{' and '.join(protocols)} episodes on the test split of {datasets}."
         )
-    return columns, notes
+    return methods, notes

@@ -1,0 +1,105 @@
+"""Saying at its start that a run will be long, from the time that each head takes for its first episodes."""
+
+import math
+import threading
+import time
+import warnings
+from collections.abc import Mapping
+from statistics import fmean
+from typing import NamedTuple
+
+from gemd_plugin.data.episodes import Episode
+from gemd_plugin.evaluation.jobs import Job
+from gemd_plugin.evaluation.runner import Runner
+
+LONG_SECONDS = 180
+_PATIENCE_SECONDS = 10  # a first episode that takes longer says so while it still runs
+_RETIMING_SECONDS = 2
+
+
+class _Pace(NamedTuple):
+    """Seconds to describe one image, and to fit and score one image for one class."""
+
+    per_image: float
+    per_pair: float
+
+
+def forecast(runner: Runner, loads: Mapping[Job, int]) -> None:
+    """Warn if the jobs' numbers of episodes will take long. The episodes that are timed count towards the results."""
+    pending = {job: indices for job, count in loads.items() if (indices := runner.pending(job, count))}
+    kinds: dict[object, list[Job]] = {}
+    for job in pending:
+        kinds.setdefault((job.entrant.label, job.sampler.protocol.shots), []).append(job)
+    fitting: dict[Job, float] = {}
+    describing: dict[object, float] = {}
+    for jobs in kinds.values():
+        pace = _pace(runner, jobs[0], pending[jobs[0]], sum(len(pending[job]) for job in jobs))
+        for job in jobs:
+            sample, count = [job.sampler[index] for index in pending[job][:8]], len(pending[job])
+            fitting[job] = count * pace.per_pair * fmean(map(_pairs, sample))
+            drawn, held = (
+                count * fmean(len(own.support + own.query) for own in sample),
+                sum(job.sampler.images.class_sizes),
+            )
+            met = drawn if job.adapts else held * -math.expm1(-drawn / held)
+            describing.setdefault((job.dataset, job.entrant.label), met * pace.per_image)
+    if (total := sum(fitting.values()) + sum(describing.values())) > LONG_SECONDS:
+        slowest = max(fitting, key=fitting.__getitem__)
+        most = sum(seconds for job, seconds in fitting.items() if job.entrant is slowest.entrant)
+        if most > sum(describing.values()):
+            _warn(
+                f"This run will take about {_duration(total)}, {_duration(most)} of it in {slowest.entrant.label}.",
+                runner,
+                slowest,
+            )
+        else:
+            _warn(f"This run will take about {_duration(total)}, much of it in the backbone.", runner)
+
+
+def _pairs(episode: Episode) -> int:
+    return len(episode.classes) * len(episode.support + episode.query)
+
+
+def _pace(runner: Runner, job: Job, pending: list[int], total: int) -> _Pace:
+    """Time a first batch. On a CPU that is one episode, or none if the head itself says that one takes long."""
+    started, loop, on_cpu = time.perf_counter(), runner.loop(job), runner.machine.device.type == "cpu"
+    indices = pending[: 1 if on_cpu else loop.batches.size]
+    episodes = [job.sampler[index] for index in indices]
+    images, pairs = len({image for own in episodes for image in own.support + own.query}), fmean(map(_pairs, episodes))
+    least = total * _PATIENCE_SECONDS
+    slow = f"One episode takes over {_PATIENCE_SECONDS} s, so {job.entrant.label} may take {_duration(least)} or more."
+    timer = threading.Timer(_PATIENCE_SECONDS, _warn, [slow, runner, job])
+    if on_cpu and least > LONG_SECONDS:
+        if not job.adapts and (expected := loop.expected_seconds(episodes[0])) > _PATIENCE_SECONDS:
+            return _Pace(0, expected / pairs)
+        loop.prepare(episodes)
+        timer.start()
+    try:
+        seconds = fmean(outcome.seconds for outcome in runner.advance(job, indices))
+    finally:
+        timer.cancel()
+    per_image = (time.perf_counter() - started - seconds * len(indices)) / images
+    if on_cpu and LONG_SECONDS / 4 < seconds * total < least:
+        # A first call also loads libraries, and an episode alone costs more than one in a batch.
+        copies = max(1, min(loop.batches.size, int(_RETIMING_SECONDS / seconds)))
+        seconds = fmean(outcome.seconds for outcome in loop.outcomes(indices * copies))
+    return _Pace(per_image, seconds / pairs)
+
+
+def _warn(estimate: str, runner: Runner, slowest: Job | None = None) -> None:
+    remedies = ["lower --episodes, --image-size or --images-per-class"]
+    if slowest is not None:
+        remedies += [f"give --head {slowest.head.name}:{options}" for options in slowest.head.abilities.shortcuts]
+        remedies += (
+            [f"give --finetune {slowest.finetune.strategy}:steps=10"] if slowest.adapts and slowest.finetune else []
+        )
+    remedies.append("or use --device cuda" if runner.machine.device.type == "cpu" else "or use more --devices")
+    resumes = " If you stop it, the same command resumes it." if runner.journal else ""
+    if runner.machine.rank == 0:
+        warnings.warn(f"{estimate} To shorten it, {'; '.join(remedies)}.{resumes}", stacklevel=2)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 5400:
+        return f"{max(1, round(seconds / 60))} minute{'s' * (seconds >= 90)}"
+    return f"{seconds / 3600:.1f} hours" if seconds < 48 * 3600 else f"{seconds / 86400:.0f} days"
