@@ -1,50 +1,36 @@
 """GEMD-multi, this project's own head: covariance roots of several stages under kernel ridge regression."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from gemd_plugin.abilities import declares
-from gemd_plugin.contract import Classifier, Head, State
-from gemd_plugin.errors import check_integer, check_number
+from gemd_plugin.contract import Head
+from gemd_plugin.errors import check_choice, check_integer
 from gemd_plugin.heads.descriptors import check_iterations, root_triangles
 from gemd_plugin.heads.reduction import make_reduction
-from gemd_plugin.maths import ridge
-from gemd_plugin.maths.moments import gram, local_features, one_hot, unit_norm
-from gemd_plugin.maths.roots import nonzero, safe_sqrt, trace
+from gemd_plugin.heads.weighted_ridge import SpreadRule, TransductiveRidge, WeightedRidge
+from gemd_plugin.maths.chunks import in_chunks
+from gemd_plugin.maths.moments import local_features, unit_norm
+from gemd_plugin.maths.roots import safe_divisor, safe_sqrt
 from gemd_plugin.maths.symmetric import triangle_size
 
 _WINDOW = 0.6  # the standard deviation of the centre's weight, in half-sides of the map
-
-
-class SpreadRule(NamedTuple):
-    """The parts' weights before the labels are consulted, relative to the last stage's 1.
-
-    A global part that barely tells the support's images apart is outside the domain that it was trained on, as
-    with drawings. The earlier stages then count for more: (their spread / its spread / `pivot`) ^ `power`.
-    """
-
-    whole: float
-    pivot: float
-    power: float
-    least: float
-    most: float = 8.0
-
-    def weights(self, kernels: Tensor) -> Tensor:
-        spreads = trace(kernels) + 1e-6
-        earlier = (spreads[:-2] / spreads[-1] / self.pivot).pow(self.power).clamp(self.least, self.most)
-        weights = torch.cat([earlier, kernels.new_tensor([1.0, self.whole])])
-        return weights / weights.sum()
-
 
 # Chosen on training and validation classes, with ResNet-18 at three image sizes and with DINOv2.
 _POOLED_RULE = SpreadRule(whole=1.0, pivot=1.7, power=8.0, least=1.0)
 _TOKEN_RULE = SpreadRule(whole=1.5, pivot=0.8, power=3.0, least=0.5)
 
 
-@declares(stages=(-2, -1, "token"), local_features=True, linear=True, sharpness=25.0)
+@declares(
+    stages=(-2, -1, "token"),
+    local_features=True,
+    unlabelled=True,
+    batches=True,
+    sharpness=25.0,
+    tunable={"penalty": (0.002, 0.01, 0.05, 0.25, 1.0), "weighting_steps": (0, 3, 10)},
+)
 def gemd_multi(
     in_channels: int | Sequence[int],
     *,
@@ -54,17 +40,30 @@ def gemd_multi(
     weighting_steps: int = 3,
     scale: float = 10.0,
     class_token: bool = False,
+    transductive: bool = False,
 ) -> Head:
     """GEMD-multi (ours): covariance roots of two stages, weighted per episode, under ridge regression.
 
     dim: the last stage's width after reduction; earlier stages get three quarters of it.
     weighting_steps: how far the parts' weights follow the support's marginal likelihood; 0 ignores the labels.
     class_token: the last of the stages is a ViT's class token. A model sets this.
+    transductive: learn from the queries that are scored together. They should cover most of the classes.
     """
+    check_choice("transductive", transductive, (False, True))
     widths = list(in_channels) if isinstance(in_channels, Sequence) else [in_channels]
     parts = StageParts(widths, dim, iterations, class_token)
     rule = _TOKEN_RULE if class_token else _POOLED_RULE
-    return Head(in_channels, parts, WeightedRidge(parts.sizes, rule, penalty, weighting_steps, scale))
+    classifier = (TransductiveRidge if transductive else WeightedRidge)(
+        parts.sizes, rule, penalty, weighting_steps, scale
+    )
+    return Head(
+        in_channels,
+        parts,
+        classifier,
+        transductive=bool(transductive),
+        linear=not transductive,
+        exportable=iterations is not None and not transductive,
+    )
 
 
 class StageParts(nn.Module):
@@ -90,6 +89,9 @@ class StageParts(nn.Module):
 
     def forward(self, maps: Tensor | list[Tensor]) -> Tensor:
         stages = [maps] if isinstance(maps, Tensor) else maps
+        return in_chunks(self._describe, *stages, cost=sum(self.sizes))  # or a large pool is held several times over
+
+    def _describe(self, *stages: Tensor) -> Tensor:
         last = stages[len(self.reductions) - 1]
         energy = last.square()
         response = safe_sqrt(energy.sum(1, keepdim=True))
@@ -97,7 +99,7 @@ class StageParts(nn.Module):
         for number, reduction in enumerate(self.reductions, 1):
             reduced = reduction(stages[number - 1])
             weights = torch.ones_like(response) if number == len(self.reductions) else _focus(response, reduced)
-            weights = local_features(weights / nonzero(weights.sum((2, 3), keepdim=True)))
+            weights = local_features(weights / safe_divisor(weights.sum((2, 3), keepdim=True)))
             features = local_features(reduced)
             factors = (features - (weights * features).sum(1, keepdim=True)) * safe_sqrt(weights)
             root = root_triangles(factors, self.iterations)
@@ -117,38 +119,3 @@ def _focus(response: Tensor, maps: Tensor) -> Tensor:
     )
     window = (-(rows[:, None].square() + columns.square()) / (2 * _WINDOW**2)).exp()
     return nn.functional.interpolate(response, maps.shape[2:], mode="bilinear") * window
-
-
-class WeightedRidge(Classifier):
-    """Ridge regression on one-hot labels with one linear kernel per part. Closed-form, so fully differentiable."""
-
-    def __init__(self, sizes: list[int], rule: SpreadRule, penalty: float, steps: int, scale: float) -> None:
-        super().__init__()
-        check_number("penalty", penalty)
-        check_integer("weighting_steps", steps, 0)
-        check_number("scale", scale)
-        self.sizes, self.rule, self.penalty, self.steps, self.scale = sizes, rule, penalty, steps, scale
-
-    def fit(self, support: Tensor, targets: Tensor, ways: int) -> State:
-        parts = support.split(self.sizes, 1)
-        kernels = ridge.centred(torch.stack([gram(part) for part in parts]).double())
-        labels = one_hot(targets, ways, kernels).T
-        labels = labels - labels.mean(0)
-        weights = self.rule.weights(kernels)
-        if len(support) > ways:  # one image per class says nothing of which part keeps a class together
-            weights = ridge.evidence_weights(kernels, labels, weights, self.penalty, self.steps)
-        coefficients = torch.linalg.solve(ridge.regularised(kernels, weights, self.penalty), labels).T
-        # The extra row gives the support's mean in the same pass over the descriptions.
-        rows = torch.cat(
-            [
-                self.scale * (coefficients - coefficients.mean(1, keepdim=True)),
-                torch.full_like(labels.T[:1], 1 / len(support)),
-            ]
-        )
-        combined = rows.to(support.dtype) @ support
-        by_part = combined[:-1].split(self.sizes, 1)
-        weight = torch.cat([share * part for share, part in zip(weights, by_part, strict=True)], 1)
-        return {"weight": weight, "bias": -weight @ combined[-1], "part_weights": weights.to(support.dtype)}
-
-    def score(self, state: State, query: Tensor) -> Tensor:
-        return query @ state["weight"].T + state["bias"]

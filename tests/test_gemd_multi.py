@@ -1,0 +1,138 @@
+"""GEMD-multi: its ridge regression, unequal shots, and what it learns from unlabelled images."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn.linear_model import Ridge
+
+import gemd_plugin as gp
+from gemd_plugin.heads import weighted_ridge
+from gemd_plugin.maths import ridge, self_training
+from gemd_plugin.testing import check_head
+
+
+def task(*counts, noise=2.6):
+    """For each list of images per class: (descriptions of three parts, their targets). The classes overlap."""
+    centres = torch.randn(max(map(len, counts)), 3, 100)
+    for per_class in counts:
+        targets = torch.arange(len(per_class)).repeat_interleave(torch.tensor(per_class))
+        yield F.normalize(1 + centres[targets] + noise * torch.randn(len(targets), 3, 100), dim=2).flatten(1), targets
+
+
+def classifier(kind=weighted_ridge.WeightedRidge):
+    return kind([100] * 3, weighted_ridge.SpreadRule(1.0, 1.7, 8.0, 1.0), 0.05, 3, 10.0)
+
+
+def accuracy(logits, targets):
+    return (logits.argmax(1) == targets).float().mean().item()
+
+
+def test_at_equal_shots_it_is_ridge_regression_on_its_weighted_parts():
+    support, query, targets = torch.rand(8, 10, 3, 3).double(), torch.rand(5, 10, 3, 3).double(), torch.arange(8) % 4
+    head = gp.create_head("gemd_multi", (10, 10)).fit_([support.flip(1), support], targets)
+    scales = head.state_["part_weights"].sqrt().repeat_interleave(torch.tensor(head.descriptor.sizes))
+    x, unseen = (head.describe([maps.flip(1), maps]) * scales for maps in (support, query))
+    oracle = Ridge(alpha=0.05 * x.var(0, correction=0).sum().item()).fit(x, F.one_hot(targets).double())
+    np.testing.assert_allclose(head([query.flip(1), query]), 10 * (oracle.predict(unseen) - 1 / 4), atol=1e-3)
+
+
+def test_evidence_moves_weight_to_the_part_that_knows_the_labels():
+    labels = F.one_hot(torch.arange(20) % 4).double()
+    parts = [F.normalize(labels + 0.2 * torch.randn(20, 4)), F.normalize(torch.randn(20, 4).double())]
+    kernels = ridge.centred(torch.stack([part @ part.T for part in parts]), labels.sum(1))
+    assert ridge.evidence_weights(kernels, torch.tensor([0.5, 0.5]).double(), labels, 0.05, 3)[0] > 0.9
+
+
+def test_it_leans_on_the_earlier_stage_where_the_last_sees_little():
+    early, varied = torch.rand(4, 12, 3, 3) ** 4, torch.rand(4, 12, 1, 1) ** 4 * torch.rand(4, 12, 3, 3)
+    head = gp.create_head("gemd_multi", (12, 12))
+    shares = [head.fit_([early, last], range(4)).state_["part_weights"][0] for last in (varied, varied + 5)]
+    assert shares == pytest.approx([1 / 3, 8 / 10])
+
+
+def test_the_common_scale_levels_a_model_problem():
+    shots, similarity = torch.tensor([1, 2, 7, 30]), 0.1
+    members = F.one_hot(torch.arange(4).repeat_interleave(shots)).double()
+    x = torch.cat([similarity**0.5 * members, (1 - similarity) ** 0.5 * torch.eye(40)], 1)
+    unseen = F.pad(similarity**0.5 * torch.eye(4), (0, 40)).double()
+    scores = torch.from_numpy(Ridge(alpha=0.05).fit(x, members).predict(unseen)) - members.mean(0)
+    gain, offset = ridge.common_scale(shots.double(), torch.tensor(similarity).double(), 0.05)
+    levelled = scores * gain + offset
+    for values in (levelled.diagonal(), levelled.sum(0)):
+        torch.testing.assert_close(values, values[:1].expand(4))
+    measured = ridge.class_similarity(ridge.centred(x @ x.T, members.sum(1)), members)
+    assert measured.item() == pytest.approx((0.05 * similarity) ** 0.5, rel=1e-3)
+
+
+@pytest.mark.parametrize("shots", [[1, 50], [2, 32], [1, 1, 1, 1, 30]])
+def test_more_images_of_one_class_do_no_harm(shots):
+    gains, model = [], classifier()
+    for _ in range(10):
+        few, many, (query, truth) = task([shots[0]] * len(shots), shots, [40] * len(shots))
+        before, after = (accuracy(model.score(model.fit(*part, len(shots)), query), truth) for part in (few, many))
+        gains.append(after - before)
+    assert np.mean(gains) > 0
+
+
+@pytest.mark.parametrize("queries", [[12] * 5, [30, 15, 8, 5, 2]])
+def test_transduction_helps(queries):
+    gains, plain, model = [], classifier(), classifier(weighted_ridge.TransductiveRidge)
+    for _ in range(6):
+        support, (query, truth) = task([1] * 5, queries)
+        state = model.fit(*support, 5)
+        gains.append(accuracy(model.score(state, query), truth) - accuracy(plain.score(state, query), truth))
+        torch.testing.assert_close(model.score(state, query[:1]), plain.score(state, query[:1]))
+    assert np.mean(gains) > 0.07
+
+
+@pytest.mark.parametrize(
+    ("pool", "least"), [([20] * 5, 0.07), ([20] * 10, 0.02), ([0] * 5 + [20] * 5, -0.06), ([250] * 5, 0.07)]
+)
+def test_a_pool_helps_or_does_little_harm(pool, least):
+    gains, model = [], classifier()
+    for _ in range(4):
+        support, (others, _), (query, truth) = task([1] * 5, pool, [30] * 5)
+        states = model.fit(*support, 5), model.fit_unlabelled(*support, 5, others)
+        assert [{name: value.shape for name, value in state.items()} for state in states[1:]] == [
+            {"weight": (5, 300), "bias": (5,), "part_weights": (3,)}
+        ]
+        before, after = (accuracy(model.score(state, query), truth) for state in states)
+        gains.append(after - before)
+    assert np.mean(gains) > least
+
+
+def test_self_training_scores_each_image_without_its_own_guess(monkeypatch):
+    monkeypatch.setattr(self_training, "_ROUNDS", 1)
+    x, members, start = torch.randn(9, 20).double(), torch.eye(3).double(), torch.randn(6, 3).double()
+    start = start - start.mean(1, keepdim=True)
+    start /= start.std(correction=0)
+    targets = torch.cat([members, (2 * start).softmax(1)])
+    targets /= targets.sum(0).sqrt()
+    targets -= targets.mean(0)
+    units, trust = F.normalize(x - x.mean(0)), np.array([1 / 0.05] * 3 + [1 / 0.3] * 6)
+    fits = [Ridge(fit_intercept=False).fit(units, targets, trust * (np.arange(9) != out)) for out in range(3, 9)]
+    held_out = np.concatenate([fit.predict(unit[None]) for fit, unit in zip(fits, units[3:], strict=True)])
+    expected = held_out / (held_out - held_out.mean(1, keepdims=True)).std() + 0.3 * 3 / 6 * start.numpy()
+    expected /= (expected - expected.mean(1, keepdims=True)).std()
+    found = self_training.self_train(x @ x.T, members, start, strangers=False).logits
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["one image", "copies of the support", "identical images"])
+def test_odd_pools_leave_a_working_classifier(kind):
+    (support, targets), (query, truth) = task([2] * 3, [10] * 3, noise=1)
+    pool = {"one image": query[:1], "copies of the support": support, "identical images": query[:1].expand(40, -1)}[
+        kind
+    ]
+    model = classifier()
+    assert accuracy(model.score(model.fit_unlabelled(support, targets, 3, pool), query), truth) == 1
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_transductive_form_keeps_the_contract(device):
+    check_head("gemd_multi", (9, 12), device=device, transductive=True)
+    assert [gp.create_head("gemd_multi", 8, transductive=value).transductive for value in (False, True)] == [
+        False,
+        True,
+    ]
