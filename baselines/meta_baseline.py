@@ -1,0 +1,32 @@
+"""Meta-Baseline (Chen, Liu, Xu, Darrell and Wang, 2021)."""
+
+import torch
+from torch import Tensor, nn
+
+from gemd_plugin.abilities import declares
+from gemd_plugin.contract import Head, State
+from gemd_plugin.errors import check_number
+from gemd_plugin.heads.descriptors import MeanPool
+from gemd_plugin.heads.prototypes import Metric, PrototypeClassifier
+from gemd_plugin.maths.moments import unit_norm
+
+
+@declares(pooled=True)
+def meta_baseline(in_channels: int, *, scale: float = 10.0) -> Head:
+    """Meta-Baseline: the cosine to each class's mean, times a factor that meta-training learns.
+
+    scale: where that factor starts.
+    """
+    return Head(in_channels, MeanPool(), PrototypeClassifier(ScaledCosine(scale)))
+
+
+class ScaledCosine(Metric):
+    """logit_k = t cos(q, class k's mean)."""
+
+    def __init__(self, scale: float) -> None:
+        super().__init__()
+        check_number("scale", scale)
+        self.scale = nn.Parameter(torch.tensor(float(scale)))
+
+    def forward(self, prototypes: State, query: Tensor) -> Tensor:
+        return self.scale * (unit_norm(query) @ unit_norm(prototypes["prototypes"]).T)

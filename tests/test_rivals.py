@@ -1,0 +1,169 @@
+"""The papers' rivals, each against a plain loop over its paper's formula or an independent solver."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy.optimize import minimize
+
+import gemd_plugin as gp
+from gemd_plugin.testing import check_head
+
+TARGETS = torch.tensor([2, 0, 1, 0, 2, 2, 0, 2])
+WAYS = 3
+
+
+@pytest.fixture
+def maps():
+    """Support and query maps of overlapping classes."""
+    labels = torch.cat([TARGETS, torch.arange(11) % WAYS])
+    values = (torch.rand(WAYS, 6, 1, 1)[labels] + torch.randn(len(labels), 6, 2, 3)).relu().double()
+    return values[: len(TARGETS)], values[len(TARGETS) :]
+
+
+@pytest.fixture
+def vectors(maps):
+    return [part.mean((2, 3)) for part in maps]
+
+
+def ours(name, maps, **options):
+    return gp.create_head(name, 6, **options).double().fit_(maps[0], TARGETS)(maps[1]).detach()
+
+
+def table(logit, queries):
+    return torch.tensor([[float(logit(query, k)) for k in range(WAYS)] for query in queries], dtype=torch.float64)
+
+
+def cosine(first, second):
+    return first @ second / (first.norm() * second.norm())
+
+
+def means(vectors):
+    return torch.stack([vectors[k == TARGETS].mean(0) for k in range(WAYS)])
+
+
+@pytest.mark.parametrize("balanced", [False, True])
+def test_matchingnet(maps, vectors, balanced):
+    support, query = vectors
+
+    def logit(q, k):
+        attention = torch.stack([(7 * cosine(q, s)).exp() for s in support])
+        own = attention[k == TARGETS] / attention.sum()
+        return (own.mean() * len(support) / WAYS if balanced else own.sum()).log()
+
+    torch.testing.assert_close(ours("matchingnet", maps, scale=7, balanced=balanced), table(logit, query))
+
+
+def test_meta_baseline(maps, vectors):
+    support, query = vectors
+    torch.testing.assert_close(
+        ours("meta_baseline", maps), table(lambda q, k: 10 * cosine(q, means(support)[k]), query)
+    )
+    assert [value.item() for value in gp.create_head("meta_baseline", 6).parameters()] == [10]
+
+
+def test_baseline_pp(maps, vectors):
+    support, query = map(F.normalize, vectors)
+    weight = F.normalize(means(support)).requires_grad_()
+    optimiser = torch.optim.SGD([weight], lr=0.01, momentum=0.9, weight_decay=1e-3)
+    for _ in range(100):
+        optimiser.zero_grad()
+        F.cross_entropy(10 * support @ F.normalize(weight).T, TARGETS).backward()
+        optimiser.step()
+    torch.testing.assert_close(ours("baseline_pp", maps), 10 * query @ F.normalize(weight.detach()).T)
+
+
+@pytest.mark.parametrize(("size", "c"), [(1, 0.1), (10, 0.1), (3, 10)])
+def test_metaoptnet_solves_the_dual_problem(maps, vectors, size, c):
+    support, query = (size * part.numpy() for part in vectors)
+    labels = np.eye(WAYS)[TARGETS].ravel()
+    hessian = np.kron(support @ support.T + np.eye(len(support)), np.eye(WAYS))
+    solved = minimize(
+        lambda a: (a @ hessian @ a / 2 - labels @ a, hessian @ a - labels),
+        np.zeros_like(labels),
+        jac=True,
+        method="SLSQP",
+        bounds=[(None, c * label) for label in labels],
+        constraints={"type": "eq", "fun": lambda a: a.reshape(-1, WAYS).sum(1)},
+        options={"ftol": 1e-14, "maxiter": 500},
+    )
+    expected = query @ support.T @ solved.x.reshape(-1, WAYS)
+    np.testing.assert_allclose(ours("metaoptnet", [size * part for part in maps], c=c), expected, atol=1e-4)
+
+
+def test_metaoptnet_has_the_right_gradients(maps):
+    head = gp.create_head("metaoptnet", 6, c=0.5, steps=40).double()
+    support = maps[0].clone().requires_grad_()
+    assert torch.autograd.gradcheck(lambda s: head.fit_(s, TARGETS)(maps[1]), support, fast_mode=True)
+
+
+def test_dn4(maps):
+    support, query = (part.flatten(2).mT for part in maps)
+
+    def logit(q, k):
+        features = support[k == TARGETS].flatten(0, 1)
+        return sum(sum(sorted(F.cosine_similarity(position, features))[-3:]) for position in q)
+
+    torch.testing.assert_close(ours("dn4", maps), table(logit, query))
+
+
+@pytest.mark.parametrize("rectify", [False, True])
+def test_laplacianshot(maps, vectors, rectify):
+    support, query = map(F.normalize, vectors)
+    prototypes = means(support)
+    if rectify:
+        members = [list(support[k == TARGETS]) for k in range(WAYS)]
+        for q in query + support.mean(0) - query.mean(0):
+            members[F.cosine_similarity(q, prototypes).argmax()].append(q)
+        own = [torch.stack(images) for images in members]
+        prototypes = [F.cosine_similarity(x, m).softmax(0) @ x for x, m in zip(own, prototypes, strict=True)]
+    logits = unary = table(lambda q, k: -(q - prototypes[k]).square().sum(), query)
+    affinity = torch.zeros(len(query), len(query), dtype=torch.float64).scatter(
+        1, torch.cdist(query, query).fill_diagonal_(torch.inf).argsort(1)[:, :3], 1
+    )
+    for _ in range(20):
+        logits = unary + 0.7 * affinity @ logits.softmax(1)
+    torch.testing.assert_close(ours("laplacianshot", maps, rectify=rectify), logits)
+
+
+@pytest.mark.parametrize("centre", [False, True])
+def test_alpha_tim(maps, vectors, centre):
+    support, query = (F.normalize(part - centre * torch.cat(vectors).mean(0)) for part in vectors)
+    weight = means(support).requires_grad_()
+    optimiser = torch.optim.Adam([weight], lr=1e-3)
+
+    def logits(features):
+        return -7.5 * (features[:, None] - weight).square().sum(2)
+
+    def entropy(p):
+        return (1 - p.pow(3).sum(-1)) / 2
+
+    for _ in range(60):
+        optimiser.zero_grad()
+        p = logits(query).softmax(1)
+        (F.cross_entropy(logits(support), TARGETS) + entropy(p).mean() - entropy(p.mean(0))).backward()
+        optimiser.step()
+    found = ours("alpha_tim", maps, alpha=3, steps=60, lr=1e-3, centre=centre)
+    torch.testing.assert_close(found.log_softmax(1), logits(query).detach().log_softmax(1))
+
+
+@pytest.mark.parametrize(("shots", "alpha"), [(1, 2), (5, 7), (6, 7)])
+def test_alpha_tim_takes_its_papers_alpha(maps, shots, alpha):
+    support, labels = torch.rand(2 * shots, 6, 1, 1).double(), [0, 1] * shots
+    default, given = (
+        gp.create_head("alpha_tim", 6, steps=5, alpha=value).fit_(support, labels)(maps[1]) for value in (None, alpha)
+    )
+    assert torch.equal(default, given)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("alpha_tim", {"centre": True, "steps": 5}),
+        ("laplacianshot", {"centre": True}),
+        ("matchingnet", {"balanced": False, "scale": 80}),
+        ("metaoptnet", {"normalise": True, "steps": 10}),
+    ],
+)
+def test_variants_keep_the_contract(name, options):
+    check_head(name, **options)
