@@ -1,7 +1,10 @@
-"""The choice between a kernel and its torch code."""
+"""The Triton kernels, and the choice between a kernel and its torch code."""
 
+import os
+import subprocess
 import sys
 import warnings
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -57,3 +60,20 @@ def test_without_triton_the_torch_code_runs_in_silence(with_launcher):
         warnings.simplefilter("error")
         assert kernel(ONES).tolist() == [2, 2, 2]
     assert not calls
+
+
+def test_the_kernels_equal_the_torch_code_under_tritons_interpreter():
+    pytest.importorskip("triton")
+    command, root = [sys.executable, "-m", "tests.triton_checks"], Path(__file__).parents[1]
+    run = subprocess.run(command, cwd=root, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("name", ["descent, 32 ways", "Sinkhorn, 121 nodes", "GEMD-M's layer, advance"])
+def test_the_kernels_compile_and_fit_any_card(name, architecture):
+    pytest.importorskip("triton", "3.4")
+    from benchmarks.kernels import resources
+
+    _, spilled, shared = resources(name, architecture)
+    assert spilled <= 64 and shared <= 48 * 1024

@@ -1,6 +1,7 @@
 """The span's softmax descent as heads use it: a Triton kernel on CUDA, and gradients for the Gram matrix."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from gemd_plugin.maths.precision import full_precision
 from gemd_plugin.maths.span import Padded, Sgd, pad_episodes, softmax_descent
 
 
-def _first_case(device: torch.device) -> tuple[Any, ...]:
+def _first_case(device: torch.device, *, linearised: bool = False) -> tuple[Any, ...]:
     """Two ragged episodes, the larger of more than one tile."""
-    vectors = torch.arange(70.0 * 9, dtype=torch.float32, device=device).square().sin().view(70, 9)
-    targets = torch.arange(70, device=device) % 5
-    padded = pad_episodes([vectors @ vectors.T / 70, vectors[:3] @ vectors[:3].T], [targets, targets[:3]], 5)
-    return padded.gram, padded.onehot, padded.mask.expand(12, -1, -1, -1), Sgd(12, 0.1, 0.9, 0.01), True
+    vectors = torch.arange(130 * 9, dtype=torch.float32, device=device).square().sin().view(130, 9)
+    targets = torch.arange(130, device=device) % 5
+    padded = pad_episodes([vectors @ vectors.T / 20, vectors[:3] @ vectors[:3].T], [targets, targets[:3]], 5)
+    offsets = padded.onehot * vectors[0, :5, None, None, None]
+    given = padded.gram, padded.onehot, offsets if linearised else offsets + padded.mask, Sgd(5, 0.1, 0.9, 0.1), True
+    return (*given, (padded.mask - offsets).softmax(2)) if linearised else given
 
 
 def _suits(gram: Tensor, onehot: Tensor, *_: object) -> bool:
@@ -26,6 +29,7 @@ def _suits(gram: Tensor, onehot: Tensor, *_: object) -> bool:
 
 
 DESCENT = Kernel(softmax_descent, "gemd_plugin.kernels.descent", _first_case, _suits)
+ADJOINT = Kernel(softmax_descent, DESCENT.module, partial(_first_case, linearised=True), _suits)
 
 
 def descend(episodes: Padded, sgd: Sgd, offsets: Tensor | None = None) -> Tensor:
@@ -70,7 +74,7 @@ class _Descent(torch.autograd.Function):
                 residuals = softmax_descent(gram, onehot, offsets, sgd, True)[1]
             influence, residuals = sgd.influence(gram), residuals.flip(0)
             pushes = influence[0, 1:, None, None, None] * gradient
-            slopes = DESCENT(gram, onehot, pushes, sgd, True, residuals + onehot)[1]
+            slopes = ADJOINT(gram, onehot, pushes, sgd, True, residuals + onehot)[1]
             # A stable descent only damps the pushes. One that oscillates amplifies them without bound, and the
             # steps from there back to the start are left out.
             stable = slopes.norm(dim=(2, 3), keepdim=True) <= influence[0].abs().max() * gradient.norm(

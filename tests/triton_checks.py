@@ -1,0 +1,41 @@
+"""The kernels' values under Triton's interpreter, which must be chosen before Triton is imported.
+
+TRITON_INTERPRET=1 python -m tests.triton_checks
+"""
+
+import warnings
+
+import torch
+from torch.testing import assert_close
+
+import gemd_plugin as gp
+from gemd_plugin.baselines.deepemd import SINKHORN
+from gemd_plugin.contract import Support
+from gemd_plugin.heads.descent import ADJOINT, DESCENT
+from gemd_plugin.heads.gemd_m_layer import POLAR_STEPS
+from gemd_plugin.kernels.dispatch import Kernel
+
+CPU = torch.device("cpu")
+
+
+def gemd_t_answers():
+    """The states of a ragged batch that needs a tile of 32 classes, and one episode's gradient."""
+    torch.manual_seed(0)
+    head = gp.create_head("gemd_t", 4, steps=6, lr=0.1, landing_steps=2)
+    episodes = [
+        Support(head.describe(torch.randn(count, 4, 3, 3)), torch.arange(count) % ways, ways)
+        for count, ways in ((19, 17), (1, 1), (7, 3))
+    ]
+    vectors, targets, ways = episodes[2]
+    logits = head.score(head.fit(vectors.requires_grad_(), targets, ways), vectors.detach())
+    return head.fit_batch(episodes), torch.autograd.grad(logits.sin().sum(), vectors)
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("error", "The Triton kernel")
+    for kernel in (SINKHORN, POLAR_STEPS):
+        kernel.check(CPU)
+    expected = gemd_t_answers()
+    Kernel.device_type = "cpu"
+    assert_close(gemd_t_answers(), expected)
+    assert DESCENT.works == ADJOINT.works == {CPU: True}
