@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 from PIL import Image
+from torch import nn
 
-from gemd_plugin import create_backbone
+from gemd_plugin import ImageClassifier, create_backbone
 
 COLOURS = {"blue": (40, 40, 210), "green": (40, 210, 40), "red": (210, 40, 40), "yellow": (220, 220, 30)}
 
@@ -31,3 +32,14 @@ def tiny_backbone():
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+
+
+def classifier(head=None, **settings):
+    return ImageClassifier(tiny_backbone(), head, **{"verbose": False, **settings})
+
+
+def count_embedded(model):
+    counts = []
+    first = next(module for module in model.model_.backbone.modules() if isinstance(module, nn.Conv2d))
+    first.register_forward_hook(lambda _, inputs, __: counts.append(len(inputs[0])))
+    return counts

@@ -1,5 +1,7 @@
 import io
 import pickle
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,34 +15,25 @@ from sklearn.model_selection import GridSearchCV
 from torch import nn
 
 import gemd_plugin as gp
-from gemd_plugin.classifier.calibration import fold_numbers
+from gemd_plugin.classifier import gallery, partitions
 from gemd_plugin.classifier.decision import decide
 from gemd_plugin.classifier.gallery import Entry
 from gemd_plugin.classifier.novelty import fit_familiarity
+from gemd_plugin.classifier.partitions import fold_numbers, shard_masks
 from gemd_plugin.classifier.report import fit_report
 from gemd_plugin.errors import DataError
 from gemd_plugin.heads.prototypes import StructuredLayer
+from gemd_plugin.plugins import head_abilities
 from gemd_plugin.storage.tensor_files import read_tensor_file, write_tensor_file
-from tests.photo_helpers import class_folders, labelled, photo, tiny_backbone
+from tests.photo_helpers import class_folders, classifier, count_embedded, labelled, photo, tiny_backbone
 
 NEW, TRUTH = labelled(count=2, first=50)
 QUICK = {"gemd_t": "gemd_t:steps=60", "deepemd": "deepemd:refine_steps=1"}
 
 
-def classifier(head=None, **settings):
-    return gp.ImageClassifier(tiny_backbone(), head, **{"verbose": False, **settings})
-
-
 @pytest.fixture(scope="module")
 def fitted():
     return classifier().fit(*labelled())
-
-
-def count_embedded(model):
-    counts = []
-    first = next(module for module in model.model_.backbone.modules() if isinstance(module, nn.Conv2d))
-    first.register_forward_hook(lambda _, inputs, __: counts.append(len(inputs[0])))
-    return counts
 
 
 def test_folders_paths_pictures_and_bytes_give_one_classifier(fitted, tmp_path):
@@ -61,6 +54,10 @@ def test_folders_paths_pictures_and_bytes_give_one_classifier(fitted, tmp_path):
 
 @pytest.mark.parametrize("head", gp.list_heads())
 def test_every_head_fits_from_one_photo_grows_and_reloads(head, tmp_path):
+    if head_abilities(head).transductive:
+        with pytest.raises(ValueError, match=f"{head} is transductive"):
+            classifier(head).fit(*labelled(count=1))
+        return
     model = classifier(QUICK.get(head, head)).fit(*labelled(count=1))
     assert model.report_.interval is None
     assert model.predict_proba(NEW).max(1).min() > 0.5
@@ -263,7 +260,11 @@ def test_streaming_reads_no_further_than_a_batch(fitted):
         ((NEW, ["a", 1] * 3), "mix strings and numbers"),
         ((NEW, [None, "a"] * 3), "not None"),
         ((NEW, [float("nan"), 1] * 3), "finite"),
-        (([np.zeros((8, 8, 3))] * 2, "ab"), "fromarray"),
+        ((NEW, [0.5, 1.5] * 3), "continuous"),
+        ((np.full((2, 8, 8, 3), -1.0), [0, 1]), "normalisation"),
+        ((np.zeros((6, 64)), TRUTH), "holds no photos"),
+        (([NEW[0], float("nan")], [0, 1]), "Photo 1 is nan"),
+        (([io.StringIO("a"), NEW[0]], [0, 1]), '"rb"'),
         (([b"junk", NEW[0], b"more"], [0, 1, 2]), "(?s)2 photos cannot be read.*Photo 0.*Photo 2"),
         (("absent",), "absent does not exist"),
     ],
@@ -293,15 +294,88 @@ def test_damaged_newer_and_other_files_are_refused(fitted, tmp_path):
     path = tmp_path / "model.safetensors"
     fitted.save(path)
     whole = path.read_bytes()
-    tensors, description = read_tensor_file(path, "classifier", 1)
+    tensors, description = read_tensor_file(path, "classifier", 2)
     faults = [
         (lambda: path.write_bytes(whole[:-9]), "cut short"),
         (lambda: path.write_bytes(whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:]), "checksum"),
-        (lambda: write_tensor_file(path, "classifier", 2, tensors, description), "Upgrade"),
+        (lambda: write_tensor_file(path, "classifier", 3, tensors, description), "Upgrade"),
         (lambda: write_tensor_file(path, "classifier", 1, tensors, description | {"photos": []}), "Fit it again"),
-        (lambda: gp.save_checkpoint(fitted.model_, path), "holds a checkpoint"),
+        (lambda: path.unlink() or gp.save_checkpoint(fitted.model_, path), "holds a checkpoint"),
     ]
     for spoil, message in faults:
         spoil()
         with pytest.raises(DataError, match=f"model.safetensors.*{message}"):
             gp.ImageClassifier.load(path)
+
+
+def test_a_subject_at_the_edge_of_a_wide_frame_counts():
+    def frame(colour, seed):
+        picture = Image.new("RGB", (160, 90), "grey")
+        picture.paste(photo(colour, seed, (32, 90)), (0, 0))
+        return picture
+
+    new = [frame(colour, 9) for colour in TRUTH]
+    data = [frame(colour, seed) for colour in ("blue", "green", "red") for seed in range(2)], TRUTH
+    backbone = tiny_backbone()
+    backbone.preprocessing = replace(backbone.preprocessing, resize="crop")
+    whole, cropped = (gp.ImageClassifier(backbone, crop=crop, verbose=False).fit(*data) for crop in (False, True))
+    assert whole.predict(new).tolist() == TRUTH
+    assert len(set(cropped.predict(new))) == 1
+    assert backbone.preprocessing.resize == "crop"
+
+
+def test_more_photos_of_one_class_do_it_no_harm():
+    centres, head = 2.5 * torch.eye(64)[:2] + 1, gp.create_head("gemd_multi", 64)
+
+    def described(count):
+        vectors, targets = gaussian_classes(centres, count)
+        return head.describe(vectors[:, :, None, None] + torch.randn(len(vectors), 64, 3, 3)), targets
+
+    (query, truth), right = described(100), {2: [], 40: []}
+    for _ in range(5):
+        support, targets = described(40)
+        for shots, found in right.items():
+            rows = [0, 1, *range(40, 40 + shots)]
+            answers = decide(head, support[rows], targets[rows], 5).probabilities(head, query).argmax(1)
+            found.append((answers == truth).float().mean())
+    assert np.mean(right[40]) > np.mean(right[2])
+
+
+@given(st.lists(st.integers(1, 60), min_size=2, max_size=8), st.integers(5, 40))
+def test_shards_use_and_test_every_photo(sizes, limit):
+    targets = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    with mock.patch.object(partitions, "SHARD_PHOTOS", limit):
+        masks = shard_masks(targets)
+    assert masks.any(0).all()
+    assert masks.all(0).tolist() == [sizes[target] == 1 for target in targets]
+    assert all(len(targets[mask].unique()) == len(sizes) for mask in masks)
+    assert masks.sum(1).max() <= 2 * limit + len(sizes)
+
+
+def test_shards_come_close_to_one_fit_and_stay_calibrated(monkeypatch):
+    centres, head = 2 * torch.eye(4), gp.create_head("rfs", 4)
+    (support, targets), (query, truth) = gaussian_classes(centres, 100), gaussian_classes(centres, 250)
+    whole = decide(head, support, targets, 5).probabilities(head, query)
+    monkeypatch.setattr(partitions, "SHARD_PHOTOS", 80)
+    with mock.patch.object(head, "fit", wraps=head.fit) as fit:
+        sharded = decide(head, support, targets, 5)
+    confidence, answers = sharded.probabilities(head, query).max(1)
+    assert [len(call.args[0]) for call in fit.call_args_list] == [80] * 5
+    assert (answers == whole.argmax(1)).float().mean() > 0.97
+    assert float(confidence.mean()) == pytest.approx(float((answers == truth).float().mean()), abs=0.04)
+    assert not sharded.held_out.isnan().any()
+
+
+def test_a_large_gallery_takes_half_the_memory_and_answers_alike(fitted, monkeypatch, tmp_path):
+    monkeypatch.setattr(gallery, "_COMPACT_BYTES", 0)
+    classifier().fit(*labelled(count=3)).save(tmp_path / "model")
+    compact = gp.ImageClassifier.load(tmp_path / "model", verbose=False).partial_fit(*labelled(count=1, first=3))
+    assert 2 * compact._fitted.gallery.descriptions.nbytes == fitted._fitted.gallery.descriptions.nbytes
+    np.testing.assert_allclose(compact.predict_proba(NEW), fitted.predict_proba(NEW), atol=0.01)
+
+
+def test_a_heads_limit_is_met_before_any_photo_is_embedded():
+    head = gp.create_head("protonet", 16)
+    limited = mock.patch.object(type(head.classifier), "check_support", side_effect=ValueError("too many"))
+    with limited, pytest.raises(ValueError, match="too many"):
+        classifier(head).fit([b"junk", b"more"], [0, 1])

@@ -1,4 +1,5 @@
 import copy
+import io
 from dataclasses import replace
 
 import numpy as np
@@ -13,12 +14,12 @@ from torch import nn
 
 import gemd_plugin as gp
 from gemd_plugin.errors import DownloadError
-from gemd_plugin.figures.drawing import Panel, save_sheet
+from gemd_plugin.figures.drawing import SHEET, Panel, save_sheet
 from gemd_plugin.figures.heat import class_activations, heat_map
 from gemd_plugin.figures.layout import UndefinedFigureError
 from gemd_plugin.figures.matches import match_patches
 from gemd_plugin.heads.descriptors import MeanPool
-from tests.photo_helpers import class_folders, photo, tiny_backbone
+from tests.photo_helpers import class_folders, classifier, labelled, photo, tiny_backbone
 
 SIDE, CELL = 6, 8
 
@@ -75,7 +76,7 @@ def test_gemd_m_sees_through_a_stretch_and_an_offset(seed, shape):
     basis = torch.linalg.qr(torch.randn(shape[1], shape[1], generator=generator, dtype=torch.float64)).Q
     order = torch.randperm(len(features), generator=generator)
     moved = (features @ (basis * torch.logspace(-0.5, 0.5, shape[1]) @ basis.T) + 20)[order]
-    flow = gp.create_head("gemd_m", shape[1]).classifier.metric.flow(features, moved)
+    flow = gp.create_head("gemd_m", shape[1]).flow(features, moved)
     assert flow.argmax(1).tolist() == order.argsort().tolist()
     assert torch.cdist(features, moved).argmin(1).tolist() != order.argsort().tolist()
 
@@ -208,6 +209,24 @@ def test_a_finetuned_model_is_explained_by_its_adapted_copy():
     assert float(heat_map(model, photo("red")).values.mean()) == pytest.approx(float(lead), rel=1e-2)
 
 
+def test_a_classifier_is_explained_by_class_name_and_shows_in_a_notebook():
+    model = classifier("gemd_m").fit(*labelled(count=1))
+    heat = heat_map(model, np.asarray(red_top_right()), label="red")
+    assert (heat.label, heat_map(model, photo("green")).label) == ("red", "green")
+    torch.testing.assert_close(heat.values, heat_map(model.model_, red_top_right(), 2).values)
+    assert Image.open(io.BytesIO(heat._repr_png_())).tobytes() == heat.draw().tobytes()
+    assert Image.open(io.BytesIO(match_patches(model, photo("red"), photo("red"))._repr_png_())).size == (672, 336)
+    with pytest.raises(ValueError, match="Did you mean 'red'"):
+        heat_map(model, photo("red"), "rde")
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "pdf", "svg"])
+def test_a_sheet_is_known_from_a_photo(suffix, tmp_path):
+    save_sheet([[Panel(photo("red"))]], tmp_path / f"sheet.{suffix}")
+    photo("red").save(tmp_path / "photo.jpg")
+    assert SHEET.holds(tmp_path / f"sheet.{suffix}") and not SHEET.holds(tmp_path / "photo.jpg")
+
+
 def test_captions_are_plain_text(tmp_path):
     save_sheet([[Panel(photo("red"), "$\\frac{ \udcff\nb")]], tmp_path / "sheet.svg")
     assert "$\\frac{ \\udcff" in (tmp_path / "sheet.svg").read_text()
@@ -252,7 +271,7 @@ def test_explain_takes_a_photo_a_folder_or_a_classifier(gemd, workplace):
     ("words", "message"),
     [
         (("photos/red/0.png", "new.png", "--out", "new.png"), "would be overwritten"),
-        (("photos", "new.png", "--out", "photos/red/0.png"), "would be overwritten"),
+        (("photos", "new.png", "--out", "photos/red/0.png"), "is not a picture from gemd explain"),
         (("photos/red/0.png", "new.png", "--out", "a.txt"), "type of picture file"),
         (("photos/red/0.png", "new.png", "--draw", "heat"), "need classes"),
         (("photos/red/0.png", "new.png", "--head", "rfs"), "matches no patches"),

@@ -4,12 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 import gemd_plugin as gp
+from gemd_plugin.cli import build_parser
 from gemd_plugin.errors import DownloadError
 from tests.photo_helpers import class_folders, photo, tiny_backbone
 
@@ -57,8 +59,16 @@ def test_reject_names_the_likeliest_class_too(gemd):
     _, printed, _ = gemd("predict", "model.safetensors", "other.png", "photos/red/0.png", "--reject")
     header, other, known = rows(printed)
     assert header == ["path", "label", "probability", "likeliest"]
-    assert other[1] == "none of these" and other[3] in ("blue", "green", "red")
-    assert known[1] == known[3] == "red"
+    assert other[1:3] == ["none of these", ""] and other[3] in ("blue", "green", "red")
+    assert known[1] == known[3] == "red" and float(known[2]) > 0.9
+    for words in (
+        ("model.safetensors", "--reject", "other.png", "photos/red/0.png"),
+        ("--reject", "model.safetensors", "other.png", "photos/red/0.png"),
+        ("model.safetensors", "other.png", "--reject", "photos/red/0.png"),
+        ("model.safetensors", "--reject", "0.05", "other.png", "photos/red/0.png"),
+    ):
+        assert gemd("predict", *words)[1] == printed
+    assert gemd("predict", "model.safetensors", "--reject")[0] == 2
 
 
 def test_unreadable_files_are_reported_and_the_others_written(gemd, monkeypatch):
@@ -99,18 +109,19 @@ def test_names_survive_and_stay_text(gemd):
 
 def test_loose_photos_are_pointed_out(gemd):
     shutil.copy("new.png", "photos")
-    assert "lie in no class folder and are left out: 'new.png'" in gemd(*FIT)[2]
+    assert "left out: 'new.png'" in gemd(*FIT)[2]
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ((*FIT, "--out", "tiny.safetensors"), "is not a classifier"),
+        ((*FIT, "--out", "new.png"), "is not a classifier"),
+        ((*FIT, "--out", "tiny.safetensors"), "one of the inputs"),
         ((*FIT, "--add-to", "model.safetensors"), "--head cannot apply"),
         (("fit", "photos/red"), "no class folders"),
         (("fit", "new.png"), "one sub-folder per class"),
-        (("predict", "model.safetensors", "new.png", "--out", "model.safetensors"), "not replaced"),
-        (("predict", "model.safetensors", "new.png", "--out", "new.png"), "not replaced"),
+        (("predict", "model.safetensors", "new.png", "--out", "model.safetensors"), "one of the inputs"),
+        (("predict", "model.safetensors", "new.png", "--out", "photos/red/0.png"), "not replaced"),
         (("predict", "model.safetensors", "new.png", "--reject", "5", "--out", "out.csv"), "such as 0.05"),
         (("predict", "tiny.safetensors", "new.png"), "holds a checkpoint"),
         (("predict", "new.png", "model.safetensors"), "not a .safetensors file"),
@@ -138,3 +149,35 @@ def test_the_file_answers_alike_in_a_new_process_with_no_weights_to_fetch(gemd, 
     subprocess.run([sys.executable, "-m", "gemd_plugin", *words, "there.csv"], env=offline, check=True)
     assert Path("there.csv").read_text() == Path("here.csv").read_text()
     assert rows(Path("there.csv").read_text())[1][1] == "green"
+
+
+def test_two_additions_at_once_are_both_kept(gemd):
+    gemd(*FIT)
+    for name, seed in (("one", 1), ("two", 2)):
+        Path(name, name).mkdir(parents=True)
+        photo("yellow", seed).save(Path(name, name, "0.png"))
+    commands = [["fit", name, "--add-to", "model.safetensors", "--quiet"] for name in ("one", "two")]
+    commands.append(["correct", "model.safetensors", "--drop", "red", "--quiet"])
+    parsed = [build_parser(words).parse_args(words) for words in commands]
+    threads = [threading.Thread(target=arguments.run, args=[arguments]) for arguments in parsed]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            step(thread)
+    assert gp.ImageClassifier.load("model.safetensors").classes_.tolist() == ["blue", "green", "one", "two"]
+
+
+def test_a_name_that_the_terminal_cannot_show_loses_no_model(gemd, monkeypatch):
+    Path("photos/red/0.png").rename("photos/blue/鳥.png")
+    terminal = io.TextIOWrapper(io.BytesIO(), "cp1252")
+    monkeypatch.setattr(sys, "stdout", terminal)
+    assert gemd(*FIT)[0] == 0
+    assert rb"\u9ce5.png: labelled blue" in terminal.buffer.getvalue()
+    assert gp.ImageClassifier.load("model.safetensors").report_.photos == 12
+
+
+def test_a_photo_that_was_cropped_in_place_replaces_its_old_version(gemd, monkeypatch):
+    gemd(*FIT)
+    photo("red", 0).crop((5, 5, 35, 35)).save("photos/red/0.png")
+    monkeypatch.chdir("photos")
+    _, printed, errors = gemd("fit", ".", "--add-to", "../model.safetensors")
+    assert "3 classes on 12 photos" in printed and "replace their old versions: 'photos/red/0.png'" in errors

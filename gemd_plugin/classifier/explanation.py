@@ -4,13 +4,13 @@ import warnings
 from pathlib import Path
 
 from gemd_plugin.classifier.estimator import ImageClassifier
-from gemd_plugin.classifier.novelty import directions
-from gemd_plugin.classifier.photos import Photo, file_photo
+from gemd_plugin.classifier.neighbours import Neighbours, sketches
+from gemd_plugin.data.photo import Photo
 from gemd_plugin.errors import DataError, unknown
 from gemd_plugin.figures.drawing import Panel
 from gemd_plugin.figures.heat import heat_map
-from gemd_plugin.figures.layout import head_label, looking, see
-from gemd_plugin.figures.matches import has_flow, match_patches, require_flow
+from gemd_plugin.figures.layout import head_label
+from gemd_plugin.figures.matches import match_patches, require_flow
 from gemd_plugin.models.few_shot import FewShotModel
 
 
@@ -35,7 +35,7 @@ def answer_panels(
     column = int(probabilities.argmax()) if label is None else names.index(label)
     answer = f"{names[column]} {probabilities[column]:.2f}"
     panels = []
-    if draw in ("matches", "both") or (draw == "auto" and has_flow(model.head)):
+    if draw in ("matches", "both") or (draw == "auto" and model.head.abilities.flows):
         try:
             panels = pair_panels(model, _nearest_photo(classifier, query, column), query, patches, title)
             panels[1] = Panel(panels[1].picture, f"{title}: {answer}\n{_short(query)}")
@@ -50,20 +50,15 @@ def answer_panels(
 
 def _nearest_photo(classifier: ImageClassifier, query: Photo, column: int) -> Photo:
     """The class's photo most like `query`, among those still unchanged where they were fitted from."""
-    model, gallery, _ = classifier._fitted
-    require_flow(model.head)
-    members = (gallery.targets == column).nonzero()[:, 0]
-    with looking(model):
-        vector = directions(model.head, model.head.describe(see(model, query.load())[1]))[0]
-        cosines = directions(model.head, gallery.descriptions[members]) @ vector
-    entries = [gallery.entries[member] for member in members[cosines.argsort(descending=True)].tolist()]
-    for entry in entries:
-        if Path(entry.name).expanduser().is_file() and (photo := file_photo(entry.name)).key() == entry.key:
+    fitted = classifier._fitted
+    head, label = fitted.model.head, fitted.classes[column]
+    require_flow(head)
+    neighbours, description = Neighbours(head, fitted.gallery), next(fitted.answers([query])).description
+    assert description is not None
+    for place in neighbours.nearest(neighbours.cosines(sketches(head, description[None]))[0], label):
+        if photo := fitted.gallery.entries[place].find():
             return photo
-    raise DataError(
-        f"Matches need a photo of {entries[0].label!r}, such as {entries[0].name}, but none is where it was "
-        "fitted from. Run this in the folder where the classifier was fitted."
-    )
+    raise DataError(f"Matches need a photo of {label!r}, but none is where it was fitted from. Put one back.")
 
 
 def _short(photo: Photo) -> str:

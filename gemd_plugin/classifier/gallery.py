@@ -1,37 +1,61 @@
-"""The labelled photos that a classifier remembers, as descriptions."""
+"""The photos that a classifier remembers, as descriptions."""
 
+import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gemd_plugin.classifier.embedding import described
-from gemd_plugin.classifier.photos import Label, Photo, plain_labels
-from gemd_plugin.contract import check_support_size
+from gemd_plugin.classifier.labels import Label
+from gemd_plugin.data.given import file_photo
+from gemd_plugin.data.photo import Photo
+from gemd_plugin.describing.describer import describe
 from gemd_plugin.errors import DataError, a_few
+from gemd_plugin.files import user_path
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.progress import progress_bar
 
+_COMPACT_BYTES = 2**30  # larger galleries are held in bfloat16
+
 
 class Entry(NamedTuple):
+    """A photo by its content's `key`, its `name` as given and, if it is a file, its absolute `path`."""
+
     label: Label
     key: str
     name: str
+    path: str = ""
+
+    @property
+    def place(self) -> str:
+        """Where its file is. Files of the first format hold only the name."""
+        return self.path or file_place(self.name)
+
+    def find(self) -> Photo | None:
+        """The photo itself, if it is still unchanged where it was fitted from, or under its name from here."""
+        for place in (self.path, self.name):
+            try:
+                if (photo := file_photo(place)).key() == self.key:
+                    return photo._replace(name=self.name)
+            except DataError:
+                continue
+        return None
 
 
 @dataclass(frozen=True)
 class Gallery:
-    """`entries` are sorted by label and content, so the order in which photos came changes nothing."""
+    """Photos and their descriptions [N, ...]. Those of an unlabelled pool have the label ""."""
 
     entries: list[Entry]
     descriptions: Tensor
 
-    @property
+    @cached_property
     def classes(self) -> list[Label]:
-        return list(dict.fromkeys(entry.label for entry in self.entries))
+        return sorted({entry.label for entry in self.entries})
 
     @property
     def targets(self) -> Tensor:
@@ -39,32 +63,31 @@ class Gallery:
         return torch.tensor([index[entry.label] for entry in self.entries], device=self.descriptions.device)
 
 
-def collect(
-    model: FewShotModel, photos: Sequence[Photo], labels: Sequence[Label], held: Gallery | None, show: bool
-) -> Gallery:
-    """The `held` photos and these. One that is held already takes its new label and is not embedded."""
-    before = [] if held is None else held.entries
-    plain_labels([*labels, *(entry.label for entry in before[:1])])
-    check_support_size(len(photos))
-    keys, faults = [], []
-    for photo in photos:
+def widened(descriptions: Tensor) -> Tensor:
+    """Rows of a gallery in the precision that heads compute in."""
+    return descriptions.to(torch.promote_types(descriptions.dtype, torch.float32))
+
+
+def file_place(name: str) -> str:
+    """The absolute path of the file that `name` means, or "" if there is none."""
+    return os.path.abspath(user_path(name)) if os.path.isfile(user_path(name)) else ""  # noqa: PTH100, PTH113
+
+
+def read_entries(photos: Iterable[Photo], labels: Iterable[Label]) -> tuple[list[Entry], dict[str, Photo]]:
+    """Each photo's entry, and the photos by their keys. One error names all that cannot be read."""
+    entries, sources, faults = [], {}, []
+    for photo, label in zip(photos, labels, strict=False):
         try:
-            keys.append(photo.key())
+            entries.append(Entry(label, key := photo.key(), photo.name, file_place(photo.name)))
+            sources.setdefault(key, photo)
         except DataError as error:
-            faults.append(error)
+            faults.append(str(error))
     _refuse(faults)
-    entries = _merged(before, [Entry(*entry) for entry in zip(labels, keys, (p.name for p in photos), strict=True)])
-    check_support_size(len(entries))
-    if entries[0].label == entries[-1].label:
-        raise ValueError(f"A classifier needs at least two classes, but all photos are of {entries[0].label!r}.")
-
-    rows = {} if held is None else dict(zip((entry.key for entry in before), held.descriptions, strict=True))
-    fresh = {key: photo for key, photo in zip(keys, photos, strict=True) if key not in rows}
-    rows |= zip(fresh, _describe_all(model, list(fresh.values()), show), strict=True)
-    return Gallery(entries, torch.stack([rows[entry.key] for entry in entries]))
+    return entries, sources
 
 
-def _merged(before: list[Entry], given: list[Entry]) -> list[Entry]:
+def merged(before: Sequence[Entry], given: Sequence[Entry]) -> list[Entry]:
+    """All the entries. A given one replaces those of its content, and an earlier version of its file."""
     distinct: dict[tuple[Label, str], Entry] = {}
     firsts: dict[str, Entry] = {}
     copies, conflicts = [], []
@@ -74,39 +97,73 @@ def _merged(before: list[Entry], given: list[Entry]) -> list[Entry]:
             copies.append(entry.name)  # it would be cross-validated against itself
         elif first is not entry:
             conflicts.append(f"{first.name} = {entry.name}")
+    places = {entry.path for entry in given} - {""}
+    others = [entry for entry in before if entry.key not in firsts]
     moved = [firsts[entry.key].name for entry in before if entry.key in firsts and entry[:2] not in distinct]
     for names, remark in (
         (copies, "repeat another of their class and are left out"),
         (conflicts, "are given under two labels"),
         (moved, "were held under another label, which is replaced"),
+        ([entry.name for entry in others if entry.place in places], "have changed, and replace their old versions"),
     ):
         if names:
             warnings.warn(f"These photos {remark}: {a_few(names)}.", stacklevel=5)
-    return sorted([*(entry for entry in before if entry.key not in firsts), *distinct.values()])
+    return [*(entry for entry in others if entry.place not in places), *distinct.values()]
 
 
-def _describe_all(model: FewShotModel, photos: list[Photo], show: bool) -> list[Tensor]:
-    rows: list[Tensor] = []
-    faults: list[DataError] = []
-    done = 0
+def gather(
+    model: FewShotModel, entries: Sequence[Entry], held: Sequence[Gallery], sources: Mapping[str, Photo], show: bool
+) -> Gallery:
+    """The gallery of `entries`. Only those that no `held` gallery has are read from `sources` and embedded.
+
+    Its order follows the photos' content, so neither the order in which they came nor a class's name changes a fit.
+    """
+    lowest = {entry.label: entry.key for entry in sorted(entries, key=lambda entry: entry.key, reverse=True)}
+    entries = sorted(entries, key=lambda entry: (lowest[entry.label], entry.label, entry.key))
+    places: dict[str, list[int]] = {}
+    for place, entry in enumerate(entries):
+        places.setdefault(entry.key, []).append(place)
+    rows = {
+        entry.key: row
+        for gallery in held
+        for entry, row in zip(gallery.entries, gallery.descriptions, strict=True)
+        if entry.key in places
+    }
+    fresh = {key: photo for key, photo in sources.items() if key in places and key not in rows}
+    descriptions = None
+    for found in (rows.items(), _described(model, fresh, show)):
+        for key, row in found:
+            if descriptions is None:
+                large = len(entries) * widened(row).nbytes > _COMPACT_BYTES
+                descriptions = widened(row).new_empty(len(entries), *row.shape, dtype=torch.bfloat16 if large else None)
+            for place in places[key]:
+                descriptions[place] = row
+    assert descriptions is not None
+    return Gallery(entries, descriptions)
+
+
+def _described(model: FewShotModel, photos: Mapping[str, Photo], show: bool) -> Iterator[tuple[str, Tensor]]:
+    expected, faults = iter(photos), []
     with progress_bar(len(photos), "embedding", "photo", show=show and bool(photos)) as bar:
-        for outcomes, descriptions in described(model, photos):
-            done += len(outcomes)
-            if (faults := [fault for _, fault in outcomes if fault]) or descriptions is None:
+        for readings, descriptions in describe(model, photos.values()):
+            for (photo, key, fault), wanted in zip(readings, expected, strict=False):
+                if key != wanted:
+                    changed = (
+                        f"{photo.name} changed while it was being read. If it has a random transform, remove that."
+                    )
+                    faults.append(str(fault or changed))
+            if faults or descriptions is None:
                 break
-            rows.extend(descriptions)
-            bar.update(len(outcomes))
-    for photo in photos[done:]:  # after a fault, only look for more, so that one run names them all
+            yield from zip((str(reading.key) for reading in readings), descriptions, strict=True)
+            bar.update(len(readings))
+    for key in expected:  # after a fault, only look for more, so that one run names them all
         try:
-            photo.load()
+            photos[key].load()
         except DataError as error:
-            faults.append(DataError(str(error)))
+            faults.append(str(error))
     _refuse(faults)
-    return rows
 
 
-def _refuse(faults: list[DataError]) -> None:
-    if len(faults) == 1:
-        raise faults[0]
+def _refuse(faults: list[str]) -> None:
     if faults:
-        raise DataError("\n  ".join([f"{len(faults)} photos cannot be read:", *map(str, faults[:20])]))
+        raise DataError("\n  ".join([f"{len(faults)} photos cannot be read:"][: len(faults) - 1] + faults[:20]))

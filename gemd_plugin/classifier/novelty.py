@@ -11,18 +11,20 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
+from gemd_plugin.classifier.gallery import widened
 from gemd_plugin.contract import Head
-from gemd_plugin.maths.chunks import in_chunks
-from gemd_plugin.maths.moments import class_means, unit_norm
+from gemd_plugin.maths.moments import one_hot, unit_norm
 
 # A known photo's distance over the mean distance between classes, as found on training classes.
 _PRIOR_MEAN, _PRIOR_SPREAD = 0.7, 0.1
 _SPREAD_WEIGHT = 3  # how many photos the prior's spread counts for; its mean counts for one
 _ROUNDING = 1e-5
+CHUNK = 256
+"""How many of a gallery's descriptions are widened at a time."""
 
 
 def directions(head: Head, descriptions: Tensor) -> Tensor:
-    return in_chunks(lambda chunk: unit_norm(head.vector(chunk)), descriptions, cost=descriptions[0].numel())
+    return unit_norm(head.vector(widened(descriptions)))
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Familiarity:
     between: float
 
     def distances(self, head: Head, descriptions: Tensor) -> Tensor:
-        return 1 - (directions(head, descriptions) @ self.centres.T).amax(1).cpu().double()
+        return 1 - (directions(head, descriptions) @ self.centres.T).amax(1)
 
     def limit(self, rate: float) -> float:
         """The distance that a share `rate` of new photos of the known classes should exceed.
@@ -63,11 +65,16 @@ class Familiarity:
 
 
 def fit_familiarity(head: Head, support: Tensor, targets: Tensor, ways: int) -> Familiarity:
-    vectors = directions(head, support)
-    centres = class_means(vectors, targets, ways)
-    cosines, targets = (vectors @ centres.T).cpu().double(), targets.cpu()
+    members = one_hot(targets, ways, widened(support[:1]))
+    shares = (members / members.sum(1, keepdim=True)).split(CHUNK, 1)
+    centres = shares[0] @ directions(head, support[:CHUNK])
+    for share, chunk in zip(shares[1:], support.split(CHUNK)[1:], strict=True):
+        centres.addmm_(share, directions(head, chunk))
+    vectors = (directions(head, chunk) for chunk in support.split(CHUNK))
+    products = torch.cat([torch.cat([own @ centres.T, own.square().sum(1, keepdim=True)], 1) for own in vectors])
+    (cosines, lengths), targets = products.cpu().double().split([ways, 1], 1), targets.cpu()
     sizes, own = targets.bincount()[targets], cosines.gather(1, targets[:, None])[:, 0]
-    between = 1 - float((cosines.sum(1) - own).mean()) / (ways - 1)
-    left_out = (sizes * own - torch.linalg.vector_norm(vectors, dim=1).square().cpu()) / (sizes - 1).clamp_min(1)
+    between = 1 - float((cosines.sum(1) - own).mean()) / max(ways - 1, 1)
+    left_out = (sizes * own - lengths[:, 0]) / (sizes - 1).clamp_min(1)
     distances = 1 - cosines.scatter(1, targets[:, None], left_out[:, None]).amax(1)
     return Familiarity(centres, distances[sizes > 1].sort().values, len(targets) - ways, between)

@@ -9,7 +9,8 @@ from scipy.stats import binomtest
 from torch import Tensor
 
 from gemd_plugin.classifier.gallery import Entry
-from gemd_plugin.classifier.photos import Label
+from gemd_plugin.classifier.labels import Label
+from gemd_plugin.printing import plain_text
 
 _SHOWN = 10
 
@@ -31,6 +32,7 @@ class FitReport:
         tested: how many photos were held out. A class's only photo cannot be.
         accuracy, interval: the share of those that were right, and its exact 95% binomial interval; or None.
         suspects: the others, the most likely mislabelled first.
+        unlabelled: how many unlabelled photos it learned from too.
     """
 
     photos: int
@@ -39,9 +41,11 @@ class FitReport:
     accuracy: float | None
     interval: tuple[float, float] | None
     suspects: tuple[Suspect, ...]
+    unlabelled: int = 0
 
     def __str__(self) -> str:
-        lines = [f"Fitted {self.classes} classes on {self.photos} photos."]
+        pool = f" and {self.unlabelled} unlabelled ones" if self.unlabelled else ""
+        lines = [f"Fitted {self.classes} classes on {self.photos} photos{pool}."]
         if self.interval is None:
             remedy = "a class needs two photos for that" if self.photos == self.classes else "it is switched off"
             return f"{lines[0]}\nThere is no cross-validated accuracy: {remedy}."
@@ -61,15 +65,15 @@ class FitReport:
         ]
         if self.suspects[_SHOWN:]:
             lines.append(f"  and {len(self.suspects) - _SHOWN} more")
-        return "\n".join(lines).encode("utf-8", "backslashreplace").decode()
+        return "\n".join(map(plain_text, lines))
 
 
-def fit_report(entries: Sequence[Entry], classes: Sequence[Label], held_out: Tensor) -> FitReport:
+def fit_report(entries: Sequence[Entry], classes: Sequence[Label], held_out: Tensor, unlabelled: int = 0) -> FitReport:
     """From the probabilities [N, ways] of held-out photos, NaN for the others."""
     column = {label: place for place, label in enumerate(classes)}
     tested = [(entry, row) for entry, row in zip(entries, held_out, strict=True) if not row[0].isnan()]
     if not tested:
-        return FitReport(len(entries), len(classes), 0, None, None, ())
+        return FitReport(len(entries), len(classes), 0, None, None, (), unlabelled)
     suspects = [
         Suspect(entry.name, entry.label, guess, float(row[column[entry.label]]))
         for entry, row in tested
@@ -78,4 +82,5 @@ def fit_report(entries: Sequence[Entry], classes: Sequence[Label], held_out: Ten
     suspects.sort(key=lambda suspect: suspect.probability)
     test = binomtest(len(tested) - len(suspects), len(tested))
     low, high = map(float, test.proportion_ci(0.95, "exact"))
-    return FitReport(len(entries), len(classes), len(tested), float(test.statistic), (low, high), tuple(suspects))
+    accuracy = float(test.statistic)
+    return FitReport(len(entries), len(classes), len(tested), accuracy, (low, high), tuple(suspects), unlabelled)

@@ -1,18 +1,19 @@
 """`gemd explain`."""
 
 import argparse
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gemd_plugin.cli.fit import add_model_arguments, refuse_model_arguments
-from gemd_plugin.errors import DataError, check_integer
+from gemd_plugin.cli.fit import MODEL_SETTINGS, add_model_arguments, refuse_model_arguments
+from gemd_plugin.errors import check_integer
+from gemd_plugin.files import user_path
+from gemd_plugin.outputs import Output, check_outputs
+from gemd_plugin.printing import note
 
 if TYPE_CHECKING:
-    from gemd_plugin.classifier.photos import Photo
+    from gemd_plugin.data.photo import Photo
     from gemd_plugin.figures.drawing import Panel
 
 _MAX_QUERIES = 40
@@ -34,44 +35,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from gemd_plugin.classifier.photos import find_photos
-    from gemd_plugin.figures.drawing import check_sheet_path, save_sheet
+    from gemd_plugin.data.given import find_photos
+    from gemd_plugin.figures.drawing import SHEET, check_sheet_path, save_sheet
     from gemd_plugin.figures.matches import MAX_PATCHES
 
     check_integer("--patches", arguments.patches, 1, MAX_PATCHES)
-    out = Path(arguments.out).expanduser()
-    check_sheet_path(out)
+    check_sheet_path(arguments.out)
     queries = list(islice(find_photos(arguments.queries), _MAX_QUERIES + 1))
     if len(queries) > _MAX_QUERIES:
         raise ValueError(f"One picture holds at most {_MAX_QUERIES} queries. Name fewer.")
-    for name in (arguments.support, *(query.name for query in queries)):
-        path = Path(name).expanduser().resolve()
-        if path == out.resolve() or (out.exists() and path in out.resolve().parent.parents):
-            raise ValueError(f"{out} is one of the inputs and would be overwritten. Choose another --out.")
+    inputs = [arguments.support, arguments.checkpoint, *(query.name for query in queries)]
+    check_outputs(Output(arguments.out, SHEET), inputs=inputs)
     for query in queries:
         query.load()  # before any model is downloaded or fitted
     rows: list[list[Panel]] = [[] for _ in queries]
     for painter in _painters(arguments):
         for row, query in zip(rows, queries, strict=True):
             row += painter(query)
-    save_sheet(rows, out)
-    print(f"Wrote {out}", file=sys.stderr)
+    save_sheet(rows, arguments.out)
+    note(f"Wrote {arguments.out}")
 
 
 def _painters(arguments: argparse.Namespace) -> Iterator[Callable[["Photo"], list["Panel"]]]:
     """For each head, the function that draws its panels of one query."""
-    from gemd_plugin.classifier.embedding import frozen_model
     from gemd_plugin.classifier.estimator import ImageClassifier
     from gemd_plugin.classifier.explanation import answer_panels, pair_panels
-    from gemd_plugin.classifier.photos import file_photo
+    from gemd_plugin.classifier.model import photo_model
+    from gemd_plugin.classifier.storage import CLASSIFIER
+    from gemd_plugin.data.given import file_photo
 
-    support = Path(arguments.support).expanduser()
-    model = {name: getattr(arguments, name) for name in ("backbone", "checkpoint", "image_size", "device")}
+    support = user_path(arguments.support)
+    model = {name: getattr(arguments, name) for name in (*MODEL_SETTINGS, "device")}
     explain = partial(answer_panels, label=arguments.label, draw=arguments.draw, patches=arguments.patches)
     if support.is_dir():
         for head in arguments.head or [None]:
             yield partial(explain, ImageClassifier(head=head, verbose=False, **model).fit(support), title=head)
-    elif support.suffix == ".safetensors" or _is_classifier(support):
+    elif support.suffix == ".safetensors" or (support.is_file() and CLASSIFIER.holds(support)):
         refuse_model_arguments(arguments, arguments.support)
         yield partial(explain, ImageClassifier.load(support, device=arguments.device), title=None)
     else:
@@ -80,15 +79,4 @@ def _painters(arguments: argparse.Namespace) -> Iterator[Callable[["Photo"], lis
         photo = file_photo(arguments.support)
         photo.load()
         for head in arguments.head or ["gemd_m"]:
-            yield partial(pair_panels, frozen_model(head=head, **model), photo, patches=arguments.patches, title=head)
-
-
-def _is_classifier(path: Path) -> bool:
-    from gemd_plugin.classifier.storage import KIND
-    from gemd_plugin.storage.tensor_files import check_is_file, file_kind
-
-    check_is_file(path)
-    try:
-        return file_kind(path) == KIND
-    except DataError:  # a photo can start as such a file does
-        return False
+            yield partial(pair_panels, photo_model(head=head, **model), photo, patches=arguments.patches, title=head)

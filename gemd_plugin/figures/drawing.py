@@ -1,5 +1,7 @@
 """Squares and heat on a picture, and a sheet of captioned pictures."""
 
+import io
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +12,9 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 
 from gemd_plugin.errors import check_choice
-from gemd_plugin.files import PathLike, atomic_path, check_writable
+from gemd_plugin.files import PathLike, atomic_path
+from gemd_plugin.outputs import Kind
+from gemd_plugin.printing import encodable
 
 _SIDE = 336  # of a drawn picture, at least
 _COLOURS = (
@@ -19,6 +23,17 @@ _COLOURS = (
 )  # fmt: skip
 _DPI = 100
 _CAPTION, _GAP = 46, 8  # pixels
+_MARK = "Drawn by gemd explain"
+
+
+def _is_sheet(path: Path) -> bool:
+    """By the mark in its metadata, so that no photo is ever taken for one."""
+    with path.open("rb") as file:
+        content = file.read(2**26)
+    return bool(re.match(rb"\x89PNG|\xff\xd8|%PDF|<\?xml", content)) and _MARK.encode() in content
+
+
+SHEET = Kind("a picture from gemd explain", _is_sheet)
 
 
 class Panel(NamedTuple):
@@ -52,9 +67,15 @@ def with_heat(picture: Image.Image, values: np.ndarray) -> Image.Image:
     return Image.composite(colours, canvas.convert("L").convert("RGB"), opacity)
 
 
+def png_bytes(*pictures: Image.Image) -> bytes:
+    """Pictures of one height, side by side."""
+    file = io.BytesIO()
+    Image.fromarray(np.hstack([np.asarray(picture) for picture in pictures])).save(file, "PNG")
+    return file.getvalue()
+
+
 def check_sheet_path(path: PathLike) -> None:
     check_choice("type of picture file", Path(path).suffix.lower(), (".png", ".jpg", ".jpeg", ".pdf", ".svg"))
-    check_writable(path)
 
 
 def save_sheet(rows: Sequence[Sequence[Panel]], path: PathLike) -> None:
@@ -71,11 +92,13 @@ def save_sheet(rows: Sequence[Sequence[Panel]], path: PathLike) -> None:
                 axes.imshow(picture)
                 axes.set_axis_off()
                 axes.set_title(_fitted(caption), fontsize=10, pad=4, color="black")
+        suffix = Path(path).suffix.lower()
+        mark: dict = {"pil_kwargs": {"comment": _MARK}} if suffix.startswith(".j") else {"metadata": {"Title": _MARK}}
         with atomic_path(path) as scratch:
-            figure.savefig(scratch, dpi=_DPI)
+            figure.savefig(scratch, format=suffix[1:], dpi=_DPI, **mark)
 
 
 def _fitted(caption: str) -> str:
     """Two lines that fit over a picture. A file name that is not valid Unicode is shown escaped."""
-    lines = caption.encode("utf-8", "backslashreplace").decode().split("\n", 1)
+    lines = encodable(caption).split("\n", 1)
     return "\n".join(line if len(line) <= 42 else f"{line[:20]}…{line[-21:]}" for line in lines).replace("\r", " ")

@@ -1,6 +1,7 @@
 """Class activation maps, for any head whose logits have a gradient."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,34 +10,53 @@ from torch import Tensor
 
 from gemd_plugin.contract import Head, Maps, learning
 from gemd_plugin.errors import unknown
-from gemd_plugin.figures.drawing import with_heat
-from gemd_plugin.figures.layout import Source, UndefinedFigureError, head_label, looking, position_boxes, see
+from gemd_plugin.figures.drawing import png_bytes, with_heat
+from gemd_plugin.figures.layout import (
+    Estimator,
+    UndefinedFigureError,
+    head_label,
+    looking,
+    model_of,
+    position_boxes,
+    see,
+)
 from gemd_plugin.models.few_shot import FewShotModel
 
 
 @dataclass(frozen=True)
 class HeatMap:
-    """Where a picture speaks for one class.
+    """Where a picture speaks for one class. A notebook shows it as its picture.
 
     Attributes:
         picture: as the backbone saw it.
         values: [size, size], positive for the class and negative against it, in logits per picture: the mean
             over a region, times its share of the area, is what it adds to the class's lead.
-        label: the class, one of the model's `classes_`.
+        label: the class, one of the model's or the classifier's `classes_`.
     """
 
     picture: Image.Image
-    values: Tensor
-    label: int
+    values: Tensor = field(repr=False)
+    label: Any
 
     def draw(self) -> Image.Image:
         """The picture, coloured where it speaks for the class."""
         return with_heat(self.picture, self.values.numpy())
 
+    def _repr_png_(self) -> bytes:
+        return png_bytes(self.draw())
 
-def heat_map(model: FewShotModel, image: Source, label: int | None = None) -> HeatMap:
-    """The heat map of `label`, by default the predicted class, on a path, bytes or a PIL image."""
-    model = model.fitted
+
+def heat_map(model: FewShotModel | Estimator, image: Any, label: Any = None) -> HeatMap:
+    """The heat map of the class `label`, by default the predicted one, under a fitted model or `ImageClassifier`.
+
+    `image` is a path, an open file, bytes, a PIL image, an array or a tensor.
+    """
+    given, model = model, model_of(model).fitted
+    names = None if isinstance(given, FewShotModel) else given.classes_.tolist()
+    if names and label is not None:
+        if label not in names:
+            raise unknown("class", label, names)
+        label = names.index(label)
     with looking(model):
         picture, maps = see(model, image)
         activations, label = class_activations(model.head, maps, label)
@@ -46,7 +66,7 @@ def heat_map(model: FewShotModel, image: Source, label: int | None = None) -> He
             f"{head_label(model.head)} reads only maps of a single position here, so nothing can be located. "
             "Use a larger image size, or a stage that is a map."
         )
-    return HeatMap(picture, values, label)
+    return HeatMap(picture, values, names[label] if names else label)
 
 
 def class_activations(head: Head, maps: Maps, label: int | None = None) -> tuple[list[Tensor], int]:
@@ -62,7 +82,7 @@ def class_activations(head: Head, maps: Maps, label: int | None = None) -> tuple
         if label is not None and label not in classes:
             raise unknown("label", label, classes)
         stages = [stage.detach().clone().requires_grad_() for stage in _listed(maps)]
-        logits = head.classifier.score(state, head.describe(stages))[0]
+        logits = head.score(state, head.describe(stages))[0]
         column = int(logits.argmax()) if label is None else classes.index(label)
         lead = logits[column] - (logits.sum() - logits[column]) / max(len(logits) - 1, 1)
         slopes = torch.autograd.grad(lead, stages, allow_unused=True) if lead.requires_grad else ()

@@ -2,18 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, Protocol
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from gemd_plugin.contract import Head, Maps, evaluating
-from gemd_plugin.data.images import load_image
-from gemd_plugin.files import PathLike
+from gemd_plugin.data.given import as_photo
 from gemd_plugin.maths.precision import full_precision
 from gemd_plugin.models.few_shot import FewShotModel
 
-Source = PathLike | bytes | Image.Image
+
+class Estimator(Protocol):
+    """An `ImageClassifier`. Its model's labels are indices into `classes_`."""
+
+    classes_: Any
+
+    @property
+    def model_(self) -> FewShotModel: ...
 
 
 class UndefinedFigureError(ValueError):
@@ -27,11 +34,15 @@ def looking(model: FewShotModel) -> Iterator[None]:
         yield
 
 
-def see(model: FewShotModel, source: Source) -> tuple[Image.Image, Maps]:
-    """The picture as the backbone is given it, cropped and resized, and the maps that the head reads."""
-    pixels = model.preprocessing.resized(load_image(source))
+def see(model: FewShotModel, source: Any) -> tuple[Image.Image, Maps]:
+    """The picture as the backbone is given it, resized and perhaps cropped, and the maps that the head reads."""
+    pixels = model.preprocessing.resized(as_photo(source).load())
     seen = Image.fromarray(pixels.mul(255).round().byte().permute(1, 2, 0).numpy())
     return seen, model.features(model.backbone.prepared(model.preprocessing.normalise(pixels)[None]))
+
+
+def model_of(model: FewShotModel | Estimator) -> FewShotModel:
+    return model if isinstance(model, FewShotModel) else model.model_
 
 
 def head_label(head: Head) -> str:

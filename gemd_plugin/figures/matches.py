@@ -1,6 +1,7 @@
 """Which patch of a query image each patch of a support image is matched with."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from PIL import Image
@@ -8,8 +9,16 @@ from torch import Tensor
 
 from gemd_plugin.contract import Head
 from gemd_plugin.errors import check_integer
-from gemd_plugin.figures.drawing import with_squares
-from gemd_plugin.figures.layout import Source, UndefinedFigureError, head_label, looking, position_boxes, see
+from gemd_plugin.figures.drawing import png_bytes, with_squares
+from gemd_plugin.figures.layout import (
+    Estimator,
+    UndefinedFigureError,
+    head_label,
+    looking,
+    model_of,
+    position_boxes,
+    see,
+)
 from gemd_plugin.models.few_shot import FewShotModel
 
 MAX_PATCHES = 10
@@ -20,7 +29,7 @@ _SPACING = 0.15  # between the centres of drawn patches, as a share of the pictu
 
 @dataclass(frozen=True)
 class Matches:
-    """The flow between two images' nodes.
+    """The flow between two images' nodes. A notebook shows it as its two pictures.
 
     Attributes:
         support, query: the pictures as the backbone saw them.
@@ -60,19 +69,18 @@ class Matches:
             with_squares(self.query, self.boxes[self.best[nodes]].tolist()),
         )
 
-
-def has_flow(head: Head) -> bool:
-    """Whether the head's metric has `flow(first [n, C], second [m, C]) -> [n, m]`."""
-    return callable(getattr(getattr(head.classifier, "metric", None), "flow", None))
+    def _repr_png_(self) -> bytes:
+        return png_bytes(*self.draw())
 
 
 def require_flow(head: Head) -> None:
-    if not has_flow(head):
+    if not head.abilities.flows:
         raise UndefinedFigureError(f"{head_label(head)} matches no patches. Use gemd_m or deepemd, or draw a heat map.")
 
 
-def match_patches(model: FewShotModel, support: Source, query: Source) -> Matches:
-    """Match two pictures (paths, bytes or PIL images) as the model's head does. It need not be fitted."""
+def match_patches(model: FewShotModel | Estimator, support: Any, query: Any) -> Matches:
+    """Match two pictures as the head of a model, which need not be fitted, or of an `ImageClassifier` does."""
+    model = model_of(model)
     head = model.head
     require_flow(head)
     with looking(model):
@@ -90,6 +98,6 @@ def match_patches(model: FewShotModel, support: Source, query: Source) -> Matche
                 f"{head_label(head)} describes an image as {list(first.shape)}, not as one node for each of "
                 f"{len(boxes)} patches. Give its descriptor extra_boxes() for the nodes after the map's."
             )
-        flow = head.classifier.metric.flow(first, second)  # type: ignore[union-attr, operator]
+        flow = head.flow(first, second)
         strength = (first * second[flow.argmax(1)]).sum(1)
     return Matches(support_seen, query_seen, boxes, flow.cpu(), strength.cpu())
