@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from gemd_plugin.abilities import declares
 from gemd_plugin.contract import Head
 from gemd_plugin.heads.prototypes import PrototypeClassifier, VectorMetric
-from gemd_plugin.heads.reduction import ReductionKind, make_reduction
+from gemd_plugin.heads.reduction import ReductionKind, reduction_for
 from gemd_plugin.maths.chunks import in_chunks
 from gemd_plugin.maths.symmetric import to_triangle
 
@@ -16,7 +16,7 @@ def covnet(
 ) -> Head:
     """CovNet: the nearest class mean of signed-root second-moment matrices."""
     classifier = PrototypeClassifier(VectorMetric("euclidean", scale))
-    return Head(in_channels, SecondMoment(), classifier, reduction=make_reduction(in_channels, dim, reduction))
+    return Head(in_channels, SecondMoment(), classifier, reduction=reduction_for(covnet, in_channels, dim, reduction))
 
 
 class SecondMoment(nn.Module):

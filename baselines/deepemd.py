@@ -12,7 +12,7 @@ from gemd_plugin.errors import check_choice, check_integer, check_number
 from gemd_plugin.heads.descriptors import LocalFeatures
 from gemd_plugin.heads.options import warn_unread
 from gemd_plugin.heads.prototypes import Metric, StructuredClassifier
-from gemd_plugin.heads.reduction import ReductionKind, make_reduction
+from gemd_plugin.heads.reduction import ReductionKind, reduction_for
 from gemd_plugin.heads.structured import MAX_STEPS, Batch, Gradients, Group, StructuredLayer
 from gemd_plugin.kernels.dispatch import Kernel
 from gemd_plugin.maths import transport
@@ -75,7 +75,7 @@ def deepemd(
         in_channels,
         Pyramid(grids) if variant == "pyramid" else LocalFeatures(),
         StructuredFc(metric, layer, warm_steps),
-        reduction=make_reduction(in_channels, dim, reduction),
+        reduction=reduction_for(deepemd, in_channels, dim, reduction),
         views=Crops(variant, grids, patches) if cropped else None,
         batches=refine_steps > 0,
         max_positions=None if cropped else _MAX_POSITIONS,
@@ -143,7 +143,10 @@ class EarthMover(Metric):
             dual_cost = (row_duals * sources).sum(1) + (column_duals * targets).sum(1)
             return ((plan * cosines).sum((1, 2)) - (dual_cost - dual_cost.detach())).view(len(chunk), -1)
 
-        cost = 2 * nodes.shape[0] * nodes.shape[1] * query.shape[1]
+        (ways, columns), rows = nodes.shape[:2], query.shape[1]
+        cost = 2 * ways * rows * columns
+        if torch.is_grad_enabled() and (query.requires_grad or nodes.requires_grad):  # each step is kept too
+            cost += self.steps * (cost // 4 if self.solver == "ipot" else ways * (rows + columns) // 2)
         return self.scale * in_chunks(match, query, *_weights(query, nodes), cost=cost)
 
     def work(self, ways: int, shape: Sequence[int]) -> float:

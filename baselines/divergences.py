@@ -11,7 +11,7 @@ from gemd_plugin.contract import Head, State
 from gemd_plugin.errors import check_number
 from gemd_plugin.heads.descriptors import GaussianFeatures
 from gemd_plugin.heads.prototypes import Metric, PrototypeClassifier
-from gemd_plugin.heads.reduction import ReductionKind, make_reduction
+from gemd_plugin.heads.reduction import ReductionKind, reduction_for
 from gemd_plugin.maths.chunks import in_chunks
 from gemd_plugin.maths.gaussians import Density, Gaussians, geometric_jsd, kl_divergence, sample_moments, with_ridge
 from gemd_plugin.maths.moments import by_class, unit_norm
@@ -38,7 +38,7 @@ def adm(
         in_channels,
         GaussianFeatures(),
         PrototypeClassifier(metric),
-        reduction=make_reduction(in_channels, dim, reduction),
+        reduction=reduction_for(adm, in_channels, dim, reduction),
     )
 
 
@@ -62,7 +62,7 @@ def gjsd(
         in_channels,
         GaussianFeatures(),
         PrototypeClassifier(metric),
-        reduction=make_reduction(in_channels, dim, reduction),
+        reduction=reduction_for(gjsd, in_channels, dim, reduction),
     )
 
 

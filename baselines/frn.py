@@ -7,7 +7,7 @@ from gemd_plugin.abilities import declares
 from gemd_plugin.contract import Head, State
 from gemd_plugin.heads.descriptors import LocalFeatures
 from gemd_plugin.heads.prototypes import Metric, PrototypeClassifier
-from gemd_plugin.heads.reduction import ReductionKind, make_reduction
+from gemd_plugin.heads.reduction import ReductionKind, reduction_for
 from gemd_plugin.maths.chunks import in_chunks
 from gemd_plugin.maths.gaussians import class_scatters
 from gemd_plugin.maths.moments import one_hot
@@ -24,7 +24,7 @@ def frn(
     normalise: divide features by the root of their width, as the paper does for ResNets.
     """
     classifier = PrototypeClassifier(Reconstruction(normalise))
-    return Head(in_channels, LocalFeatures(), classifier, reduction=make_reduction(in_channels, dim, reduction))
+    return Head(in_channels, LocalFeatures(), classifier, reduction=reduction_for(frn, in_channels, dim, reduction))
 
 
 class Reconstruction(Metric):

@@ -20,7 +20,7 @@ from gemd_plugin.contract import Support
 from gemd_plugin.heads.structured import Group
 from gemd_plugin.maths import transport
 from gemd_plugin.maths.gaussians import gaussian_emd
-from gemd_plugin.models.assembly import parse_spec
+from gemd_plugin.specs import parse_spec
 from tests.test_heads import episode, ours
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -104,10 +104,19 @@ def test_deepemd_variants_have_the_papers_nodes():
     assert_close(crops[:, 1, :, 1:-1, 1:-1], corner[:, :, 1:-1, 1:-1])
 
 
-def test_sinkhorn_has_finite_gradients_in_float32():
-    cost = (2 * torch.rand(500, 4, 4)).requires_grad_()
-    a, b = (F.normalize(torch.rand(500, 4) ** 8 + 1e-3, p=1) for _ in range(2))
-    assert torch.autograd.grad((transport.sinkhorn(cost, a, b, 0.03, 50)[0] * cost).sum(), cost)[0].isfinite().all()
+def test_sinkhorns_gradients_are_autograds_through_the_plain_loop():
+    cost = 2 * torch.rand(40, 4, 3)
+    a, b = (F.normalize(torch.rand(40, n) ** 8 + 1e-3, p=1) for n in (4, 3))
+
+    def derivatives(solve, dtype):
+        inputs = [part.to(dtype, copy=True).requires_grad_() for part in (cost, a, b)]
+        first = torch.autograd.grad((solve(*inputs) * inputs[0]).sum(), inputs, create_graph=True)
+        return [part.double() for part in (*first, *torch.autograd.grad(first[0].square().sum(), inputs))]
+
+    expected = derivatives(torch.vmap(plain.sinkhorn), torch.float64)
+    for dtype, tolerance in ((torch.float64, 1e-8), (torch.float32, 2e-2)):
+        found = derivatives(lambda *problem: transport.sinkhorn(*problem, 0.03, 50)[0], dtype)
+        assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
 @given(st.integers(2, 12), st.integers(1, 12), st.integers(1, 10), st.integers(0, 999))

@@ -12,7 +12,7 @@ from gemd_plugin.heads.descriptors import GaussianFeatures, Normalised, check_it
 from gemd_plugin.heads.gemd_m_layer import GaussianLayer
 from gemd_plugin.heads.options import warn_unread
 from gemd_plugin.heads.prototypes import Metric
-from gemd_plugin.heads.reduction import ReductionKind, make_reduction
+from gemd_plugin.heads.reduction import ReductionKind, reduction_for
 from gemd_plugin.heads.structured import StructuredLayer
 from gemd_plugin.maths.chunks import in_chunks
 from gemd_plugin.maths.gaussians import class_scatters, gaussian_emd, transport_features
@@ -66,7 +66,7 @@ def gemd_m(
         in_channels,
         Normalised(GaussianFeatures()) if normalise else GaussianFeatures(),
         GaussianLayer(GaussianEmd(iterations, shortlist, scale), layer, iterations, scale),
-        reduction=make_reduction(in_channels, dim, reduction),
+        reduction=reduction_for(gemd_m, in_channels, dim, reduction),
         batches=refine_steps > 0,
         exportable=iterations is not None and iterations <= 15,
     )
