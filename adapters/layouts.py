@@ -140,7 +140,7 @@ def _select(catalogue: Catalogue, chain: list[Folder], files: TableFiles, split:
     elif split_file := given or found:
         lists = given_split_lists(split_file, chain[0], catalogue.merged())
     elif not own_split:
-        lists = find_split_lists(files, catalogue.merged())
+        lists = find_split_lists(files, catalogue.merged(), split)
 
     if lists:
         classes = lists.select(catalogue.merged(), split, origin)

@@ -23,6 +23,7 @@ class SplitLists(NamedTuple):
     paths: list[Path]
     classes: dict[str, list[str]]
     catalogue: Catalogue | None = None
+    is_split_file: bool = False
 
     @property
     def splits(self) -> tuple[str, ...]:
@@ -33,18 +34,18 @@ class SplitLists(NamedTuple):
         return image_splits(self.classes) if self.catalogue else ()
 
     def select(self, classes: Classes, split: str, origin: Path) -> Classes:
-        if split == "all" and self.catalogue is None and self.source.suffix != ".json":
+        if split == "all" and not self.is_split_file:
             return classes  # in the order that they have without the lists, so that episodes stay the same
         if self.catalogue is None:
             return {
                 name: classes[name] for name in listed_classes(list(classes), split, self.classes, self.source, origin)
             }
-        return classes if split == "all" else self.catalogue.select(split, origin)
+        return self.catalogue.select(split, origin)
 
 
 def given_split_lists(split_file: Path, top: Folder, classes: Classes) -> SplitLists:
     if (paths := chosen_lists(split_file)) is None:
-        return SplitLists(split_file, [split_file], read_split_file(split_file))
+        return SplitLists(split_file, [split_file], read_split_file(split_file), is_split_file=True)
     if lists := find_split_lists(files := TableFiles(top, classes, paths), classes):
         return lists
     raise next(iter(files.faults.values()), None) or DataError(
@@ -53,7 +54,7 @@ def given_split_lists(split_file: Path, top: Folder, classes: Classes) -> SplitL
     )
 
 
-def find_split_lists(files: TableFiles, classes: Classes) -> SplitLists | None:
+def find_split_lists(files: TableFiles, classes: Classes, split: str = "all") -> SplitLists | None:
     """The lists of the first rank that name these classes or their images."""
     for rank in files.ranks():
         found = [lists for family in rank if (lists := _read_family(family, files, classes))]
@@ -62,9 +63,9 @@ def find_split_lists(files: TableFiles, classes: Classes) -> SplitLists | None:
                 f"{files.index.top.path} is split in several ways: {a_few(files.name(own.paths[0]) for own in found)}. "
                 "Give one of these lists as --split-file."
             )
-            if files.are_chosen or not all(lists.image_splits for lists in found):
+            if files.are_chosen or not (split == "all" or all(lists.image_splits for lists in found)):
                 raise error
-            files.faults[found[0].paths[0]] = error  # folds of the images: no class is at stake, so all are read
+            files.faults[found[0].paths[0]] = error  # no test class is at stake, so everything is read
             return None
         if found:
             return found[0]

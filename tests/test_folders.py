@@ -188,3 +188,45 @@ def test_limits_nest_and_draw_from_the_whole_class():
     assert small.content_key(ImageId(3, 4)) == whole.content_key(original)
     assert np.array_equal(small.load(ImageId(3, 4)), whole.load(original))
     assert small.fingerprint() != limit_images(whole, 5, seed=1).fingerprint()
+
+
+def test_two_levels_of_folders_are_announced(tmp_path):
+    make_folders(tmp_path, ["felines/cat", "felines/lynx", "canines/dog", "canines/wolf"], 1)
+    with pytest.warns(UserWarning, match=r"two levels.*'dog', 'wolf' count as one"):
+        assert open_dataset(tmp_path).class_sizes == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("link", "target", "sizes", "said"),
+    [
+        ("a/loop", "loop", [3] * 5, "leads nowhere: 'a/loop'"),
+        ("fox", "../gone", [3] * 5, "leads nowhere: 'fox'"),
+        ("a/up", "..", [3] * 5, "link back.*'a/up'"),
+        ("a/far", "../..", [3] * 5, "link back.*'a/far'"),
+        ("a/more", "../b", [6, 3, 3, 3, 3], "3 image.*more than once.*'a/more/0.png', 'b/0.png'"),
+        ("a/twin.png", "0.png", [4, 3, 3, 3, 3], "1 image.*more than once"),
+    ],
+)
+def test_links_never_add_or_drop_images_in_silence(flat, link, target, sizes, said):
+    (flat / link).symlink_to(target)
+    with pytest.warns(UserWarning, match=said):
+        assert open_dataset(flat).class_sizes == sizes
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_link_to_a_class_elsewhere_is_followed(flat):
+    (flat / "fox").symlink_to(make_folders(flat.parent / "store", ["fox"], 2) / "fox")
+    assert open_dataset(flat).class_sizes == [3, 3, 3, 3, 2, 3]
+
+
+def test_images_outside_the_classes_are_reported(flat):
+    noise(0).save(flat / "loose.png")
+    with pytest.warns(UserWarning, match=r"1 image is in no class folder.*'loose\.png'"):
+        assert sum(open_dataset(flat).class_sizes) == 15
+
+
+def test_files_and_sub_folders_of_a_class_take_turns_by_name(flat):
+    make_folders(flat / "a", ["1", "1.png-more"], 1)
+    images = open_dataset(flat)
+    names = [images.image_name(ImageId(0, position)) for position in range(5)]
+    assert names == ["a/0.png", "a/1/0.png", "a/1.png", "a/1.png-more/0.png", "a/2.png"]

@@ -1,4 +1,7 @@
+import io
 import struct
+import sys
+import warnings
 import zlib
 
 import numpy as np
@@ -135,3 +138,38 @@ def test_strays_are_skipped_and_a_looping_link_ends(tmp_path):
     found = dict(find_photo_files(str(tmp_path)))
     assert "link back" in found.pop(str(tmp_path / "sub" / "loop"))
     assert list(found.items()) == [(str(tmp_path / wanted[place]), None) for place in (0, 1, 3, 2)]
+
+
+@pytest.mark.parametrize(("white", "odd"), [(1, 1.001), (1, 40), (255, 255.3), (255, 9000), (65535, 65600), (3.7, 3.7)])
+def test_a_float_image_keeps_its_brightness_despite_an_odd_pixel(white, odd):
+    ramp = np.linspace(0, 1, 1024, dtype=np.float32).reshape(32, 32)
+    values = ramp * white
+    values[-1, -1] = odd
+    loaded = np.asarray(load_image(encoded(Image.fromarray(values), "TIFF")))[:, :, 0]
+    assert np.abs(loaded - ramp * 255).max() <= 1
+
+
+def test_loading_leaves_the_warning_filters_alone(monkeypatch):
+    """Threads that each swap the filters restore them out of order, so they must be the same even while decoding."""
+    filters, opener, seen = list(warnings.filters), Image.open, []
+    monkeypatch.setattr(
+        Image, "open", lambda *given, **named: seen.append(list(warnings.filters)) or opener(*given, **named)
+    )
+    load_image(encoded(noise(0)))
+    assert seen == [filters]
+
+
+def test_heic_loads_upright_with_its_package():
+    heif = pytest.importorskip("pillow_heif")
+    stored, exif, content = Image.new("RGB", (64, 32), "red"), Image.Exif(), io.BytesIO()
+    stored.paste("blue", (0, 0, 32, 32))
+    exif[0x0112] = 6
+    heif.from_pillow(stored).save(content, exif=exif.tobytes())
+    picture = load_image(content.getvalue())
+    assert picture.size == (32, 64) and picture.getpixel((16, 8)) == pytest.approx((0, 0, 255), abs=12)
+
+
+def test_heic_without_its_package_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(DataError, match=r"IMG\.HEIC .*pip install pillow-heif"):
+        load_image(b"\0\0\0\x18ftypheic" + bytes(40), "IMG.HEIC")

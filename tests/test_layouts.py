@@ -8,6 +8,7 @@ import pytest
 import torch
 from scipy.io import savemat
 from torch.utils.data import Subset, TensorDataset
+from torchvision.datasets import ImageFolder
 
 from gemd_plugin.data.source import ImageId
 from gemd_plugin.data.torch_dataset import from_torch_dataset
@@ -242,6 +243,19 @@ def test_any_labelled_dataset(dataset):
     images = from_torch_dataset(dataset, name="mine")
     assert (images.name, images.class_names, images.class_sizes) == ("mine", ["5", "70"], [2, 2])
     assert np.array_equal(images.load(LAST), PIXELS[3]) and images.image_name(LAST) == "mine[3]"
+
+
+def test_datasets_that_share_their_first_images_have_other_fingerprints():
+    ours, theirs = (
+        from_torch_dataset(TensorDataset(CHANNELS_FIRST[rows], LABELS)) for rows in ([0, 1, 2, 3], [0, 1, 3, 2])
+    )
+    assert ours.fingerprint() != theirs.fingerprint()
+
+
+def test_part_of_an_image_folder_keeps_its_order_names_and_files(tmp_path):
+    images = from_torch_dataset(Subset(ImageFolder(make_folders(tmp_path, "ab", 2)), [3, 0, 2]))
+    found = [(images.path(image), label) for image, label in images.pairs()]
+    assert found == [(tmp_path / "b/1.png", "b"), (tmp_path / "a/0.png", "a"), (tmp_path / "b/0.png", "b")]
 
 
 def test_listed_labels_spare_the_images_unless_they_are_wrong():

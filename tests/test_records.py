@@ -14,6 +14,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from gemd_plugin.adapters.meta_dataset import Episodes, record_file, task_dataset
+from gemd_plugin.adapters.meta_dataset import example as examples
 from gemd_plugin.adapters.meta_dataset.records import RecordSet
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.data.source import ImageId
@@ -249,6 +250,21 @@ assert not {"tfrecord", "torch"} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script, records], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "(2, 2)\n"), done.stderr
+
+
+def test_record_sets_that_differ_in_any_image_have_other_fingerprints(tmp_path):
+    images = [bytes([number]) for number in range(40)]
+    sets = [open_dataset(make_records(tmp_path / name, [own])) for name, own in {"a": images, "b": images}.items()]
+    other = open_dataset(make_records(tmp_path / "c", [[*images[:17], b"x", *images[18:]]]))
+    assert sets[0].fingerprint() == sets[1].fingerprint() == sets[0].fingerprint() != other.fingerprint()
+    assert sets[0].has_fingerprint(sets[0].released_fingerprint()) and not other.has_fingerprint(sets[0].fingerprint())
+
+
+def test_the_private_schema_writes_what_tfrecord_does(monkeypatch):
+    written = examples.serialise_example(b"image", 300)
+    monkeypatch.setattr(examples, "_written_example", examples._private_example)
+    assert examples.serialise_example(b"image", 300) == written
+    assert written in [example(b"image", 300, label_first=first) for first in (False, True)]
 
 
 def test_more_classes_than_descriptors(tmp_path):

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from gemd_plugin.data.walk import walk
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike
 
@@ -199,11 +198,3 @@ def _white_of_32_bits(values: np.ndarray, floats: bool) -> float:
         level = float(np.quantile(values[values > 0], 0.99)) / 1.1
     white = next((top for top in (1.0, 255.0, 65535.0) if level <= top), brightest)
     return brightest if floats and 1 < brightest < white / 16 else white  # which would be all but black
-
-
-def find_images(folder: PathLike) -> list[Path]:
-    return [Path(folder, name) for name in next(walk(folder)).images]
-
-
-def find_folders(folder: PathLike) -> list[Path]:
-    return [Path(folder, *listing.parts) for listing in walk(folder) if len(listing.parts) == 1]

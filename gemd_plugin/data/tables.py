@@ -140,9 +140,8 @@ def _delimiter(text: str) -> str:
     """That of the line most like a header, or else of a row of data: titles and ragged rows mislead the sniffer."""
     lines = list(islice(filter(column_key, io.StringIO(text)), _TOP_ROWS))
     cut = re.compile(f"[{_DELIMITERS}]")
-    line = max(
-        reversed(lines), key=lambda line: bool(cut.search(line)) * (1 + _usual_count(cut.split(line))), default=""
-    )
+    parted = [line for line in lines if cut.search(line)] or [""]
+    line = next((line for line in parted if _usual_count(cut.split(line)) > 1), parted[-1])
     sniffer = csv.Sniffer()
     sniffer.preferred = list(_DELIMITERS)
     bare = re.sub(r'"[^"]*"|\'', "", line[:4096])
