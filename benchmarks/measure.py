@@ -14,8 +14,11 @@ import torch
 import gemd_plugin as gp
 from gemd_plugin.backbones.create import DEFAULT_BACKBONE
 from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
-from gemd_plugin.evaluation.disk_cache import DiskCache
-from gemd_plugin.evaluation.features import Embedder, MapStore
+from gemd_plugin.data.source import photo_of
+from gemd_plugin.describing.cache import MapCache
+from gemd_plugin.describing.embedder import Embedder
+from gemd_plugin.plugins import head_abilities
+from gemd_plugin.specs import parse_spec
 
 
 @dataclass
@@ -51,9 +54,9 @@ def _clock(device):
 
 
 def measure(work, device, budget=4):
-    """The best time of three calls of `work`, or of as many as `budget` seconds allow (at most 200)."""
+    """The best time of as many calls of `work` as `budget` seconds allow, from 1 to 200."""
     before, times = _reset_peak(device), []
-    while len(times) < 3 or (sum(times) < budget and len(times) < 200):
+    while not times or (sum(times) < budget and len(times) < 200):
         started = _clock(device)
         value = work()
         times.append(_clock(device) - started)
@@ -78,14 +81,26 @@ def real_episode(folder, device, ways=20, shots=10, queries=10, size=168, stages
     episode = EpisodeSampler(images, default_protocol(images, ways, shots, queries))[0]
     backbone = gp.create_backbone(DEFAULT_BACKBONE, image_size=size).eval().requires_grad_(False)
     backbone.place(device)
-    embedder = Embedder(images, backbone.preprocessing, MapStore(backbone, device, DiskCache(), 0), set(stages))
+    embedder = Embedder(backbone, cache=MapCache())
     order = torch.randperm(len(episode.query), generator=torch.Generator().manual_seed(0)).tolist()
-    support, query = (embedder.maps(ids, stages) for ids in (episode.support, [episode.query[i] for i in order]))
+    parts = episode.support, [episode.query[i] for i in order]
+    support, query = (embedder.maps([photo_of(images, image) for image in part], stages) for part in parts)
     targets = (torch.tensor(values, device=device) for values in (episode.support_targets, episode.query_targets))
     return support, next(targets), query, next(targets)[order]
 
 
-def print_table(columns, rows):
+def make_head(spec, channels, device, **options):
+    """A head in evaluation mode. One that reads several stages gets two, each of `channels` unless that lists them."""
+    name, given = parse_spec(spec)
+    widths = [channels] * 2 if head_abilities(name).stages and isinstance(channels, int) else channels
+    return gp.create_head(name, widths, **given | options).to(device).eval()
+
+
+def _print(line):
+    print(line, flush=True)
+
+
+def print_table(columns, rows, say=_print):
     for row in chain([columns, ["---"] * len(columns)], rows):
-        print("|", " | ".join(map(str, row)), "|", flush=True)
-    print()
+        say(f"| {' | '.join(map(str, row))} |")
+    say("")

@@ -16,11 +16,12 @@ from matplotlib.figure import Figure
 
 import gemd_plugin as gp
 from benchmarks import peers, plain, pretraining_step
-from benchmarks.measure import measure, measure_sampled, print_table, real_episode
+from benchmarks.measure import make_head, measure, measure_sampled, print_table, real_episode
 from gemd_plugin.backbones.create import DEFAULT_BACKBONE
+from gemd_plugin.contract import Support
 from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
 from gemd_plugin.devices import choose_device
-from gemd_plugin.models.assembly import parse_spec
+from gemd_plugin.heads.structured import Group
 
 # head: [(rival, function, queries that it is timed on; None for all)]
 RIVALS = {
@@ -49,18 +50,13 @@ RIVALS = {
 COLUMNS = ("Head", "Code", "Seconds", "Peak MB", "Ours is faster by", "Same predictions", "Largest logit gap")
 
 
-def make_head(spec, channels, device):
-    name, options = parse_spec(spec)
-    return gp.create_head(name, channels, **options).to(device).eval()
-
-
 def compare(spec, rivals, episode, device, title=None):
     """Table rows for one head, from maps to logits, and its (seconds, accuracy)."""
     support, targets, query, answers = episode
     stages = (-2, -1) if spec == "gemd_multi" else (-1,)
     head = make_head(spec, [support[stage].shape[1] for stage in stages], device)
     inputs = [[maps[stage] for stage in stages] if len(stages) > 1 else maps[-1] for maps in (support, query)]
-    ours = measure(lambda: head.fit_(inputs[0], targets)(inputs[1]), device)
+    ours = measure(lambda: head.fit_(inputs[0], targets)(inputs[1]), device, 3)
     rows = [(f"`{spec}`{title or ''}", "ours", f"{ours.seconds:.3g}", f"{ours.megabytes:.0f}", "", "", "")]
     for name, function, sample in rivals:
 
@@ -79,6 +75,15 @@ def compare(spec, rivals, episode, device, title=None):
         ratio = f"{other.seconds / ours.seconds:.1f}x"
         rows.append(("", label, f"{other.seconds:.3g}", f"{other.megabytes:.0f}", ratio, f"{same:.1%}", f"{gap:.0e}"))
     return rows, (ours.seconds, 100 * (ours.value.argmax(1) == answers).float().mean().item())
+
+
+def gemd(arguments, device):
+    """GEMD's two heads alone, and the part of GEMD-T's time that goes to describing the images."""
+    episode = support, _, query, _ = real_episode(arguments.data, device, stages=(-2, -1))
+    specs, head = ("gemd_t", "gemd_m:refine_steps=0"), make_head("gemd_t", 512, device)
+    rows = [row for spec in specs for row in compare(spec, RIVALS[spec][:1], episode, device)[0]]
+    found = measure(lambda: [head.describe(maps[-1]) for maps in (support, query)], device)
+    print_table(COLUMNS, [*rows, ("`gemd_t`", "ours, describing alone", f"{found.seconds:.3g}", *[""] * 4)])
 
 
 def heads(arguments, device):
@@ -123,14 +128,14 @@ def fits(arguments, device):
         head = make_head(name, 512, device)
         vectors, unseen = head.describe(support[-1]), head.describe(query[-1])
         best = peers.scikit_logits(peers.scikit_fit(vectors.double(), targets, c, 1e-10), unseen).softmax(1)
-        ours = measure(partial(head.fit_described_, vectors, targets), device)
+        ours = measure(partial(head.fit_described_, vectors, targets), device, 1)
         error = (head.score_described(unseen).softmax(1) - best).abs().max()
         rows.append((f"`{name}`", "ours", f"{1000 * ours.seconds:.3g}", "", f"{error:.0e}"))
         for tolerance in (1e-4, 5e-5, 2e-5, 1e-5, 5e-6, 2e-6, 1e-6):
             fit = partial(peers.scikit_fit, vectors, targets, c, tolerance)
             theirs = (peers.scikit_logits(fit(), unseen).softmax(1) - best).abs().max()
             if tolerance == 1e-4 or theirs <= error:
-                seconds = measure(fit, device).seconds
+                seconds = measure(fit, device, 1).seconds
                 figures = f"{1000 * seconds:.3g}", f"{seconds / ours.seconds:.1f}x", f"{theirs:.0e}"
                 rows.append(("", f"scikit-learn, tol={tolerance:g}", *figures))
             if theirs <= error:
@@ -147,22 +152,21 @@ def described(arguments, device):
         for spec, stages in (("gemd_multi", (-2, -1)), ("gemd_t", (-1,))):
             head = make_head(spec, [support[stage].shape[1] for stage in stages], device)
             vectors, unseen = (head.describe([maps[stage] for stage in stages]) for maps in (support, query))
-            seconds.append(
-                measure(partial(_batch, head.classifier, vectors.repeat(4, 1, 1), targets, unseen), device).seconds / 4
-            )
+            seconds.append(measure(partial(_batch, head, Support(vectors, targets, 10), unseen), device, 1).seconds / 4)
         rows.append((shots, *(f"{1000 * time:.1f}" for time in seconds)))
     print_table(("Shots, at 10 ways", "`gemd_multi`, ms", "`gemd_t`, ms"), rows)
 
 
-def _batch(classifier, supports, targets, query):
-    return [classifier.score(state, query) for state in classifier.fit_many(supports, targets, 10)]
+def _batch(head, episode, query):
+    return head.score_batch(head.fit_batch([episode] * 4), [query] * 4)
 
 
 def layers(arguments, device):
     """The structured layers at 5 ways and 5 shots; DeepEMD's for 10 of its 100 epochs."""
     support, targets, query, answers = real_episode(arguments.data, device, 5, 5, 1)
     order = make_head("deepemd:refine_steps=10", 512, device)
-    batches = list(order.classifier.layer.batches(order.describe(support[-1])))
+    group = Group([Support(order.describe(support[-1]), targets, 5)])
+    batches = [batch.images[0] for batch in order.classifier.layer.batches(group)]
     rivals = {
         "gemd_m": partial(plain.gemd_m, epochs=5),
         "deepemd:refine_steps=10": partial(plain.deepemd, batches=batches),
@@ -201,11 +205,11 @@ def whole_run(arguments, device, episodes=600):
         sorted({image for index in range(episodes) for image in sampler[index].support + sampler[index].query})
     )
     floor = measure(lambda: embed(distinct), device).seconds
-    plainly = measure(lambda: [anew(sampler[index]) for index in range(2)], device).seconds * episodes / 2
+    plainly = measure(lambda: anew(sampler[0]), device).seconds * episodes
     rows = [
         ("ours", f"{ours.seconds:.1f}", ""),
         (
-            "each episode embedded anew, plain head (2 episodes)",
+            "each episode embedded anew, plain head (one episode, times 600)",
             f"{plainly:.0f}",
             f"{plainly / ours.seconds:.0f}x slower",
         ),
@@ -227,13 +231,13 @@ def training(arguments, device):
     )
 
 
-PARTS = {part.__name__: part for part in (heads, shortlist, fits, described, layers, whole_run, training)}
+PARTS = {part.__name__: part for part in (gemd, heads, shortlist, fits, described, layers, whole_run, training)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="class folders: 20 classes of 20 images, 5 of them test classes")
     parser.add_argument("many_classes", help="class folders: 50 classes of 20 images")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS)[1:])
     parser.add_argument("--shortlist", type=int, default=3)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--plot", default="speed.png")

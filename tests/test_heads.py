@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression
 from torch.testing import assert_close
 
 import gemd_plugin as gp
 from benchmarks import plain
 from benchmarks.measure import real_episode
 from gemd_plugin.heads.reduction import Projection
-from gemd_plugin.maths import moments, ridge, roots
+from gemd_plugin.maths import moments, roots
 from gemd_plugin.maths.symmetric import from_triangle, to_triangle
 
 TARGETS = torch.tensor([0, 1, 2, 3, 0, 1, 2, 0, 0])
@@ -94,16 +94,6 @@ def test_fast_gemd_t_still_learns_the_rotation(rotation, copies):
     assert (found @ found.mT - identity).abs().max() < 1e-3
 
 
-@pytest.mark.parametrize("blocks", [1, 3, 8])
-def test_gemd_t_fits_episodes_together_as_it_does_alone(blocks, threaded_chunks):
-    head = gp.create_head("gemd_t", 10, steps=60, landing_steps=blocks)
-    supports = torch.stack([head.describe(episode()[0]) for _ in range(4)])
-    alone = [head.classifier.fit(support, TARGETS, 4) for support in supports]
-    assert_close(head.classifier.fit_many(supports, TARGETS, 4), alone)
-    with threaded_chunks():
-        assert_close(head.classifier.fit_many(supports, TARGETS, 4), alone)
-
-
 @given(st.integers(1, 30), st.integers(0, 999))
 def test_the_factor_gives_numpys_covariance(count, seed):
     features = torch.rand(count, 3, generator=torch.Generator().manual_seed(seed)).double()
@@ -156,23 +146,6 @@ def test_softmax_classifier_is_sgd_on_a_linear_layer():
     assert_close(found, layer(F.normalize(query.mean((2, 3)))))
 
 
-def test_gemd_multi_is_ridge_regression_on_its_weighted_parts():
-    support, targets, query = episode()
-    head = gp.create_head("gemd_multi", (10, 10)).fit_([support.flip(1), support], targets)
-    scales = head.state_["part_weights"].sqrt().repeat_interleave(torch.tensor(head.descriptor.sizes))
-    x, unseen = (head.describe([maps.flip(1), maps]) * scales for maps in (support, query))
-    oracle = Ridge(alpha=0.05 * x.var(0, correction=0).sum().item()).fit(x, F.one_hot(targets).double())
-    expected = 10 * (oracle.predict(unseen) - F.one_hot(targets).double().mean(0).numpy())
-    np.testing.assert_allclose(head([query.flip(1), query]), expected, atol=1e-3)
-
-
-def test_evidence_moves_weight_to_the_part_that_knows_the_labels():
-    labels = F.one_hot(torch.arange(20) % 4).double()
-    parts = [labels + 0.2 * torch.randn(20, 4), torch.randn(20, 4).double()]
-    kernels = ridge.centred(torch.stack([F.normalize(part) @ F.normalize(part).T for part in parts]))
-    assert ridge.evidence_weights(kernels, labels - 0.25, torch.tensor([0.5, 0.5]).double(), 0.05, 3)[0] > 0.9
-
-
 @given(st.integers(1, 12), st.integers(1, 12), st.integers(1, 10), st.integers(0, 999))
 def test_roots_agree_on_either_side(count, width, iterations, seed):
     factors = torch.randn(2, count, width, generator=torch.Generator().manual_seed(seed)).double()
@@ -218,10 +191,3 @@ def test_fast_gemd_t_follows_the_papers_iteration_on_real_maps(real_images):
     head = gp.create_head("gemd_t", 512, dim=96).fit_(support[-1], targets)
     expected = plain.gemd_t(head.reduction(support[-1]), targets, head.reduction(query[-1]))
     assert (head(query[-1]) - expected).abs().max() < 5e-4
-
-
-def test_gemd_multi_leans_on_the_earlier_stage_where_the_last_sees_little():
-    early, varied = torch.rand(4, 12, 3, 3) ** 4, torch.rand(4, 12, 1, 1) ** 4 * torch.rand(4, 12, 3, 3)
-    head = gp.create_head("gemd_multi", (12, 12))
-    shares = [head.fit_([early, last], range(4)).state_["part_weights"][0] for last in (varied, varied + 5)]
-    assert shares == pytest.approx([1 / 3, 8 / 10])

@@ -73,8 +73,8 @@ def make_reduction(in_channels: int, dim: int | None, kind: ReductionKind = "ort
 def reduction_for(head: Callable[..., Any], in_channels: int, dim: int | None, kind: ReductionKind) -> nn.Module:
     """`make_reduction` for a head's function, with a warning where its `dim` or `reduction` has no effect."""
     reduction = make_reduction(in_channels, dim, kind)
-    if dim is None:
+    if dim is None and kind != "conv_bn_relu":  # older checkpoints hold that pair, which their users never chose
         warn_unread(head, "with dim=None", reduction=kind)
-    elif isinstance(reduction, nn.Identity) and dim > in_channels:
+    elif isinstance(reduction, nn.Identity) and (dim or 0) > in_channels:
         warn_unread(head, f"on maps of only {in_channels} channels", dim=dim)
     return reduction

@@ -23,9 +23,6 @@ def safe_divisor(scale: Tensor) -> Tensor:
     return torch.where(scale > torch.finfo(scale.dtype).tiny ** 0.375, scale, 1)
 
 
-nonzero = safe_divisor
-
-
 def trace(matrices: Tensor) -> Tensor:
     return matrices.diagonal(dim1=-2, dim2=-1).sum(-1)
 
