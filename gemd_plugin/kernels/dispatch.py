@@ -52,7 +52,7 @@ class Kernel(Generic[Result]):
                 self.works[device] = False
                 warnings.warn(
                     f"The Triton kernel {self.module} does not work on {device}, so the slower torch code runs "
-                    f"instead, with the same answers. {type(error).__name__}: {str(error).strip()[:300]}",
+                    f"instead, with the same answers. {type(error).__name__}: {' '.join(str(error).split())[:200]}",
                     RuntimeWarning,
                     stacklevel=2,
                 )
