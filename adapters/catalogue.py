@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -95,6 +95,11 @@ class Catalogue:
     @property
     def is_benchmark(self) -> bool:
         return self.root is not None
+
+    def is_divided_by(self, splits: Mapping[str, Collection[str]]) -> bool:
+        """Whether `splits` share out its classes, and not their images."""
+        sizes = [len(splits[split]) for split in filled_splits(splits)]
+        return bool(sizes) and max(sizes) < len(self.merged()) and not image_splits(splits)
 
     def extend(self, other: "Catalogue") -> None:
         """Take over those of another's splits that this one lacks."""

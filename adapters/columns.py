@@ -1,17 +1,21 @@
 """Which columns of a table name the images, their classes and their splits."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gemd_plugin.adapters.image_index import ImageIndex
-from gemd_plugin.adapters.names import split_name, splits_of
+from gemd_plugin.adapters.names import split_in, split_name, splits_of
 from gemd_plugin.data.tables import Table, column_key, is_number
 from gemd_plugin.data.walk import is_image_name
 from gemd_plugin.errors import DataError, a_few
 
 _SAMPLE = 200
-_TRUTH = {"1": True, "1.0": True, "1,0": True, "true": True, "0": False, "0.0": False, "0,0": False, "false": False}
+_TRUTH = {
+    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "x"), True),
+    **dict.fromkeys(("0", "0.0", "0,0", "false", "no"), False),
+}
 
 
 class ColumnError(DataError):
@@ -54,9 +58,10 @@ def split_column(table: Table) -> tuple[int, list[str | None]] | None:
         if key.startswith("is") and {_TRUTH.get(cell.lower()) for cell in cells} == {True, False}:
             yes, no = ("train", "test") if "train" in key else ("test" if "test" in key else "valid", "train")
             return column, [yes if _TRUTH[cell.lower()] else no for cell in cells]
-        splits = splits_of(set(cells))
-        if splits and (table.header or (len(splits) > 1 and all(map(split_name, set(cells))))):
-            if other := sorted(set(cells) - splits.keys()):
+        names = sorted(set(cells))
+        splits = splits_of(names) | {name: split for name in names if (split := split_in([name]))}
+        if splits and (table.header or (len(splits) > 1 and all(map(split_name, names)))):
+            if other := [name for name in names if name not in splits]:
                 message = f"{table.path} has rows in no split, which are left out: they say {a_few(other)}."
                 warnings.warn(message, stacklevel=2)
             return column, [splits.get(cell) for cell in cells]
@@ -68,33 +73,33 @@ def label_columns(table: Table, taken: Sequence[int], chosen: str | int | None, 
     if chosen is not None:
         column = _picked(table, chosen, "--label-column")
         return Labels(table.column(column), [column])
-    values = {column: table.column(column) for column in range(table.width) if column not in taken}
-    numbering = {column for kind in table.usual("path") for column in kind}
-    values = {column: own for column, own in values.items() if any(own) and column not in numbering}
-    if table.header:  # pandas and R write the rows' numbers under no name
-        values = {
-            c: own
-            for c, own in values.items()
-            if not column_key(table.header[c]).startswith("unnamed") and table.header[c]
-        }
+    values = _candidates(table, taken)
     surest, *likely = ([column for column in kind if column in values] for kind in table.usual("label"))
     if standard and len(exact := [column for column in surest if table.header[column].lower() == "label"]) == 1:
         return Labels(values[exact[0]], exact)
     if not surest and (one_hot := _one_hot(table, values)):
         return one_hot
     usual = [*surest, *(column for kind in likely for column in kind)]
-    words = [column for column, own in values.items() if not all(is_number(cell) for cell in own if cell)]
-    if not values or (not usual and any(table.usual("label")[0])):  # a contest's test rows have empty labels
+    if not usual and (empty := table.usual("label")[0]):  # as in a contest's test rows
+        raise ColumnError(f"{table.path} has nothing in its column {table.name(empty[0])}. Fill it in.")
+    if not values:
         return None
-    rivals = next(filter(None, (surest, *likely)), None) or (words if not table.header and words else list(values))
+    words = [column for column, own in values.items() if not all(is_number(cell) for cell in own if cell)]
+    rivals = next(filter(None, (surest, *likely)), None) or (words if words and not table.header else list(values))
     partitions = {column: _partition(values[column]) for column in (*rivals, *usual)}
-    if any(partitions[column] != partitions[rivals[0]] for column in rivals) or (
-        not usual and len(set(rivals) & set(words)) > 1
-    ):
-        raise _unclear(table, rivals, "holds the classes", "--label-column")
     same = [column for column in partitions if partitions[column] == partitions[rivals[0]]]
+    if not set(rivals) <= set(same) or (not usual and len(rivals) > 1 and len(set(rivals) & set(words)) != 1):
+        raise _unclear(table, rivals, "holds the classes", "--label-column")
     column = next((column for column in same if column in words), rivals[0])  # names say more than their numbers
-    return Labels(values[column], [column], guessed=not usual and bool(table.header) and table.header[0] != "1")
+    return Labels(values[column], [column], guessed=not usual and not table.name(column).isdigit())
+
+
+def _candidates(table: Table, taken: Sequence[int]) -> dict[int, list[str]]:
+    """The columns that hold something, but for further names of the image and the row numbers of pandas and R."""
+    nameless = [column for column, name in enumerate(table.header) if re.fullmatch(r"(Unnamed: \d+)?", name)]
+    barred = {*taken, *nameless[:1], *(column for kind in table.usual("path") for column in kind)}
+    values = {column: table.column(column) for column in range(table.width) if column not in barred}
+    return {column: cells for column, cells in values.items() if any(cells)}
 
 
 def _one_hot(table: Table, values: dict[int, list[str]]) -> Labels | None:

@@ -33,7 +33,8 @@ def read_cub(root: Folder) -> Catalogue | None:
     parts: dict[str, Classes] = {}
     for name, folder in parent.folders.items():
         parts.setdefault(_CHEN_SPLIT[int(name[:3]) % 4], {})[name] = folder.images()
-    return Catalogue(parts, "CUB-200-2011", root=root)
+    aside = " without its train_test_split.txt" * ("train_test_split.txt" in root.listing.others)
+    return Catalogue(parts, f"CUB-200-2011{aside}", root=root)
 
 
 class _CroppedSet(FileSet):

@@ -4,6 +4,7 @@ import warnings
 
 from gemd_plugin.adapters.catalogue import UNSPLIT, Catalogue, Classes
 from gemd_plugin.adapters.names import is_container, split_name, split_of, splits_of
+from gemd_plugin.adapters.table_files import TABLE_SUFFIXES
 from gemd_plugin.adapters.tree import Folder
 from gemd_plugin.errors import DataError, a_few
 
@@ -59,11 +60,7 @@ def warn_of_odd_folders(data: Folder) -> None:
     """What suggests that the folders which were read as classes are not the classes."""
     for parent in _class_parents(data).values():
         classes = parent.filled
-        if empty := [
-            name
-            for name, folder in parent.folders.items()
-            if not any(own.listing.others for own in folder.below()) and name not in classes
-        ]:
+        if empty := [name for name, own in parent.folders.items() if name not in classes and not _holds_lists(own)]:
             warnings.warn(
                 f"These folders of {parent.path} hold no images and are not classes: {a_few(empty)}.", stacklevel=2
             )
@@ -80,6 +77,10 @@ def warn_of_odd_folders(data: Folder) -> None:
                 "classes. If they are none, sort the images into class folders or add a table of labels.",
                 stacklevel=2,
             )
+
+
+def _holds_lists(folder: Folder) -> bool:
+    return any(name.lower().endswith(TABLE_SUFFIXES) for own in folder.below() for name in own.listing.others)
 
 
 def _class_parents(data: Folder) -> dict[str, Folder]:

@@ -69,7 +69,7 @@ class ImageIndex:
         def nearness(file: str) -> tuple[object, ...]:
             folders = plain_name(file).casefold().split("/")[:-1]
             shared = sum(takewhile(bool, map(str.__eq__, reversed(folders), reversed(listed_folders))))
-            return shared, file.startswith(bases[0]), split_in(folders) == split, "images" in folders
+            return shared, split_in(folders) == (split or None), "images" in folders, file.startswith(bases[0])
 
         best = max(map(nearness, files)) if len(files) > 1 else None
         return [file for file in files if best is None or nearness(file) == best]

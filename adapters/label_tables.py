@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gemd_plugin.adapters.catalogue import UNSPLIT, Catalogue
 from gemd_plugin.adapters.columns import ColumnError, Labels, image_column, label_columns, split_column
 from gemd_plugin.adapters.image_index import ImageIndex
-from gemd_plugin.adapters.names import plain_name, split_in, split_of
+from gemd_plugin.adapters.names import plain_name, split_in
 from gemd_plugin.adapters.table_files import Family, TableFiles, is_standard_list
 from gemd_plugin.data.location import Columns
 from gemd_plugin.data.tables import Table
@@ -20,11 +20,6 @@ from gemd_plugin.errors import DataError, a_few
 class LabelTable(NamedTuple):
     catalogue: Catalogue
     guessed: bool
-
-    @property
-    def is_list(self) -> bool:
-        """Whether it comes from files such as train.csv."""
-        return any(split_of(path.stem) for path in self.catalogue.tables)
 
 
 class Entry(NamedTuple):
@@ -157,13 +152,15 @@ def _unfound(entry: Entry, index: ImageIndex) -> DataError:
     return DataError(f"{place}, which is neither in {root} nor below it. Put the images there, or correct the table.")
 
 
-def warn_of_twins(catalogue: Catalogue) -> None:
-    """Labels such as cat and CAT may be two classes, but more often one was mistyped."""
+def warn_of_odd_labels(catalogue: Catalogue) -> None:
+    """Labels such as cat and CAT may be two classes, but more often one was mistyped. NaN is more often none."""
     first: dict[str, str] = {}
+    where = catalogue.tables[0] if len(catalogue.tables) == 1 else catalogue.tables[0].parent
     for label in (label for classes in catalogue.parts.values() for label in classes):
         key = re.sub(r"[\s.]", "", unicodedata.normalize("NFKC", re.sub(r"(?<=\d)[.,]0+$", "", label)).casefold())
+        if re.fullmatch(r"(?i:nan|null|n/a|#n/a)|NA|#[A-Z/0]+[!?]", label):
+            warnings.warn(f"The labels in {where} have {label!r}, which counts as a class.", stacklevel=2)
         if (twin := first.setdefault(key, label)) != label:
-            where = catalogue.tables[0].parent
             warnings.warn(
                 f"The labels in {where} have {twin!r} and {label!r}, which count as two classes.", stacklevel=2
             )

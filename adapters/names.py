@@ -18,10 +18,10 @@ _STAND_INS = {
     **{"dev": ("valid",), "trainval": ("train",)},
 }
 _FILLERS = (
-    "meta|sets?|data|dataset|splits?|lists?|images?|imgs?|photos?|pics?|pictures?|files?|labels?|class|classes"
+    "meta|sets?|data|dataset|splits?|lists?|images?|imgs?|photos?|pics?|pictures?|files?|labels|classes"
     "|annotations?|metadata|jpe?g|png|all|raw|parts?|batch|shard|folder|unknown|unlabell?ed"
 )
-_WORD = re.compile(rf"(?:meta)?({'|'.join([*_SPELLINGS, *_STAND_INS])})(?:{_FILLERS})?")
+_WORD = re.compile(rf"(?:meta)?({'|'.join([*_SPELLINGS, *_STAND_INS])})(?:{_FILLERS}|label|class)?")
 
 
 class SplitName(NamedTuple):
@@ -37,7 +37,7 @@ def plain_name(name: str) -> str:
 
 
 def words(name: str) -> list[str]:
-    found = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+", name)
+    found = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+", unicodedata.normalize("NFKC", name))
     return " ".join(found).lower().replace("train val", "trainval").split()
 
 
@@ -52,7 +52,8 @@ def split_name(name: str) -> SplitName | None:
     found = [match[1] for match in matches.values() if match]
     if len({_SPELLINGS.get(word, word) for word in found}) != 1:
         return None
-    return SplitName(found[0], tuple(word for word, match in matches.items() if not (match or _is_filler(word))))
+    family = [word for word, match in matches.items() if not (match or _is_filler(word) or word in ("label", "class"))]
+    return SplitName(found[0], tuple(family))
 
 
 def splits_of(names: Iterable[str]) -> dict[str, str]:
@@ -74,8 +75,10 @@ def split_in(folders: Iterable[str]) -> str | None:
 
 def is_container(name: str) -> bool:
     """Whether a folder's name, such as `images`, `train` or `part_2`, says nothing of what its images show."""
+    if re.search(r"\b(part|batch|shard) \d+$", " ".join(words(name))):
+        return True
     own = [word for word in words(name) if not word.isdigit()]
-    return bool(own) and ("images" in own or all(_is_filler(word) or _WORD.fullmatch(word) for word in own))
+    return bool(own) and all(_is_filler(word) or _WORD.fullmatch(word) for word in own)
 
 
 def _is_filler(word: str) -> bool:

@@ -34,6 +34,10 @@ def is_standard_list(path: Path) -> bool:
     return bool(keyword and split_of(path.stem)) and str(keyword) in read_text(path).lower()
 
 
+def is_about_splits(path: Path) -> bool:
+    return split_name(path.stem) is not None or "split" in path.stem.lower()
+
+
 class TableFiles:
     """Reads each file once, and remembers why it could not be used.
 
@@ -45,7 +49,11 @@ class TableFiles:
         self.index, self.are_chosen = ImageIndex(top), chosen is not None
         self.paths = list(_found(top) if chosen is None else chosen)
         self.class_names = set(map(plain_name, class_names))
-        self.faults: dict[Path, DataError] = {}
+        self.faults = {
+            path: DataError(f"{path} is named like a model's answers. To use it, give it in place of the folder.")
+            for path in self.paths
+            if chosen is None and _NOT_TRUTH.search(path.stem)
+        }
         self._tables: dict[Path, Table] = {}
 
     def name(self, path: Path) -> str:
@@ -85,12 +93,7 @@ class TableFiles:
             path
             for path in self.paths
             if named_path(path) not in taken
-            and (
-                path.suffix.lower() in (*_TABLES, *_UNREAD)
-                or split_name(path.stem)
-                or "split" in path.stem.lower()
-                or self.names_images(path)
-            )
+            and (path.suffix.lower() in (*_TABLES, *_UNREAD) or is_about_splits(path) or self.names_images(path))
         ]
 
     def warn_of(self, unused: Sequence[Path], instead: str) -> None:

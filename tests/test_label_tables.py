@@ -59,6 +59,7 @@ TABLES = {
     "extra columns": "when;IMAGE;weight;Label;notes\nx;1.JPG;1,5;cat;a, b, c\ny;2.jpg;2,5;dog\nz;3.jpg;1,0;cat;",
     "numbers and names": "path,class_id,class_name\n1.jpg,0,cat\n2.jpg,1,dog\n3.jpg,0,cat",
     "a coarser label": "path,label,super_label\n1.jpg,cat,pet\n2.jpg,dog,pet\n3.jpg,cat,pet",
+    "one-hot by crosses": "photo;cat;dog\n1.jpg;x\n2.jpg;;X\n3.jpg;x;",
     "one-hot": "image,dog,cat\n1,0.0,1.0\n2,1.0,0.0\n3,0.0,1.0",
     "one-hot, extras": "filename,width,cat,dog\n1.jpg,64,TRUE,FALSE\n2.jpg,32,FALSE,TRUE\n3.jpg,64,TRUE,FALSE",
     "more cells than names": "filename, label, concept\n1.jpg,cat,3,4\n2.jpg,dog,6,7,8\n3.jpg,cat,3,4",
@@ -73,11 +74,9 @@ UNSPLIT = {
     "in a folder of its own": (LOOSE, {"annotations/all.tsv": ROWS.replace(",", "\t")}),
     "zeros lost": ("pics/001.jpg pics/002.jpg pics/003.jpg", {"meta.csv": "id,label\n1,cat\n2,dog\n3,cat"}),
     "parts": (
-        "a_images_1/1.jpg a_images_1/2.jpg a_images_2/3.jpg",
+        "ham_part_1/1.jpg ham_part_1/2.jpg ham_part_2/3.jpg",
         {"m.csv": "image_id,dx,age\n1,cat,1\n2,dog,1\n3,cat,2"},
     ),
-    "outings": ("may/1.jpg may/2.jpg sept/3.jpg", {"labels.csv": "file,label\n" + ROWS}),
-    "a table an outing": ("may/1.jpg may/2.jpg sept/3.jpg", {"may/l.csv": ROWS[:20], "sept/l.csv": ROWS[20:]}),
     "spaces": (LOOSE, {"labels.txt": "# name class\n" + ROWS.replace(",", " ")}),
     "json lines": (
         LOOSE,
@@ -108,6 +107,12 @@ UNSPLIT = {
 def test_a_table_gives_the_classes(tmp_path, form):
     images = open_dataset(build(tmp_path, *UNSPLIT[form]))
     assert stems(images) == PETS and images.unsplit
+
+
+@pytest.mark.parametrize("tables", [{"labels.csv": ROWS}, {"may/l.csv": ROWS[:20], "sept/l.csv": ROWS[20:]}])
+def test_labels_that_cut_across_the_folders_are_the_classes(tmp_path, tables):
+    with pytest.warns(UserWarning, match=r"not its folders \('may', 'sept'\)"):
+        assert stems(open_dataset(build(tmp_path, "may/1.jpg may/2.jpg sept/3.jpg", tables))) == PETS
 
 
 CLASS_SPLITS = {
@@ -243,6 +248,7 @@ def test_a_contest_is_read_as_its_training_split(tmp_path):
     [
         ("predictions.csv", "path,label\n1.jpg,dog\n2.jpg,dog\n3.jpg,cat"),
         ("earlier.csv", "path,label\n1.jpg,dog\n2.jpg,dog\n3.jpg,cat"),
+        ("fixes.csv", "path,label\n1.jpg,fox"),
         ("credits.csv", "file,photographer\n1.jpg,Ann\n2.jpg,Ann\n3.jpg,Bo"),
         ("groups.csv", "file,category\n1.jpg,pet\n2.jpg,pet\n3.jpg,pet"),
         ("sizes.csv", "file,width,height\n1.jpg,1,1\n2.jpg,1,2\n3.jpg,2,2"),
@@ -274,6 +280,8 @@ def test_class_folders_stay_the_classes_and_an_unused_table_is_named(tmp_path, n
         ({"l.csv": "file,label\n7.jpg,cat"}, r"lists 7\.jpg, which is neither"),
         ({"l.csv": "id,label\n1,cat\n2,dog", "images/1.png": ""}, "could be any of"),
         ({"l.csv": "file\n1.jpg\n2.jpg"}, "'l.csv' gives its images no classes"),
+        ({"l.csv": "file,label\n1.jpg,\n2.jpg,"}, "nothing in its column label"),
+        ({"results.csv": ROWS}, "named like a model's answers"),
         ({"labels.xlsx": "PK"}, "Save it as CSV"),
         ({"a.csv": ROWS, "b.csv": ROWS.replace("dog", "fox")}, "Several tables.*'a.csv', 'b.csv'"),
     ],
@@ -293,6 +301,46 @@ def test_columns_and_tables_can_be_picked(tmp_path, gemd):
         open_dataset(tmp_path, label_column="size")
     with pytest.raises(DataError, match="no table of labels"):
         open_dataset(tmp_path / "images", label_column="pet")
+
+
+def test_one_hot_classes_may_be_numbers_that_are_ids_too(tmp_path):
+    build(tmp_path, LOOSE, {"l.csv": "id,1,2\n1,1,0\n2,0,1\n3,1,0"})
+    assert stems(open_dataset(tmp_path)) == {"1": ["1", "3"], "2": ["2"]}
+
+
+@pytest.mark.filterwarnings("ignore:.*left out")
+def test_an_id_means_the_image_and_not_its_mask(tmp_path):
+    masks = " notes/masks/1.png notes/masks/2.png"
+    images = open_dataset(build(tmp_path, LOOSE + masks, {"notes/list.txt": "1 7 1\n2 8 1"}), label_column=2)
+    assert [(images.image_name(image), name) for image, name in images.pairs()] == [
+        ("images/1.jpg", "7"),
+        ("images/2.jpg", "8"),
+    ]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("names", [("class_0", "class_1"), ("cat_images", "dog_images"), ("label1", "label2")])
+def test_plainly_named_folders_are_classes_without_a_warning(tmp_path, names):
+    assert open_dataset(build(tmp_path, " ".join(f"{name}/1.jpg" for name in names), {})).class_names == list(names)
+
+
+def test_a_missing_value_as_a_label_is_reported(tmp_path):
+    with pytest.warns(UserWarning, match="'#N/A', which counts as a class"):
+        open_dataset(build(tmp_path, LOOSE, {"l.csv": ROWS.replace("dog", "#N/A")}))
+
+
+def test_a_benchmark_takes_a_published_split_of_its_classes_but_not_of_its_images(tmp_path):
+    names = [f"00{number}.Bird" for number in range(1, 5)]
+    lists = {
+        f"{split}.txt": "\n".join(f"{name}/{split}.jpg {name[2]}" for name in names) for split in ("train", "test")
+    }
+    root = build(
+        tmp_path / "CUB_200_2011", " ".join(f"images/{n}/{own}.jpg" for n in names for own in ("train", "test")), lists
+    )
+    with pytest.warns(UserWarning, match=r"without 'test\.txt', 'train\.txt'"):
+        assert open_dataset(root).class_names == names[3:]
+    build(root, "", {"train.txt": "\n".join(names[2:]), "test.txt": "\n".join(names[:2])})
+    assert open_dataset(root).class_names == names[:2]
 
 
 def test_rival_splits_are_picked_with_the_split_file(tmp_path):

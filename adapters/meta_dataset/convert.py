@@ -19,7 +19,7 @@ from gemd_plugin.adapters.omniglot import OmniglotSet
 from gemd_plugin.data.images import is_plain_jpeg
 from gemd_plugin.data.source import EmptySplitError, ImageId, ImageSet
 from gemd_plugin.errors import check_integer
-from gemd_plugin.files import PathLike, write_text
+from gemd_plugin.files import PathLike, check_writable, write_text
 from gemd_plugin.plugins import open_dataset
 from gemd_plugin.printing import note
 from gemd_plugin.progress import progress_bar
@@ -126,7 +126,7 @@ def _claimed(folder: Path) -> Iterator[None]:
             f"{folder} exists and is not an empty folder. Give a new folder for this dataset alone, such as "
             "records/NAME, or remove the old one."
         )
-    folder.mkdir(parents=True, exist_ok=True)
+    check_writable(marker)
     lock = FileLock(marker, timeout=0)
     try:
         lock.acquire()

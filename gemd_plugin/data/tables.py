@@ -26,7 +26,7 @@ USUAL_NAMES = {
     "label": (
         "(label|class|category|target)(e?s)?(name)?s?",
         "(?!classif).*(label|class|categor|target).*|classification|y",
-        "species|breed|genus|family|variety|diagnosis|dx|type|kind|tags?|wnid|synset|groundtruth|truth",
+        "species|breed|genus|family|variety|diagnosis|dx|wnid|synset|groundtruth|truth",
     ),
     "split": ("(data|image)?(split|set|subset|partition|phase|usage|stage)(name)?s?|is(val|valid|test|train.*)",),
 }
@@ -95,7 +95,7 @@ def read_table(
     except csv.Error as error:
         raise DataError(f"{path}, line {reader.line_num}, is not valid CSV: {error}.") from error
     top = [cells for _, cells in rows[:_TOP_ROWS]]
-    imaged = [any(map(is_image, cells)) and _usual_count(cells) < 2 for cells in top]
+    imaged = [any(map(is_image_name if _is_header_like(cells) else is_image, cells)) for cells in top]
     wide = [len(cells) > 1 for cells in top]
     first = next((place for place, fits in enumerate(imaged) if fits and (wide[place] or not any(wide))), len(top))
     place = max(reversed(range(first)), key=lambda place: (wide[place], _usual_count(top[place])), default=None)
@@ -134,6 +134,11 @@ def _usual_count(cells: Sequence[str]) -> int:
     names = (*USUAL_NAMES["path"], USUAL_NAMES["label"][0], *USUAL_NAMES["split"])
     keys = [key for cell in cells if (key := column_key(cell))]
     return sum(any(re.fullmatch(pattern, key) for key in keys) for pattern in names)
+
+
+def _is_header_like(cells: Sequence[str]) -> bool:
+    """Then a cell such as 1 is a one-hot column's class, though an image may have that id."""
+    return len(cells) > 1 and (_usual_count(cells) > 1 or _usual_count(cells[:1]) > 0)
 
 
 def _delimiter(text: str) -> str:

@@ -19,7 +19,7 @@ def read_text(path: Path) -> str:
         raise DataError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
     if path.stat().st_size > _MAX_BYTES:
         raise DataError(f"{path} is too large for a list of names: the limit is {_MAX_BYTES >> 20} MiB.")
-    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])
+    decoded = UnicodeDammit(path.read_bytes() or b"\n", user_encodings=["utf-8", "cp1252"])
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
     if "\0" in text:
         raise DataError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
