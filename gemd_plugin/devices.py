@@ -10,19 +10,23 @@ from gemd_plugin.errors import check_integer
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
 
+_MAX_DEVICES, _MAX_NODES = 64, 4096
+
 
 def choose_device(device: str | torch.device = "auto") -> torch.device:
-    """ "auto" is CUDA where present, else the CPU."""
+    """ "auto" is CUDA where present, else the CPU. Apple's GPU, "mps", is used only when it is named."""
     if device == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         chosen = torch.device(device)
     except (RuntimeError, TypeError):
         chosen = None
-    if chosen is None or chosen.type not in ("cpu", "cuda"):
-        raise ValueError(f"Unknown device {device!r}. Choose auto, cpu, cuda or cuda:N.")
+    if chosen is None or chosen.type not in ("cpu", "cuda", "mps"):
+        raise ValueError(f"Unknown device {device!r}. Choose auto, cpu, cuda, cuda:N or mps.")
     if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device is {device}, but this machine has {torch.cuda.device_count()} GPUs. Use cpu or auto.")
+    if chosen.type == "mps" and not torch.backends.mps.is_available():
+        raise ValueError("device is mps, but torch finds no Apple GPU on this machine. Use cpu or auto.")
     return chosen
 
 
@@ -36,8 +40,8 @@ def launch(device: str | torch.device = "auto", devices: int = 1, nodes: int = 1
     from lightning.fabric import Fabric
 
     chosen = choose_device(device)
-    check_integer("devices", devices)
-    check_integer("nodes", nodes)
+    check_integer("devices", devices, 1, 1 if chosen.type == "mps" else _MAX_DEVICES)
+    check_integer("nodes", nodes, 1, _MAX_NODES)
     if is_distributed():
         devices = int(os.environ["LOCAL_WORLD_SIZE"])
         nodes = int(os.environ["WORLD_SIZE"]) // devices
@@ -50,6 +54,27 @@ def launch(device: str | torch.device = "auto", devices: int = 1, nodes: int = 1
         num_nodes=nodes,
         strategy="ddp" if devices * nodes > 1 else "auto",
         precision=precision,
+        plugins=_cluster(devices, nodes),
     )
     fabric.launch()
     return fabric
+
+
+def _cluster(devices: int, nodes: int) -> Any:
+    """What starts the processes, or `None` to let Fabric decide.
+
+    Inside any SLURM job Fabric leaves that to srun, and so would go on alone where srun started only one.
+    """
+    from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
+
+    if is_distributed() or "SLURM_NTASKS" not in os.environ or not SLURMEnvironment.detect():
+        return None
+    started = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
+    if started == nodes == 1:
+        return LightningEnvironment()
+    if started != devices * nodes or "SLURM_NTASKS_PER_NODE" not in os.environ:
+        raise ValueError(
+            f"SLURM started {started} of this command, which needs one task for each device. Start it as: "
+            f"srun --nodes {nodes} --ntasks-per-node {devices} gemd ... --nodes {nodes} --devices {devices}"
+        )
+    return None
