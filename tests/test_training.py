@@ -14,15 +14,16 @@ from tensorboardX.proto.event_pb2 import Event
 from tfrecord.reader import tfrecord_iterator
 
 import gemd_plugin as gp
+from gemd_plugin.abilities import Abilities
 from gemd_plugin.data.preprocessing import Preprocessing
+from gemd_plugin.plugins import head_abilities, head_factory, head_options
 from gemd_plugin.training import augmentation, distill, metatrain, pretrain
 from gemd_plugin.training.batches import Batch, ClassFeed, TrainingImages
-from gemd_plugin.training.inputs import new_model
 from gemd_plugin.training.logs import Logs
-from gemd_plugin.training.objectives import SoftmaxObjective
+from gemd_plugin.training.objectives import Objective, SoftmaxObjective
 from gemd_plugin.training.recipe import Recipe
 from gemd_plugin.training.schedule import make_optimizer, rate_factor
-from tests.training_helpers import TINY, flags, logged, same_weights, write_patterns
+from tests.training_helpers import TINY, flags, logged, new_model, same_weights, write_patterns
 
 MODEL = {name: TINY[name] for name in ("backbone", "backbone_options", "image_size", "head")}
 EPISODES = {"ways": 3, "shots": 2, "queries": 2, "steps": 2, "lr": 1e-3, "validations": 0}
@@ -70,10 +71,11 @@ def test_the_logs_agree(run):
         assert len(picture.getcolors(1 << 20)) > 10
 
 
+@pytest.mark.filterwarnings("ignore:distill1 reached")
 def test_distill_alone_gives_the_generation_that_pretrain_ran(run, data, tmp_path):
     settings = FROM_CHECKPOINT | {"steps": 18, "validations": 3, "batch_size": 10}
     distill(data, None, tmp_path, checkpoint=run / "pretrain.safetensors", **settings)
-    assert same_weights(tmp_path / "model.safetensors", run / "model.safetensors")
+    assert same_weights(tmp_path / "distill1.safetensors", run / "distill1.safetensors")
 
 
 def test_each_generation_learns_from_the_one_before(run, data, tmp_path):
@@ -104,15 +106,22 @@ def test_every_heads_descriptor_pretrains(head, data, tmp_path):
     assert load_file(tmp_path / "last.safetensors")["momentum.model.backbone.network.layer1.0.conv1.weight"].any()
 
 
-@pytest.mark.parametrize(
-    "head", ["gemd_m:refine_steps=0", "deepbdc", "deepemd:refine_steps=1", "protonet", "adm", "gjsd", "covnet", "frn"]
-)
-def test_metric_heads_meta_train_from_a_checkpoint(head, run, data, tmp_path):
+@pytest.mark.parametrize("head", [name for name in gp.list_heads() if head_abilities(name).metatrainable])
+def test_every_differentiable_head_meta_trains_from_a_checkpoint(head, run, data, tmp_path):
+    head += ":refine_steps=1" if "refine_steps" in head_options(head) else ""
     model = metatrain(data, None, tmp_path, checkpoint=run, **FROM_CHECKPOINT | EPISODES, head=head, weight_decay=0)
     before, after = (each.backbone.network.layer1[0].conv1.weight for each in (gp.load_checkpoint(run), model))
     assert 0 < (after - before).norm() < before.norm()
     assert model.head.name == head.partition(":")[0]
-    assert model.head.options.get("dim", 4) == 4  # the pre-trained reduction is taken over
+    if "reduction" in model.head.options:
+        assert model.head.options["dim"] == 4  # the pre-trained reduction is taken over
+
+
+def test_a_head_that_declares_no_gradient_is_refused(data, tmp_path, monkeypatch):
+    factory = head_factory("protonet")
+    monkeypatch.setattr(factory, "abilities", Abilities(metatrainable=False), raising=False)
+    with pytest.raises(ValueError, match=r"protonet passes no gradient .* gemd_t"):
+        metatrain(data, None, tmp_path, **TINY | EPISODES | {"head": "protonet"})
 
 
 def test_meta_training_takes_learn2learns_sampler_and_its_tasksets(data, tmp_path):
@@ -183,7 +192,7 @@ def test_the_schedules_are_torchs(schedule):
 def test_deepbdcs_temperature_has_its_own_rate():
     recipe = Recipe(**MODEL | {"head": "deepbdc:dim=4"}, steps=1, temperature_lr=1e-3)
     model = new_model(recipe)
-    rest, temperature = make_optimizer(model, recipe).param_groups
+    rest, temperature = make_optimizer(Objective(model, recipe), recipe).param_groups
     assert (rest["peak_lr"], temperature["peak_lr"]) == (0.05, 1e-3)
     assert temperature["params"] == [model.head.descriptor.log_temperature_offset]
 
@@ -217,7 +226,9 @@ def test_mixed_precision_leaves_the_roots_in_float32(device, precision, data, tm
     ("command", "settings", "message"),
     [
         ("distill", {}, "Name the teacher"),
-        ("metatrain", {}, "gemd_t fits a linear classifier"),
+        ("pretrain", {"batch_size": 10**5, "image_size": 224}, "past the limit of 8 GB"),
+        ("pretrain", {"validation_episodes": 10**9}, "from 1 to 100000"),
+        ("pretrain", {"devices": 10**4}, "from 1 to 64"),
         ("metatrain", {"head": "protonet", "shots": 8}, "has 8 images"),
         ("pretrain", {"validation_shots": 8}, "begin with validation_"),
         ("pretrain", {"head": "gemd-t"}, "Did you mean 'gemd_t'"),

@@ -2,16 +2,20 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
+import gemd_plugin as gp
+from gemd_plugin.specs import parse_spec
 from gemd_plugin.training import metatrain, pretrain
-from gemd_plugin.training.inputs import new_model
 from gemd_plugin.training.logs import Logs
 from gemd_plugin.training.recipe_files import list_recipes, load_recipe
-from tests.training_helpers import logged, write_patterns
+from tests.training_helpers import logged, new_model, write_patterns
 
 BENCHMARKS = ("meta-dataset-sdl", "meta-dataset-mdl", "mini-imagenet", "tiered-imagenet", "cub")
+ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12))
+OURS = {"omniglot-cpu", "cifar-fs-cpu", "cifar-fs-cpu-rfs", "adapt"}
 METHODS = ("gemd-t", "gemd-m", "deepbdc", "deepbdc-stl")
 
 
@@ -21,23 +25,34 @@ def data(tmp_path_factory):
 
 
 def test_every_benchmark_has_a_recipe_for_every_method():
-    assert set(list_recipes()) == {"omniglot-cpu", *(f"{data}-{method}" for data in BENCHMARKS for method in METHODS)}
+    assert set(list_recipes()) == OURS | {f"{data}-{method}" for data in BENCHMARKS for method in METHODS}
 
 
 @pytest.mark.parametrize("name", list_recipes())
-def test_each_recipe_runs_a_few_steps_on_a_narrow_backbone(name, data, tmp_path, monkeypatch):
+def test_each_recipes_heads_exist(name):
+    recipes = load_recipe(name)
+    for spec in {recipes.pretrain.head, recipes.metatrain.head}:
+        head, options = parse_spec(spec)
+        assert gp.create_head(head, 640, **options).name == head
+
+
+@pytest.mark.parametrize(
+    "name", [*sorted(OURS), *map("-".join, zip(BENCHMARKS, ("gemd-t", *METHODS[::-1]), strict=True))]
+)
+def test_each_kind_of_recipe_runs_a_few_steps_on_a_narrow_backbone(name, data, tmp_path, monkeypatch):
     monkeypatch.setattr(Logs, "plot", lambda *_, **__: None)
     recipes = load_recipe(name)
     short = {"steps": 2, "validations": 1, "validation_episodes": 1, "validation_shots": 1, "validation_queries": 1}
     short |= {"validation_head": "protonet", "progress": False}
     narrow = {"backbone": "resnet12", "backbone_options": {"widths": [4, 4]}, "image_size": 8, "batch_size": 2}
+    narrow |= {"pretrained": False}
     model = pretrain(data, name, tmp_path / "run", **short, **narrow)
     generations = recipes.pretrain.generations
     assert model.metadata["stage"] == (f"distill{generations}" if generations else "pretrain")
     assert len(logged(tmp_path / "run", "loss")) == 2 * (1 + generations)
-    if name.endswith(("gemd-m", "deepbdc", "cpu")):
-        model = metatrain(data, name, tmp_path / "meta", checkpoint=tmp_path / "run", **short, queries=1, lr=1e-6)
-        assert model.metadata["stage"] == "metatrain"
+    if name.endswith(("gemd-m", "deepbdc", "omniglot-cpu")):
+        metatrain(data, name, tmp_path / "meta", checkpoint=tmp_path / "run", **short, queries=1, lr=1e-6)
+        assert gp.load_checkpoint(tmp_path / "meta" / "metatrain.safetensors").metadata["stage"] == "metatrain"
 
 
 @pytest.mark.parametrize(
@@ -116,7 +131,7 @@ def test_a_printed_recipe_reads_back(name, gemd, tmp_path):
         ("epochs: 1\nepochs: 2", "epochs is set twice"),
         ("epochs: 1\nsteps: 2", "either epochs or steps"),
         ("epochs: 1.5", "epochs must be a whole number"),
-        ("epochs: 0", "at least 1"),
+        ("epochs: 0", "from 1 to"),
         ("epochs: true", "epochs must be a whole number"),
         ("epochs: 1\nlr: 0,1", "lr must be a number"),
         ("epochs: 1\nlr:", "lr must be a number"),
@@ -128,6 +143,11 @@ def test_a_printed_recipe_reads_back(name, gemd, tmp_path):
         ("extends: omniglot", "Did you mean 'omniglot-cpu'"),
         ("format_version: 2", "Upgrade"),
         ("lr: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        pytest.param(ALIASES, "more than 10,000 values", id="aliases"),
+        ("epochs: 1\nmilestones: &a [*a]", "more than 10,000 values"),
+        ("extends: [" + "cub-gemd-t, " * 30 + "]", "more than 64 files"),
+        ("epochs: 1\nsymmetries: true", "one of 1, 4, 8"),
+        ("epochs: 1\nlr: 1" + "0" * 400, "lr must be a number"),
         ("", "must hold lines"),
     ],
 )
@@ -136,6 +156,30 @@ def test_a_bad_recipe_is_refused(text, message, gemd, tmp_path):
     status, _, errors = gemd("pretrain", "--recipe", tmp_path / "mine.yaml", "--print-recipe")
     assert status == 1
     assert message in errors
+
+
+def test_values_are_read_from_text_aliases_and_python(tmp_path):
+    (tmp_path / "mine.yaml").write_text("epochs: 9\nmilestones: &m [3, 6]\ndistill: {milestones: *m, lr: 2e-3}")
+    assert load_recipe(tmp_path / "mine.yaml").distill.milestones == [3, 6]
+    given = {"lr": 1, "image_size": "null", "head": "null", "milestones": (1, "2e0"), "seed": np.int64(3)}
+    recipe = load_recipe(tmp_path / "mine.yaml", backbone_options="{drop_rate: 1e-1}", nesterov="yes", **given).pretrain
+    assert [getattr(recipe, name) for name in given] == [1.0, None, "null", [1.0, 2.0], 3]
+    assert (recipe.backbone_options, recipe.nesterov) == ({"drop_rate": 0.1}, True)
+
+
+@pytest.mark.parametrize(
+    ("words", "optimizer"),
+    [
+        ("--backbone resnet18.a1_in1k", "adamw"),
+        ("--backbone resnet18 --pretrained", "adamw"),
+        ("--backbone local-dir:weights", "adamw"),
+        ("--backbone resnet18", "sgd"),
+        ("--backbone resnet18.a1_in1k --pretrained false", "sgd"),
+        ("--backbone resnet18.a1_in1k --lr 0.01", "sgd"),
+    ],
+)
+def test_pretrained_weights_get_the_gentle_recipe_unless_a_rate_is_given(words, optimizer, gemd):
+    assert f"optimizer: {optimizer}" in gemd("pretrain", *words.split(), "--steps", 60, "--print-recipe")[1]
 
 
 def test_reading_recipes_needs_no_torch():

@@ -146,6 +146,33 @@ def test_divergence_keeps_the_last_checkpoint(fault, train, tmp_path):
     assert gp.load_checkpoint(tmp_path / "run" / "last.safetensors").metadata["step"] == 2
 
 
+@pytest.mark.parametrize(("image", "mend"), [("tiles1/05.png", "remove"), ("tiles7/02.png", "replace")])
+def test_a_run_goes_on_once_a_damaged_image_is_mended(image, mend, gemd, tmp_path):
+    data = write_patterns(tmp_path / "tiles", count=6)
+    settings = flags(epochs=1, batch_size=1, validations=1, validation_episodes=9, lr=1e-4)
+    words, sound = ["pretrain", data, "--out", tmp_path / "run", *settings], (data / image).read_bytes()
+    (data / image).write_bytes(sound[:60])
+    status, _, errors = gemd(*words)
+    assert status == 1 and Path(image).name in errors
+    reached = logged(tmp_path / "run", "loss")
+    assert reached
+    (data / image).unlink() if mend == "remove" else (data / image).write_bytes(sound)
+    status, _, errors = gemd(*words)
+    assert status == 0 and f"at step {len(reached)} of 30" in errors
+    assert {"remove": "had 30 images and has 29, with the change in 'tiles1'", "replace": "replaced"}[mend] in errors
+    assert [step for _, step, _ in logged(tmp_path / "run", "loss")] == list(range(1, 31))
+    (data / "tiles0" / "00.png").unlink()
+    assert "holds a different run" in gemd(*words)[2]
+
+
+@pytest.mark.parametrize("name", ["log.csv", "curves.png", "run.json", "model.safetensors"])
+def test_a_users_own_files_are_not_replaced(name, train, tmp_path):
+    (tmp_path / name).write_text("mine")
+    status, _, errors = train("")
+    assert status == 1 and "Choose another --out" in errors
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "mine")]
+
+
 def test_another_run_does_not_overwrite_this_one(train, unbroken, gemd, tmp_path):
     shutil.copytree(unbroken, tmp_path / "run")
     before = {path: path.read_bytes() for path in (tmp_path / "run").glob("*.*") if path.name != ".lock"}

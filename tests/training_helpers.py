@@ -8,6 +8,8 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from gemd_plugin.training.inputs import new_base, trainable_model
+
 TINY = {
     "backbone": "resnet12",
     "backbone_options": {"widths": [4, 8]},
@@ -35,6 +37,23 @@ def write_patterns(root, train=5, valid=5, count=21, seed=0):
             Image.fromarray(pixels).save(root / name / f"{index:02}.png")
     (root / "splits.json").write_text(json.dumps({"train": names[:train], "valid": names[train:]}))
     return root
+
+
+def write_tints(root):
+    """Classes that differ a little in red and green, under a varying blue that misleads an untrained network."""
+    generator, tints = np.random.default_rng(0), [(red, green) for red in range(4) for green in range(5)]
+    names = [f"tint{number:02}" for number in range(len(tints))]
+    for name, (red, green) in zip(names, generator.permutation(tints), strict=True):
+        (root / name).mkdir(parents=True)
+        for index in range(5):
+            colour = (100 + 12 * red, 95 + 12 * green, int(generator.integers(256)))
+            Image.new("RGB", (8, 8), colour).save(root / name / f"{index}.png")
+    (root / "splits.json").write_text(json.dumps({"train": names[:10], "valid": names[10:15], "test": names[15:]}))
+    return root
+
+
+def new_model(recipe):
+    return trainable_model(new_base(recipe), recipe)
 
 
 def flags(**settings):

@@ -4,15 +4,16 @@ import argparse
 import ctypes
 import os
 import platform
-import sys
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
+from gemd_plugin.cli.data_options import add_table_arguments, located
+from gemd_plugin.printing import note, say
 from gemd_plugin.training.recipe import Recipe, Runtime
-from gemd_plugin.training.recipe_files import list_recipes, load_recipe
+from gemd_plugin.training.recipe_files import default_recipe, list_recipes, load_recipe
 
 _GROUPS = {
     "model": "model (a --checkpoint brings its own backbone and preprocessing)",
@@ -32,10 +33,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"Flags override the recipe. Recipes: {', '.join(list_recipes())}."
     add = parser.add_argument
     add("data", nargs="*", metavar="DATA", help="folders, whose layout is detected; their train splits are used")
-    add("--recipe", metavar="NAME_OR_FILE", help="a recipe named below, or a YAML file")
+    add(
+        "--recipe",
+        metavar="NAME_OR_FILE",
+        help="one named below, or a YAML file; default for pretrained weights: adapt",
+    )
     add("--out", metavar="RUN_DIR", help="the run's folder; the same command again resumes it")
     add("--checkpoint", "--teacher", metavar="FILE", help="a file or run to start from; for distill, the teacher")
     add("--split-file", metavar="FILE", help="the class names of each split")
+    add_table_arguments(parser)
     add("--validation", nargs="+", metavar="DATA", help="validate on these, in place of DATA's validation splits")
     add("--print-recipe", action="store_true", help="print the resolved settings as YAML, and stop")
     add("--quiet", action="store_true", help="no progress bars")
@@ -43,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     hidden = _HIDDEN[parser.prog.split()[-1]]
     for setting in _settings():
         group = setting.metadata["group"]
-        shape: dict[str, Any] = {"nargs": "?", "const": "true"} if setting.type is bool else {}
+        shape: dict[str, Any] = {"nargs": "?", "const": "true"} if setting.type in (bool, bool | None) else {}
         groups[group].add_argument(
             f"--{setting.name.replace('_', '-')}",
             metavar=_placeholder(setting.type),
@@ -68,8 +74,10 @@ def run(arguments: argparse.Namespace) -> int | None:
     given = {each.name: value for each in _settings() if (value := getattr(arguments, each.name)) is not None}
     command = arguments.command
     if arguments.print_recipe:
-        recipes = load_recipe(arguments.recipe, **{s.name: given[s.name] for s in fields(Recipe) if s.name in given})
-        print(yaml.safe_dump(_printable(recipes, command), sort_keys=False, default_flow_style=None), end="")
+        settings = {each.name: given[each.name] for each in fields(Recipe) if each.name in given}
+        recipe = arguments.recipe or (None if arguments.checkpoint else default_recipe(settings))
+        recipes = load_recipe(recipe, **settings)
+        say(yaml.safe_dump(_printable(recipes, command), sort_keys=False, default_flow_style=None), end="")
         return None
     if not arguments.data or not arguments.out:
         raise ValueError(f"Give the data and the run's folder: gemd {command} DATA --recipe NAME --out RUN_DIR.")
@@ -82,16 +90,18 @@ def run(arguments: argparse.Namespace) -> int | None:
     from gemd_plugin.training.stopping import TrainingStopped
 
     _keep_freed_memory()
-    given |= {name: getattr(arguments, name) for name in ("checkpoint", "split_file", "validation")}
-    first = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
+    given |= {name: getattr(arguments, name) for name in ("checkpoint", "split_file")}
+    given |= {"progress": not arguments.quiet, "announce": True}
+    given["validation"] = arguments.validation and located(arguments, arguments.validation)
+    first = os.environ.get("RANK", os.environ.get("LOCAL_RANK", os.environ.get("SLURM_PROCID", "0"))) == "0"
     try:
-        getattr(stages, command)(arguments.data, arguments.recipe, arguments.out, progress=not arguments.quiet, **given)
+        getattr(stages, command)(located(arguments, arguments.data), arguments.recipe, arguments.out, **given)
     except TrainingStopped as stop:
         if first:
-            print(f"gemd: {stop}", file=sys.stderr)
+            note(f"gemd: {stop}")
         return 128 + stop.signal if first else 0  # Fabric would kill the first process if another failed
     if first:
-        print(Path(arguments.out) / "model.safetensors")
+        say(Path(arguments.out) / "model.safetensors")
     return None
 
 

@@ -40,21 +40,20 @@ class MetaDatasetJitter(Augmentation):
         image = mean + (1 + 0.2 * contrast) * (image - mean)
         # torchvision clips to 0..1. Hue ignores an offset and a scale, so it is turned in that range.
         image = TF.adjust_hue((image + 0.5) / 2, 0.03 * hue) * 2 - 0.5
-        size = image.shape[-1]
-        margin = min(8, size - 1)
-        top, left = torch.randint(2 * margin + 1, (2,)).tolist()
-        return F.pad(image, [margin] * 4, mode="reflect")[:, top : top + size, left : left + size]
+        return _shifted(image, min(8, image.shape[-1] - 1))
 
 
 class ResizedCrop(Augmentation):
     """A random resized crop, a flip, and brightness, contrast and saturation changed by up to 40%."""
 
+    smallest_area, jitter = 0.08, 0.4
+
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__(preprocessing)
         self.steps = transforms.Compose(
             [
-                transforms.RandomResizedCrop(preprocessing.size),
-                transforms.ColorJitter(0.4, 0.4, 0.4),
+                transforms.RandomResizedCrop(preprocessing.size, (self.smallest_area, 1.0)),
+                transforms.ColorJitter(self.jitter, self.jitter, self.jitter),
                 transforms.RandomHorizontalFlip(),
             ]
         )
@@ -64,6 +63,19 @@ class ResizedCrop(Augmentation):
 
     def vary(self, image: Tensor) -> Tensor:
         return to_tensor(self.steps(image))
+
+
+class MildCrop(ResizedCrop):
+    """For short runs from pretrained weights: a crop of 60% of the area or more and a flip, in the same colours."""
+
+    smallest_area, jitter = 0.6, 0.0
+
+
+class Shift(Augmentation):
+    """For short runs on small photos: a flip, and a shift of up to a sixteenth of the side."""
+
+    def vary(self, image: Tensor) -> Tensor:
+        return _shifted(image.flip(-1) if torch.rand(()) < 0.5 else image, image.shape[-1] // 16)
 
 
 class AffineWarp(Augmentation):
@@ -81,6 +93,8 @@ AUGMENTATIONS = {
     "none": Augmentation,
     "meta_dataset": MetaDatasetJitter,
     "resized_crop": ResizedCrop,
+    "mild_crop": MildCrop,
+    "shift": Shift,
     "affine": AffineWarp,
 }
 
@@ -89,6 +103,12 @@ def apply_symmetry(image: Tensor, symmetry: int) -> Tensor:
     """One of the square's eight symmetries: 0 to 3 are quarter turns, and 4 to 7 their mirror images."""
     turned = image.rot90(symmetry % 4, (-2, -1))
     return turned.flip(-1) if symmetry >= 4 else turned
+
+
+def _shifted(image: Tensor, margin: int) -> Tensor:
+    size = image.shape[-1]
+    top, left = torch.randint(2 * margin + 1, (2,)).tolist()
+    return F.pad(image, [margin] * 4, mode="reflect")[:, top : top + size, left : left + size]
 
 
 def _uniform(*shape: int) -> Tensor:

@@ -20,6 +20,8 @@ from gemd_plugin.training.augmentation import AUGMENTATIONS, apply_symmetry
 from gemd_plugin.training.recipe import Recipe
 
 _MEMORY_BYTES = 1 << 30  # sets smaller than this in all are decoded only once
+_MAX_BATCH_BYTES = 8 << 30
+_EXAMPLES_PER_CLASS = 5
 
 
 class Pick(NamedTuple):
@@ -62,6 +64,14 @@ class TrainingImages:
         self._small = sum(map(len, self.datasets)) * 12 * preprocessing.size**2 <= _MEMORY_BYTES
         self._decoded: dict[tuple[int, ImageId], Tensor] = {}
 
+    def check_count(self, count: int) -> None:
+        """Refuse a step whose pixels alone would fill the memory."""
+        if count * 12 * (size := self.preprocessing.size) ** 2 > _MAX_BATCH_BYTES:
+            raise ValueError(
+                f"A step of {count:,} images at {size} px is past the limit of {_MAX_BATCH_BYTES >> 30} GB of pixels. "
+                "Make the images, batches or episodes smaller."
+            )
+
     def load(self, picks: Sequence[Pick], support: int = 0) -> Batch:
         images = torch.stack([self._varied(pick) for pick in picks])
         return Batch(self.preprocessing.normalise(images), torch.tensor([pick.target for pick in picks]), support)
@@ -83,6 +93,10 @@ class Feed:
     steps: int
     items_per_step: int
     """Images, or episodes, over all processes."""
+    on_host = True
+    """Whether `load` gives CPU tensors. Only those can come from a worker, or be pinned."""
+    one_shape = False
+    """Whether every step's batch has the same shape."""
 
     def __init__(self, images: TrainingImages) -> None:
         self.images = images
@@ -90,6 +104,10 @@ class Feed:
     def plan(self, step: int, rank: int, processes: int) -> list[tuple[list[Pick], int]]:
         """This process's batches, each as its picks and the size of its support set."""
         raise NotImplementedError
+
+    def examples(self) -> Iterator[list[tuple[list[Pick], int]]]:
+        """Plans that together hold a few images of every class, where classes outlast a step."""
+        return iter(())
 
     def load(self, plan: list[tuple[list[Pick], int]]) -> list[Batch]:
         return [self.images.load(picks, support) for picks, support in plan]
@@ -101,6 +119,8 @@ class ClassFeed(Feed):
     Each dataset is read in shuffled passes, so its classes appear in proportion to their sizes.
     """
 
+    one_shape = True
+
     def __init__(self, images: TrainingImages, recipe: Recipe, seed: int) -> None:
         super().__init__(images)
         self.seed, self.symmetries = seed, recipe.symmetries
@@ -110,6 +130,7 @@ class ClassFeed(Feed):
         self.classes = self.first_classes[-1] * self.symmetries
         self.items_per_step = sum(self.counts)
         self.steps = recipe.steps or -(-recipe.length * sum(map(len, images.datasets)) // self.items_per_step)
+        images.check_count(self.items_per_step)
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
 
     def plan(self, step: int, rank: int, processes: int) -> list[tuple[list[Pick], int]]:
@@ -119,11 +140,24 @@ class ClassFeed(Feed):
             symmetries = generator.integers(self.symmetries, size=count).tolist()
             seeds = generator.integers(1 << 62, size=count).tolist()
             for place, (symmetry, seed) in enumerate(zip(symmetries, seeds, strict=True), step * count):
-                image = self._image_at(dataset, place)
-                target = (self.first_classes[dataset] + image.label) * self.symmetries + symmetry
-                picks.append(Pick(dataset, image, symmetry, target, seed))
+                picks.append(self._pick(dataset, self._image_at(dataset, place), symmetry, seed))
         # Dealt in turn, so that each process's BatchNorm sees the same mix of datasets.
         return [(picks[rank::processes], 0)]
+
+    def examples(self) -> Iterator[list[tuple[list[Pick], int]]]:
+        picks = [
+            self._pick(number, ImageId(label, position), symmetry, derived_seed(self.seed, label, position))
+            for number, dataset in enumerate(self.images.datasets)
+            for label, size in enumerate(dataset.images.class_sizes)
+            for position in range(size)[:: max(1, size // _EXAMPLES_PER_CLASS)][:_EXAMPLES_PER_CLASS]
+            for symmetry in range(self.symmetries)
+        ]
+        size = min(self.counts)
+        return ([(picks[first : first + size], 0)] for first in range(0, len(picks), size))
+
+    def _pick(self, dataset: int, image: ImageId, symmetry: int, seed: int) -> Pick:
+        target = (self.first_classes[dataset] + image.label) * self.symmetries + symmetry
+        return Pick(dataset, image, symmetry, target, seed)
 
     def _image_at(self, dataset: int, place: int) -> ImageId:
         images = self.images.datasets[dataset]

@@ -1,26 +1,30 @@
 """The one training loop, on Lightning Fabric."""
 
+import copy
 import math
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
-from gemd_plugin.errors import GemdError
+from gemd_plugin.errors import DataError, GemdError, NonFiniteError
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.progress import progress_bar
 from gemd_plugin.storage.checkpoints import LATEST_FILE
 from gemd_plugin.training.batches import Batch, Feed, derived_seed
+from gemd_plugin.training.loader import default_workers, loader
 from gemd_plugin.training.objectives import Objective
+from gemd_plugin.training.pace import Pace
 from gemd_plugin.training.run import Run
+from gemd_plugin.training.run_folder import START_FILE
 from gemd_plugin.training.schedule import make_optimizer, rate_factor
-from gemd_plugin.training.stopping import TrainingStopped, outlive_signals, signal_flags
+from gemd_plugin.training.stopping import TrainingStopped, signal_flags
 
 _LOG_ROWS, _MAX_STEPS_PER_ROW = 200, 100  # a stage logs that many rows, or more if it is long
+_STORED_AS = {"momentum_buffer": "momentum", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq", "step": "adam_step"}
 
 
 class Diverged(GemdError):
@@ -36,7 +40,13 @@ class Stage:
     """
 
     def __init__(
-        self, name: str, objective: Objective, feed: Feed, run: Run, validate: Callable[[FewShotModel], float] | None
+        self,
+        name: str,
+        objective: Objective,
+        feed: Feed,
+        run: Run,
+        validate: Callable[[FewShotModel], float] | None,
+        validations: int,
     ) -> None:
         self.name, self.objective, self.feed, self.run, self.validate = name, objective, feed, run, validate
         self.fabric, self.recipe = run.fabric, objective.recipe
@@ -47,33 +57,30 @@ class Stage:
                 f"{self.fabric.world_size} processes. Raise batch_size or episodes_per_step."
             )
         objective.to(self.fabric.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if run.resumed is None:
+            objective.begin(self._on_device(feed.load(plan))[0] for plan in feed.examples())
         if self.fabric.world_size > 1:
             self._freeze_unused()
         self.module, self.optimizer = self.fabric.setup(objective, make_optimizer(objective, self.recipe))
         if run.resumed is not None:
             self._restore(run.resumed)
             run.resumed = None
-        count = min(self.recipe.validations, feed.steps) if validate else 1
+        feed.steps = run.position.steps = run.position.steps or feed.steps
+        count = min(validations, feed.steps) if validate else 1
         self.validation_steps = {feed.steps * (index + 1) // count for index in range(count)}
 
-    def train(self) -> None:
+    def train(self, pace: Pace) -> None:
         position, steps = self.run.position, self.feed.steps
         steps_per_row = min(max(1, steps // _LOG_ROWS), _MAX_STEPS_PER_ROW)
         self.module.train()
         self._validate_if_due()
-        last_save = last_row = time.monotonic()
+        last_save = last_row = began = time.monotonic()
         images = 0
         bar = progress_bar(steps, self.name, "step", show=self.run.talks, initial=position.step)
         with bar, closing(self._batches(position.step)) as stream:
             for batches in stream:
-                self._seed_step()
-                try:
-                    sums = self.step(batches)
-                except torch.cuda.OutOfMemoryError as error:
-                    raise GemdError(
-                        f"A step does not fit the GPU's memory. {self.run.what_is_kept()} Share it among "
-                        "more --devices, or make batches or episodes smaller."
-                    ) from error
+                loaded = time.monotonic()
+                sums = self._guarded_step(batches)
                 overdue = self.fabric.is_global_zero and time.monotonic() - last_save >= self.run.runtime.save_every
                 flags = [sum(len(batch.images) for batch in batches), overdue, *signal_flags(self.run.signals)]
                 # One exchange, so that all processes save, stop or fail at the same step.
@@ -89,6 +96,7 @@ class Stage:
                     bar.set_postfix_str(f"{row['images_per_second']:.0f} images/s, loss {row['loss']:.3g}", False)
                     last_row, images = time.monotonic(), 0
                 bar.update()
+                pace.record(began, loaded)
                 if save or any(signals) or position.step in self.validation_steps:
                     self.save()
                     last_save = time.monotonic()
@@ -96,6 +104,24 @@ class Stage:
                     raise TrainingStopped(signals, f"step {position.step} of {steps} of {self.name}")
                 if self._validate_if_due():
                     last_row, images = time.monotonic(), 0
+                began = time.monotonic()
+
+    def _guarded_step(self, batches: list[Batch]) -> Tensor:
+        self._seed_step()
+        cudnn = torch.backends.cudnn
+        # cuDNN searches anew for each shape, which pays only where one recurs: not in episodes, nor in validation.
+        tuned, cudnn.benchmark = cudnn.benchmark, self.feed.one_shape
+        try:
+            return self.step(batches)
+        except NonFiniteError as error:  # heads refuse such maps before any loss is formed
+            raise self._diverged("The network's output", self.run.position.step + 1) from error
+        except torch.OutOfMemoryError as error:
+            raise GemdError(
+                f"A step does not fit the GPU's memory. {self.run.what_is_kept()} Share it among "
+                "more --devices, or make batches or episodes smaller."
+            ) from error
+        finally:
+            cudnn.benchmark = tuned
 
     def step(self, batches: list[Batch]) -> Tensor:
         """One update. Returns this process's share of the step's mean loss and accuracy."""
@@ -105,24 +131,20 @@ class Stage:
             group["lr"] = factor * group["peak_lr"]
         with torch.no_grad(), self.fabric.autocast():
             guidance = self.objective.guidance(batches)
-        try:
-            loss, correct = self.module(batches, guidance)
-        except ValueError as error:
-            if "NaN" in str(error):  # heads refuse such maps before any loss is formed
-                raise self._diverged("The network's output", self.run.position.step + 1) from error
-            raise
+        loss, correct = self.module(batches, guidance)
         self.optimizer.zero_grad()
         # DDP averages over processes, whose shares of the step may differ in size.
         self.fabric.backward(loss * (self.fabric.world_size / self.feed.items_per_step))
         self.optimizer.step()
-        return torch.stack([loss.detach(), correct]).double() / self.feed.items_per_step
+        return torch.stack([loss.detach(), correct]).float() / self.feed.items_per_step
 
     def save(self) -> None:
         """Write all that resuming needs, unless that would replace good weights with bad."""
         tensors = {
-            f"momentum.{name}": buffer
+            f"{_STORED_AS[key]}.{name}": value
             for name, parameter in self.objective.named_parameters()
-            if (buffer := self.optimizer.state.get(parameter, {}).get("momentum_buffer")) is not None
+            for key, value in self.optimizer.state.get(parameter, {}).items()
+            if value is not None
         }
         if not all(tensor.isfinite().all() for tensor in (*self.objective.state_dict().values(), *tensors.values())):
             raise self._diverged("A weight", self.run.position.step)
@@ -132,8 +154,10 @@ class Stage:
         tensors, description = saved
         self.objective.load_saved(tensors, self.run.folder / LATEST_FILE)
         for name, parameter in self.objective.named_parameters():
-            if (buffer := tensors.get(f"momentum.{name}")) is not None:
-                self.optimizer.state[parameter]["momentum_buffer"] = torch.empty_like(parameter).copy_(buffer)
+            for key, prefix in _STORED_AS.items():
+                if (value := tensors.get(f"{prefix}.{name}")) is not None:
+                    like = torch.empty_like(value if key == "step" else parameter)
+                    self.optimizer.state[parameter][key] = like.copy_(value)
         if description["precision"]:
             self.fabric.strategy.precision.load_state_dict(description["precision"])
 
@@ -141,20 +165,40 @@ class Stage:
         position = self.run.position
         if position.step not in self.validation_steps or position.validated == position.step:
             return False
-        accuracy = None
-        if self.validate is not None:
+        if self.validate is None:
+            self.run.save_best(self.name, self.objective)
+        else:
             if self.fabric.world_size > 1:  # each process has gathered BatchNorm statistics of its own
                 for buffer in self.objective.buffers():
                     torch.distributed.broadcast(buffer, 0)
-            accuracy = self.validate(self.objective.model)
-            self.run.log({"stage": self.name, "step": position.step, "validation_accuracy": accuracy})
-            self.run.say(f"{self.name}, step {position.step}: {accuracy:.2f}% on validation episodes")
-        if accuracy is None or position.best is None or accuracy >= position.best:
-            position.best = accuracy
-            self.run.save_best(self.name, self.objective)
+            self._keep_if_best(self.validate)
+            if position.step == self.feed.steps and position.to_beat is not None and self.recipe.blends:
+                self._try_blends(self.validate)
         position.validated = position.step
         self.save()
         return True
+
+    def _keep_if_best(self, validate: Callable[[FewShotModel], float], remark: str = "") -> None:
+        position = self.run.position
+        try:
+            accuracy = validate(self.objective.model)
+        except NonFiniteError as error:
+            raise self._diverged("The network's output", position.step) from error
+        self.run.log_validation(self.name, accuracy, remark)
+        if position.best is None or accuracy >= position.best:
+            position.best = accuracy
+            self.run.save_best(self.name, self.objective)
+
+    def _try_blends(self, validate: Callable[[FewShotModel], float]) -> None:
+        """start + share * (trained - start) keeps more of what the backbone knew (Wortsman et al., 2022)."""
+        backbone, (start, _) = self.objective.model.backbone, self.run.read(START_FILE)
+        trained = copy.deepcopy(backbone.state_dict())
+        for share in self.recipe.blends:
+            for name, value in backbone.state_dict().items():
+                if value.is_floating_point():
+                    value.copy_(start[f"backbone.{name}"].to(value).lerp(trained[name], share))
+            self._keep_if_best(validate, f", {share:.0%} of the way from the start")
+        backbone.load_state_dict(trained)
 
     def _log_window(self, images_per_second: float) -> dict[str, Any]:
         position = self.run.position
@@ -168,24 +212,22 @@ class Stage:
         """Dropout then depends on the step alone, and a resumed run repeats it."""
         seed = derived_seed(self.seed, self.run.position.step, self.fabric.global_rank)
         torch.default_generator.manual_seed(seed)
-        if self.fabric.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        if self.fabric.device.type != "cpu":
+            torch.get_device_module(self.fabric.device).manual_seed(seed)
 
     def _batches(self, start: int) -> Generator[list[Batch], None, None]:
         rank, processes = self.fabric.global_rank, self.fabric.world_size
         plans = (self.feed.plan(step, rank, processes) for step in range(start, self.feed.steps))
-        loader = DataLoader(
-            _Loading(self.feed),
-            batch_size=None,
-            sampler=plans,
-            num_workers=self.run.workers,
-            pin_memory=self.fabric.device.type == "cuda",
-            worker_init_fn=outlive_signals,
-        )
-        for loaded in loader:
-            if isinstance(loaded, Exception):
-                raise loaded
-            yield loaded
+        device, workers = self.fabric.device, self.run.runtime.workers
+        for loaded in loader(self.feed, plans, device, default_workers(device) if workers is None else workers):
+            faults: list[Any] = [loaded if isinstance(loaded, Exception) else None] * processes
+            if processes > 1 and self.fabric.all_reduce(torch.tensor(float(any(faults))), reduce_op="sum"):
+                torch.distributed.all_gather_object(faults, faults[0])
+            if fault := next(filter(None, faults), None):
+                if self.run.position.step:
+                    self.save()
+                raise DataError(f"{fault} The same command then goes on from step {self.run.position.step}.")
+            yield cast("list[Batch]", loaded)
 
     def _on_device(self, batches: list[Batch]) -> list[Batch]:
         device, prepared = self.fabric.device, self.objective.model.backbone.prepared
@@ -208,16 +250,3 @@ class Stage:
             f"{what} is not finite at step {step} of {self.name}. {self.run.what_is_kept()} "
             "Train into another --out with a lower --lr or some --warmup."
         )
-
-
-class _Loading(Dataset[Any]):
-    """Hands an error back as a value: a loader would bury its message in a worker's traceback."""
-
-    def __init__(self, feed: Feed) -> None:
-        self.feed = feed
-
-    def __getitem__(self, plan: Any) -> list[Batch] | Exception:
-        try:
-            return self.feed.load(plan)
-        except (GemdError, ValueError, OSError) as error:
-            return error

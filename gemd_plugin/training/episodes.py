@@ -37,6 +37,7 @@ class EpisodeFeed(Feed):
         protocol = default_protocol(dataset.images, recipe.ways, recipe.shots, recipe.queries, rule)
         sampler = EpisodeSampler(dataset.images, protocol, self.seed)
         first = sampler[0]  # an impossible episode is refused now, with a message that names the class
+        self.images.check_count(self.items_per_step * (len(first.support) + len(first.query)))
         return _Learn2learnSampler(dataset, first, self.seed) if recipe.sampler == "learn2learn" else sampler
 
     def indices(self, step: int, rank: int, processes: int) -> range:
@@ -62,6 +63,8 @@ class TaskFeed(EpisodeFeed):
             raise ValueError("Give shots, which splits each of the tasks into support and queries.")
         super().__init__(images, recipe, seed)
         self.tasks, self.shots = tasks, recipe.shots
+        example = self._task(0)
+        self.on_host = example.images.is_cpu and example.targets.is_cpu
 
     def plan(self, step: int, rank: int, processes: int) -> list[Any]:
         return list(self.indices(step, rank, processes))
@@ -75,7 +78,7 @@ class TaskFeed(EpisodeFeed):
             images, labels = self.tasks.sample()
         support, query, targets = _partition(torch.as_tensor(labels), self.shots)
         order = torch.cat([support, query])
-        return Batch(images[order], targets[order], len(support))
+        return Batch(images[order.to(images.device)], targets[order], len(support))
 
 
 class _Learn2learnSampler:

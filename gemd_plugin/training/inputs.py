@@ -3,23 +3,26 @@
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
+from contextlib import suppress
+from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from gemd_plugin.backbones.create import create_backbone
+from gemd_plugin.assembly import Base, assemble, open_base
 from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
-from gemd_plugin.data.preprocessing import Preprocessing
-from gemd_plugin.data.source import ImageSet
-from gemd_plugin.data.torch_dataset import from_torch_dataset
-from gemd_plugin.errors import DataError, unknown
+from gemd_plugin.data.source import EmptySplitError, ImageSet
+from gemd_plugin.data.subset import limit_images
+from gemd_plugin.datasets import as_image_set
+from gemd_plugin.errors import DataError
 from gemd_plugin.evaluation.run import evaluate
 from gemd_plugin.files import PathLike
-from gemd_plugin.models.assembly import build_head, parse_spec
 from gemd_plugin.models.few_shot import FewShotModel
-from gemd_plugin.plugins import head_options, open_dataset
+from gemd_plugin.models.heads import inherits_reduction
+from gemd_plugin.plugins import head_options
+from gemd_plugin.specs import parse_spec
+from gemd_plugin.storage.tensor_files import file_kind
 from gemd_plugin.training.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -28,11 +31,7 @@ if TYPE_CHECKING:
 
 def open_sets(data: Any, split: str, split_file: PathLike | None) -> list[ImageSet]:
     """Folders, built-in names, `ImageSet`s or labelled torch Datasets, alone or in a list."""
-    sets = []
-    for each in _listed(data):
-        if isinstance(each, str | os.PathLike):
-            each = open_dataset(each, split, split_file)
-        sets.append(each if isinstance(each, ImageSet) else from_torch_dataset(each, split=split))
+    sets = [as_image_set(each, split, split_file) for each in _listed(data)]
     names = [images.name for images in sets]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"Two of the datasets are called {repeated[0]!r}. Give each once, or rename one.")
@@ -44,13 +43,13 @@ def validation_sets(data: Any, training: Sequence[ImageSet], split_file: PathLik
     split = [
         location
         for location, images in zip(_listed(data), training, strict=False)
-        if isinstance(location, str | os.PathLike) and not images.unsplit
+        if isinstance(location, str | os.PathLike)
+        and not images.unsplit
+        and (not images.image_splits or "valid" in images.splits)
     ]
-    if not split:
-        warnings.warn("No classes are set apart for validation, so the last weights are kept.", stacklevel=2)
     try:
         return open_sets(split, "valid", split_file)
-    except DataError as error:
+    except EmptySplitError as error:
         raise DataError(f"{error} To train without validation, set validations to 0.") from error
 
 
@@ -64,21 +63,22 @@ def validator(
     """A function from a model to its mean accuracy on fixed episodes of `sets`, which are checked now."""
     if not sets or not recipe.validations:
         return None
+    if recipe.validation_images is not None:
+        sets = [limit_images(images, recipe.validation_images) for images in sets]
     protocol: dict[str, Any] = {
         "sampler": recipe.validation_sampler,
         "ways": recipe.validation_ways,
         "shots": recipe.validation_shots or shots,
         "queries": recipe.validation_queries,
     }
-    for images in sets:
-        try:
-            sampler = EpisodeSampler(images, default_protocol(images, **protocol), recipe.seed)
-            for index in range(recipe.validation_episodes):
-                sampler[index]
-        except ValueError as error:
-            raise DataError(f"{error} (The settings of validation episodes begin with validation_.)") from error
+    try:
+        _check_episodes(sets, protocol, recipe)
+    except DataError:
+        if recipe.validation_sampler == "official":
+            raise
+        _check_episodes(sets, protocol := _fitted(sets, protocol), recipe)
     if recipe.validation_head:
-        build_head(recipe.validation_head, model.backbone, model.head)
+        assemble(Base(model.backbone, model.head), recipe.validation_head)
 
     def validate(model: FewShotModel) -> float:
         results = evaluate(
@@ -98,32 +98,52 @@ def validator(
     return validate
 
 
-def new_model(recipe: Recipe) -> FewShotModel:
-    """The recipe's model, with weights drawn from torch's generator."""
+def _check_episodes(sets: Sequence[ImageSet], protocol: dict[str, Any], recipe: Recipe) -> None:
+    try:
+        for images in sets:
+            sampler = EpisodeSampler(images, default_protocol(images, **protocol), recipe.seed)
+            for index in range(recipe.validation_episodes):
+                sampler[index]
+    except ValueError as error:
+        raise DataError(f"{error} (The settings of validation episodes begin with validation_.)") from error
+
+
+def _fitted(sets: Sequence[ImageSet], protocol: dict[str, Any]) -> dict[str, Any]:
+    """`protocol`, with the counts that it leaves open made small enough for a user's few classes and images."""
+    classes, images = min(len(each.class_sizes) for each in sets), min(int(min(each.class_sizes)) for each in sets)
+    shots = protocol["shots"] or min(5, max(1, images // 2))
+    ways, queries = protocol["ways"] or min(5, max(2, classes)), protocol["queries"] or min(15, max(1, images - shots))
+    return protocol | {"ways": ways, "shots": shots, "queries": queries}
+
+
+def open_start(checkpoint: Path, backbone: str | None) -> Base:
+    """What a checkpoint holds. Bare timm weights hold no architecture, so `backbone` names it."""
+    if backbone is not None and not file_kind(checkpoint):
+        with suppress(DataError):
+            return open_base(None, checkpoint)
+        return open_base(backbone, checkpoint)
+    return open_base(None, checkpoint)
+
+
+def new_base(recipe: Recipe) -> Base:
+    """The recipe's backbone. Weights that it does not load are drawn from torch's generator."""
     if taken := {"name", "pretrained", "image_size"} & recipe.backbone_options.keys():
         raise ValueError(f"backbone_options cannot hold {min(taken)}, which has a setting of its own.")
-    backbone = create_backbone(
-        recipe.backbone, recipe.pretrained, image_size=recipe.image_size, **recipe.backbone_options
-    )
-    known = [setting.name for setting in fields(Preprocessing) if setting.name != "size"]
-    for key, value in recipe.preprocessing.items():
-        if key not in known:
-            raise unknown("key of preprocessing", key, known)
-        if key in ("mean", "std") and not _three_numbers(value, positive=key == "std"):
-            raise ValueError(f"preprocessing's {key} must be three numbers, one per colour, not {value!r}.")
-    backbone.preprocessing = replace(backbone.preprocessing, **recipe.preprocessing)
-    return fix_gain(FewShotModel(backbone, recipe.head, **_trainable_reduction(recipe.head)), recipe)
+    options = {"pretrained": recipe.pretrained, "image_size": recipe.image_size, **recipe.backbone_options}
+    base = open_base(recipe.backbone, training=True, **options)
+    return Base(base.backbone.with_preprocessing(base.backbone.preprocessing.updated(recipe.preprocessing)))
 
 
-def _three_numbers(value: Any, *, positive: bool) -> bool:
-    numbers = isinstance(value, list | tuple) and all(isinstance(each, int | float) for each in value)
-    return numbers and len(value) == 3 and (not positive or min(value) > 0)
-
-
-def _trainable_reduction(spec: str) -> dict[str, Any]:
-    """A head's default reduction is a fixed one, for backbones that were trained without it."""
-    name, options = parse_spec(spec)
-    return {"reduction": "conv_bn_relu"} if "reduction" in head_options(name).keys() - options.keys() else {}
+def trainable_model(base: Base, recipe: Recipe) -> FewShotModel:
+    """`base` under the recipe's head, which takes over all that fits of a trained one."""
+    spec, inherits = recipe.head, inherits_reduction(recipe.head, base.trained)
+    name, typed = parse_spec(spec)
+    if not inherits and "reduction" in (defaults := head_options(name)).keys() - typed:
+        learned = recipe.reduction != "fixed" and (defaults | typed).get("dim", 1) is not None
+        reduction = recipe.reduction if learned else defaults["reduction"]
+        spec += f"{',' if ':' in spec else ':'}reduction={reduction}"
+    model = assemble(base, spec, training=True)
+    return model if inherits else fix_gain(model, recipe)
 
 
 def fix_gain(model: FewShotModel, recipe: Recipe) -> FewShotModel:
@@ -133,19 +153,8 @@ def fix_gain(model: FewShotModel, recipe: Recipe) -> FewShotModel:
     return model
 
 
-def with_head(start: FewShotModel, recipe: Recipe) -> FewShotModel:
-    """A checkpoint's backbone under the recipe's head, which takes over all that fits of the trained one."""
-    learned = any(True for _ in start.head.reduction.parameters())
-    dim = parse_spec(recipe.head)[1].get("dim", start.head.options.get("dim"))
-    inherits = learned and dim == start.head.options.get("dim")
-    options = {} if inherits else _trainable_reduction(recipe.head)
-    model = FewShotModel(start.backbone, build_head(recipe.head, start.backbone, start.head, **options))
-    model.metadata = dict(start.metadata)
-    return model if inherits else fix_gain(model, recipe)
-
-
-def note_ignored(start: FewShotModel, given: dict[str, Any], names: Sequence[str]) -> None:
+def note_ignored(start: Base, given: dict[str, Any], names: Sequence[str]) -> None:
     """Warn of explicit settings that a checkpoint overrules."""
-    actual = {"backbone": start.backbone.name, "image_size": start.preprocessing.size}
+    actual = {"backbone": start.backbone.name, "image_size": start.backbone.preprocessing.size}
     if ignored := [name for name in names if name in given and given[name] != actual.get(name)]:
         warnings.warn(f"The checkpoint decides the model, so {', '.join(ignored)} changes nothing.", stacklevel=2)

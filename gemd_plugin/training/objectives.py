@@ -1,19 +1,22 @@
 """The losses: a softmax over all classes, with or without a teacher, and cross-entropy within episodes."""
 
+from collections.abc import Iterable
+from typing import Any, cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from gemd_plugin.backbones.weight_files import load_strictly
+from gemd_plugin.contract import evaluating
 from gemd_plugin.files import PathLike
-from gemd_plugin.maths.precision import full_precision
 from gemd_plugin.models.few_shot import FewShotModel
-from gemd_plugin.storage.foreign import load_strictly
 from gemd_plugin.training.batches import Batch
 from gemd_plugin.training.recipe import Recipe
 
-SOFTMAX_WEIGHT, SOFTMAX_STATISTICS = "softmax.2.weight", "softmax.0.running_mean"
-"""A checkpoint holds the first if it can teach, and the second if its vectors were standardised."""
+SOFTMAX_WEIGHT, SOFTMAX_STATISTICS, SOFTMAX_SCALE = "softmax.2.weight", "softmax.0.running_mean", "softmax.0.scale"
+"""A checkpoint holds the first if it can teach, and the others if it had `standardise` or `cosine_scale`."""
 
 
 class Objective(nn.Module):
@@ -44,9 +47,27 @@ class Objective(nn.Module):
             own = {key.removeprefix(f"{name}."): value for key, value in tensors.items() if key.startswith(prefixes)}
             load_strictly(child, own, origin)
 
+    def begin(self, examples: Iterable[Batch]) -> None:
+        """Set what depends on the data before the first step. `examples` are loaded only if they are read."""
+
     def guidance(self, batches: list[Batch]) -> Tensor | None:
         """What `forward` needs from outside this module: a teacher's logits."""
         return None
+
+
+class _OnSphere(nn.Module):
+    """v to scale * unit(unit(v) - centre)."""
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, width: int, scale: float) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("scale", torch.tensor(scale))
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return self.scale * F.normalize(F.normalize(vectors) - self.centre)
 
 
 class SoftmaxObjective(Objective):
@@ -57,21 +78,39 @@ class SoftmaxObjective(Objective):
 
     def __init__(self, model: FewShotModel, recipe: Recipe, classes: int) -> None:
         super().__init__(model, recipe)
-        size = model.preprocessing.size
-        with torch.no_grad():
-            width = model.head.vector(model.eval().describe(torch.zeros(1, 3, size, size))).shape[1]
+        with evaluating(model):
+            width = self._vectors(model.backbone.blank_image()).shape[1]
         linear = nn.Linear(width, classes)
         nn.init.zeros_(linear.bias)
-        standardise = nn.BatchNorm1d(width, affine=False) if recipe.standardise else nn.Identity()
-        self.softmax = nn.Sequential(standardise, nn.Dropout(recipe.dropout), linear)
+        scaling: nn.Module = nn.BatchNorm1d(width, affine=False) if recipe.standardise else nn.Identity()
+        if recipe.cosine_scale is not None:
+            scaling = _OnSphere(width, recipe.cosine_scale)
+        self.softmax = nn.Sequential(scaling, nn.Dropout(recipe.dropout), linear)
         self._teachers: list[SoftmaxObjective] = []  # in a list, so that it is neither trained nor saved
 
     def learn_from(self, teacher: "SoftmaxObjective") -> None:
         self._teachers = [teacher]
         teacher.requires_grad_(False).train(self.recipe.teacher_mode == "train")
 
+    def begin(self, examples: Iterable[Batch]) -> None:
+        """Point each class's weights at its mean vector. Random ones would first undo what a backbone has learned."""
+        if self.recipe.cosine_scale is None or (self._teachers and self.recipe.student == "teacher"):
+            return
+        sphere, _, linear = cast("tuple[_OnSphere, Any, nn.Linear]", self.softmax)
+        with evaluating(self.model):
+            sums, counts = torch.zeros_like(linear.weight), torch.zeros_like(linear.bias)
+            for images, targets, _ in examples:
+                sums.index_add_(0, targets, F.normalize(self._vectors(images)))
+                counts.index_add_(0, targets, counts.new_ones(len(targets)))
+            means = sums / counts.clamp_min(1)[:, None]
+            sphere.centre.copy_(means.mean(0))
+            linear.weight.copy_(F.normalize(means - sphere.centre))
+
+    def _vectors(self, images: Tensor) -> Tensor:
+        return self.model.head.vector(self.model.describe(images))
+
     def logits(self, images: Tensor) -> Tensor:
-        return self.softmax(self.model.head.vector(self.model.describe(images))).float()
+        return self.softmax(self._vectors(images)).float()
 
     def guidance(self, batches: list[Batch]) -> Tensor | None:
         return self._teachers[0].logits(batches[0].images) if self._teachers else None
@@ -92,12 +131,11 @@ class EpisodeObjective(Objective):
     """The queries' cross-entropy under a classifier fitted on the support. Both share one forward pass."""
 
     def forward(self, batches: list[Batch], guidance: None) -> tuple[Tensor, Tensor]:
-        classifier, losses, accuracies = self.model.head.classifier, [], []
+        head, losses, accuracies = self.model.head, [], []
         for images, targets, support in batches:
             descriptions = self.model.describe(images)
-            with full_precision(images.device):
-                state = classifier.fit(descriptions[:support], targets[:support], int(targets.max()) + 1)
-                logits = classifier.score(state, descriptions[support:])
-                losses.append(F.cross_entropy(logits, targets[support:]))
+            state = head.fit(descriptions[:support], targets[:support], int(targets.max()) + 1)
+            logits = head.score(state, descriptions[support:])
+            losses.append(F.cross_entropy(logits, targets[support:]))
             accuracies.append((logits.argmax(1) == targets[support:]).float().mean())
         return torch.stack(losses).sum(), torch.stack(accuracies).sum()

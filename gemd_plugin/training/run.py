@@ -1,26 +1,27 @@
 """One run's saved state. The first process does all reading and writing, and tells the others how it went."""
 
-import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from gemd_plugin.errors import GemdError
-from gemd_plugin.files import atomic_path
+from gemd_plugin.files import PathLike, atomic_path
+from gemd_plugin.models.few_shot import FewShotModel
+from gemd_plugin.printing import note
 from gemd_plugin.storage.checkpoints import FINAL_FILE, FORMAT_VERSION, KIND, LATEST_FILE, model_to_parts
 from gemd_plugin.storage.tensor_files import read_tensor_file, write_tensor_file
 from gemd_plugin.training.logs import Logs, Row
 from gemd_plugin.training.objectives import Objective
 from gemd_plugin.training.recipe import Runtime
-from gemd_plugin.training.run_folder import claim
+from gemd_plugin.training.run_folder import START_FILE, Identity, claim
 from gemd_plugin.training.stopping import deferred_signals
 
 if TYPE_CHECKING:
@@ -39,12 +40,18 @@ class Position:
 
     stage: int = 0
     step: int = 0
+    steps: int = 0
+    """This stage's length, which stays when damaged images are removed."""
     validated: int = 0
     """The step of this stage's latest validation."""
     best: float | None = None
     window: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])
     """The sums of loss and accuracy since the latest row of the log, and the steps that they cover."""
     rows: list[Row] = field(default_factory=list)
+    result: str | None = None
+    """The file that is the run's result so far."""
+    to_beat: float | None = None
+    """Its validation accuracy, in a run that was given trained weights."""
 
 
 class Run:
@@ -58,23 +65,16 @@ class Run:
         self.signals: list[int] = []
         self._logs = Logs(folder, self.position.rows)
 
-    @property
-    def workers(self) -> int:
-        if self.runtime.workers is not None or self.fabric.device.type != "cuda":
-            return self.runtime.workers or 0
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return min(8, cores // torch.cuda.device_count())
-
     @contextmanager
-    def opened(self, identity: dict[str, Any]) -> Iterator[None]:
+    def opened(self, identity: Identity, inputs: Sequence[PathLike | None]) -> Iterator[None]:
         """Claim the folder, take up its latest save, and defer signals to the ends of steps."""
         with ExitStack() as stack:
-            self._on_first(lambda: stack.enter_context(claim(self.folder, identity)))
-            if self._on_first((self.folder / LATEST_FILE).exists):
+            self.on_first(lambda: stack.enter_context(claim(self.folder, identity, inputs)))
+            if self.on_first((self.folder / LATEST_FILE).exists):
                 self.resumed = self.read(LATEST_FILE)
                 self.position = Position(**self.resumed[1]["position"])
             self._logs = Logs(self.folder, self.position.rows)
-            self._on_first(self._logs.begin)
+            self.on_first(self._logs.begin)
             self.signals = stack.enter_context(deferred_signals())
             try:
                 yield
@@ -85,47 +85,67 @@ class Run:
 
     def say(self, line: str) -> None:
         if self.talks:
-            tqdm.write(line, file=sys.stderr)
+            with tqdm.external_write_mode(sys.stderr):
+                note(line)
 
     def log(self, row: Row) -> None:
         self.position.rows.append(row)
-        self._on_first(self._logs.note_last_row)
+        self.on_first(self._logs.note_last_row)
+
+    def log_validation(self, stage: str, accuracy: float, remark: str = "") -> None:
+        self.log({"stage": stage, "step": self.position.step, "validation_accuracy": accuracy})
+        self.say(f"{stage}, step {self.position.step}{remark}: {accuracy:.2f}% on validation episodes")
 
     def read(self, name: str) -> Saved:
-        return self._on_first(lambda: read_tensor_file(self.folder / name, KIND, FORMAT_VERSION))
+        return self.on_first(lambda: read_tensor_file(self.folder / name, KIND, FORMAT_VERSION))
 
-    def save_latest(self, objective: Objective, momentum: dict[str, Tensor], precision: dict[str, Any]) -> None:
-        self._write(LATEST_FILE, objective, momentum, {"position": asdict(self.position), "precision": precision})
-        self._on_first(lambda: self._logs.plot(unless_within=_PLOT_SECONDS))
+    def save_latest(self, objective: Objective, optimizer: dict[str, Tensor], precision: dict[str, Any]) -> None:
+        entries = {"position": asdict(self.position), "precision": precision}
+        self._write(LATEST_FILE, objective.model, objective.saved_tensors() | optimizer, entries)
+        self.on_first(lambda: self._logs.plot(unless_within=_PLOT_SECONDS))
 
     def save_best(self, stage: str, objective: Objective) -> None:
-        self._write(f"{stage}.safetensors", objective, {}, {}, validation_accuracy=self.position.best)
+        tensors, accuracy = objective.saved_tensors(), self.position.best
+        self._write(f"{stage}.safetensors", objective.model, tensors, {}, validation_accuracy=accuracy)
+
+    def save_start(self, model: FewShotModel, softmax: dict[str, Tensor], accuracy: float) -> None:
+        """Keep the weights that the run was given. They are its result until a stage does as well."""
+        self._write(START_FILE, model, model.state_dict() | softmax, {}, validation_accuracy=accuracy)
+        self.position.result, self.position.to_beat = START_FILE, accuracy
 
     def finish_stage(self, stage: str) -> None:
-        """Make the stage's best weights the run's result, and stand at the start of the next stage."""
+        """Write the run's result so far, and stand at the start of the next stage."""
+        done = self.position
+        if done.to_beat is None or done.best is None or done.best >= done.to_beat:
+            done.result, done.to_beat = f"{stage}.safetensors", None if done.to_beat is None else done.best
+        elif self.fabric.is_global_zero:
+            warnings.warn(
+                f"{stage} reached {done.best:.2f}% on validation episodes, below the {done.to_beat:.2f}% of "
+                f"{done.result}, which stays the result. Try a lower --lr; for pretrained weights, --recipe adapt.",
+                stacklevel=2,
+            )
 
         def copy() -> None:
             with atomic_path(self.folder / FINAL_FILE) as scratch:
-                shutil.copyfile(self.folder / f"{stage}.safetensors", scratch)
+                shutil.copyfile(self.folder / Path(str(done.result)).name, scratch)
 
-        self._on_first(copy)
-        self.position = Position(stage=self.position.stage + 1, rows=self.position.rows)
+        self.on_first(copy)
+        self.position = Position(stage=done.stage + 1, rows=done.rows, result=done.result, to_beat=done.to_beat)
 
     def what_is_kept(self) -> str:
         latest = self.folder / LATEST_FILE
         return f"The last good checkpoint, {latest}, is intact." if latest.exists() else "Nothing had been saved."
 
     def _write(
-        self, name: str, objective: Objective, tensors: dict[str, Tensor], entries: dict[str, Any], **metadata: Any
+        self, name: str, model: FewShotModel, tensors: dict[str, Tensor], entries: dict[str, Any], **metadata: Any
     ) -> None:
-        _, description = model_to_parts(objective.model)
+        _, description = model_to_parts(model)
         description["metadata"] |= {"step": self.position.step, **metadata}
-        tensors = objective.saved_tensors() | tensors
-        self._on_first(
+        self.on_first(
             lambda: write_tensor_file(self.folder / name, KIND, FORMAT_VERSION, tensors, description | entries)
         )
 
-    def _on_first(self, action: Callable[[], _Result]) -> _Result:
+    def on_first(self, action: Callable[[], _Result]) -> _Result:
         """Run `action` in the first process. Every process gets its result, or raises its error."""
         outcome: Any = None
         if self.fabric.is_global_zero:

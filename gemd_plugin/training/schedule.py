@@ -1,10 +1,12 @@
 """The optimiser, and its learning rate as a function of the step alone."""
 
 import math
+from typing import Any
 
 import torch
 from torch import nn
 
+from gemd_plugin.training.objectives import Objective
 from gemd_plugin.training.recipe import Recipe
 
 
@@ -19,17 +21,15 @@ def rate_factor(recipe: Recipe, step: int, steps: int) -> float:
     return 1 - done if recipe.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
 
 
-def make_optimizer(module: nn.Module, recipe: Recipe) -> torch.optim.SGD:
+def make_optimizer(objective: Objective, recipe: Recipe) -> torch.optim.Optimizer:
     """Each group's `peak_lr` is its rate before `rate_factor`."""
-    groups: dict[float, list[nn.Parameter]] = {recipe.lr: []}
-    for name, parameter in module.named_parameters():
-        own_rate = name.endswith("log_temperature_offset") and recipe.temperature_lr is not None
-        groups.setdefault((recipe.temperature_lr or 0.0) if own_rate else recipe.lr, []).append(parameter)
-    return torch.optim.SGD(
-        [{"params": parameters, "peak_lr": rate} for rate, parameters in groups.items()],
-        lr=recipe.lr,
-        momentum=recipe.momentum,
-        nesterov=recipe.nesterov and recipe.momentum > 0,
-        weight_decay=recipe.weight_decay,
-        foreach=True,
-    )
+    temperatures = [f"model.head.{name}" for name in objective.model.head.abilities.temperatures]
+    by_rate: dict[float, list[nn.Parameter]] = {recipe.lr: []}
+    for name, parameter in objective.named_parameters():
+        own_rate = recipe.temperature_lr if name in temperatures else None
+        by_rate.setdefault(recipe.lr if own_rate is None else own_rate, []).append(parameter)
+    groups = [{"params": parameters, "peak_lr": rate} for rate, parameters in by_rate.items()]
+    shared: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay, "foreach": True}
+    if recipe.optimizer == "adamw":
+        return torch.optim.AdamW(groups, betas=(recipe.momentum, 0.999), **shared)
+    return torch.optim.SGD(groups, momentum=recipe.momentum, nesterov=recipe.nesterov and recipe.momentum > 0, **shared)

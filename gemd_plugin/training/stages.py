@@ -8,15 +8,21 @@ import torch
 
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike
-from gemd_plugin.heads.linear import LinearClassifier
 from gemd_plugin.models.few_shot import FewShotModel
+from gemd_plugin.plugins import head_abilities, list_heads
 from gemd_plugin.storage.checkpoints import FORMAT_VERSION, KIND, untrained_model
 from gemd_plugin.storage.tensor_files import file_kind, read_tensor_file
 from gemd_plugin.training.batches import TrainingImages, derived_seed, seeded
 from gemd_plugin.training.episodes import EpisodeFeed, TaskFeed
 from gemd_plugin.training.inputs import fix_gain
 from gemd_plugin.training.job import Job
-from gemd_plugin.training.objectives import SOFTMAX_STATISTICS, SOFTMAX_WEIGHT, EpisodeObjective, SoftmaxObjective
+from gemd_plugin.training.objectives import (
+    SOFTMAX_SCALE,
+    SOFTMAX_STATISTICS,
+    SOFTMAX_WEIGHT,
+    EpisodeObjective,
+    SoftmaxObjective,
+)
 from gemd_plugin.training.recipe import Recipe
 from gemd_plugin.training.run import Saved
 
@@ -26,11 +32,13 @@ def pretrain(
 ) -> FewShotModel:
     """Train under a softmax over all training classes, then distil for the recipe's `generations`.
 
-    Returns the final model, which is also `out`/model.safetensors. The same call again resumes.
+    Returns the final model, which is also `out`/model.safetensors. The same call again resumes. Pretrained
+    weights or a checkpoint are validated first, and are the result unless training does as well.
 
     Args:
         data: folders, built-in names, `ImageSet`s or labelled torch Datasets; one, or a list.
-        recipe: a packaged recipe's name or a YAML file.
+        recipe: a packaged recipe's name or a YAML file. `None` is the defaults, or "adapt" for a pretrained
+            backbone unless `lr` is given.
         checkpoint: weights to start from.
         settings: any field of `Recipe` or `Runtime`; `split_file`; and `validation`, data to validate on in
             place of the validation splits of `data`.
@@ -40,10 +48,10 @@ def pretrain(
     with job.running():
         if job.run.position.stage == 0:
             with seeded(derived_seed(first.seed, "pretrain")):
-                model = job.first_model(first)
+                model, given = job.first_model(first)
                 feed = job.class_feed("pretrain", model, first)
                 objective = SoftmaxObjective(model, first, feed.classes)
-            job.train("pretrain", objective, feed)
+            job.train("pretrain", objective, feed, given)
         if later is not None:
             for generation in range(job.run.position.stage, later.generations + 1):
                 _distil(job, generation, *_earlier_generation(job, generation))
@@ -75,7 +83,7 @@ def distill(
 def metatrain(
     data: Any, recipe: PathLike | None, out: PathLike, *, checkpoint: PathLike | None = None, **settings: Any
 ) -> FewShotModel:
-    """Train a backbone and a metric head on episodes, usually from a pre-trained `checkpoint`.
+    """Train a backbone through a head's fit on episodes, usually from a pre-trained `checkpoint`.
 
     `data` may also be a learn2learn `Taskset`, whose tasks `shots` splits. See `pretrain` for the rest.
     """
@@ -84,17 +92,18 @@ def metatrain(
     chosen = job.recipes["metatrain"]
     chosen = replace(chosen, episodes_per_step=chosen.episodes_per_step or job.run.fabric.world_size)
     job.recipes["metatrain"], seed = chosen, derived_seed(chosen.seed, "metatrain")
-    with seeded(seed):
-        model = job.first_model(chosen)
-    if isinstance(model.head.classifier, LinearClassifier):
-        raise ValueError(
-            f"{model.head.name} fits a linear classifier on each episode and is not meta-trained. Choose a "
-            "metric head, as with --head gemd_m:refine_steps=0."
-        )
-    images = TrainingImages(job.sets, chosen, model.preprocessing)
-    feed = EpisodeFeed(images, chosen, seed) if tasks is None else TaskFeed(tasks, images, chosen, seed)
     with job.running():
-        job.train("metatrain", EpisodeObjective(model, chosen), feed)
+        with seeded(seed):
+            model, given = job.first_model(chosen)
+        if not model.head.abilities.metatrainable:
+            able = ", ".join(name for name in list_heads() if head_abilities(name).metatrainable)
+            raise ValueError(
+                f"{model.head.name} passes no gradient through its fit, so it cannot be meta-trained. Train for it "
+                f"with gemd pretrain, or give --head one of: {able}."
+            )
+        images = TrainingImages(job.sets, chosen, model.preprocessing)
+        feed = EpisodeFeed(images, chosen, seed) if tasks is None else TaskFeed(tasks, images, chosen, seed)
+        job.train("metatrain", EpisodeObjective(model, chosen), feed, given)
     return job.result()
 
 
@@ -105,7 +114,8 @@ def _earlier_generation(job: Job, generation: int) -> tuple[Saved, Path]:
 
 def _distil(job: Job, generation: int, teacher: Saved, origin: Path) -> None:
     name, (tensors, description) = f"distill{generation}", teacher
-    recipe = replace(job.recipes["distill"], standardise=SOFTMAX_STATISTICS in tensors)
+    scale = tensors[SOFTMAX_SCALE].item() if SOFTMAX_SCALE in tensors else None
+    recipe = replace(job.recipes["distill"], standardise=SOFTMAX_STATISTICS in tensors, cosine_scale=scale)
     with seeded(derived_seed(recipe.seed, name)):
         models = [fix_gain(untrained_model(description, origin), recipe) for _ in range(2)]
         feed = job.class_feed(name, models[0], recipe)
@@ -115,7 +125,8 @@ def _distil(job: Job, generation: int, teacher: Saved, origin: Path) -> None:
         student.load_saved(tensors, origin)
     guide.to(job.run.fabric.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     student.learn_from(guide)
-    job.train(name, student, feed)
+    softmax = {key: tensor for key, tensor in tensors.items() if key.startswith("softmax.")}
+    job.train(name, student, feed, (guide.model, softmax) if job.run.position.stage == 0 else None)
 
 
 def _check_teacher(job: Job, teacher: Saved, origin: Path, recipe: Recipe) -> None:

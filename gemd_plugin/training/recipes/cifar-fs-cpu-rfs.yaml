@@ -1,0 +1,3 @@
+# The same network and schedule, trained for pooled features.
+extends: cifar-fs-cpu
+head: rfs
