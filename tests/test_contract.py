@@ -12,7 +12,13 @@ from gemd_plugin.heads.prototypes import PrototypeClassifier, VectorMetric
 from gemd_plugin.models.assembly import parse_spec
 from gemd_plugin.testing import check_head
 
-QUICK = {"deepemd": {"refine_steps": 2}, "gemd_t": {"steps": 60}}
+QUICK = {
+    "alpha_tim": {"steps": 5},
+    "baseline_pp": {"steps": 5},
+    "metaoptnet": {"steps": 20},
+    "deepemd": {"refine_steps": 2},
+    "gemd_t": {"steps": 60},
+}
 VARIANTS = [
     "adm:image_to_class=true",
     "deepbdc:similarity=cosine,dim=8",

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -22,10 +23,14 @@ def lookup(name):
     return found
 
 
+def _shown(value):
+    return re.sub(r" at 0x\w+", "", repr(value))
+
+
 def parameters(function):
     """[name, kind, default] of each parameter. A required one has the default "required"."""
     return [
-        [each.name, each.kind.name, "required" if each.default is each.empty else repr(each.default)]
+        [each.name, each.kind.name, "required" if each.default is each.empty else _shown(each.default)]
         for each in inspect.signature(function).parameters.values()
     ]
 

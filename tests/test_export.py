@@ -1,0 +1,128 @@
+"""`gemd export` and examples/predict_onnx.py, against `gemd predict`."""
+
+import csv
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import gemd_plugin as gp
+from gemd_plugin.data.images import load_image
+from gemd_plugin.data.preprocessing import Preprocessing
+from gemd_plugin.errors import GemdError
+from gemd_plugin.exporting.classifier import EXPORT, export_classifier
+from gemd_plugin.heads.descriptors import MeanPool
+from gemd_plugin.heads.prototypes import PrototypeClassifier, VectorMetric
+from tests.photo_helpers import class_folders
+from tests.released import FOLDER
+
+SCRIPT = Path(__file__).parents[1] / "examples" / "predict_onnx.py"
+EXAMPLE = runpy.run_path(str(SCRIPT))
+
+
+def noise(*shape, kind=np.uint8):
+    return np.random.default_rng(0).integers(0, np.iinfo(kind).max, shape, kind)
+
+
+def rows(text):
+    return list(csv.reader(text.splitlines()))
+
+
+def test_the_script_gives_the_commands_table_without_torch(tmp_path, monkeypatch, gemd):
+    monkeypatch.chdir(tmp_path)
+    class_folders(tmp_path / "photos", count=4)
+    next(Path("photos").iterdir()).rename("photos/=鳥, 1")
+    Image.fromarray(noise(40, 90, 3)).save("odd.png")
+    assert gemd("fit", "photos", "--backbone", "resnet18.a1_in1k", "--image-size", 64)[0] == 0
+    assert gemd("export", "model.safetensors", "--out", "model.onnx", "--reject", 0.1)[0] == 0
+    assert str(Path(gp.__file__).parent).encode() not in Path("model.onnx").read_bytes()
+
+    barred = "import runpy, sys; sys.modules.update(torch=None, gemd_plugin=None, onnx=None); del sys.argv[0]; "
+    words = ["photos", "odd.png", "absent.jpg", "--top", "2"]
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-Xutf8",
+            "-c",
+            barred + "runpy.run_path(sys.argv[0], None, '__main__')",
+            SCRIPT,
+            "model.onnx",
+            *words,
+        ],
+        capture_output=True,
+        encoding="utf-8",
+    )
+    assert done.returncode == 1 and "absent.jpg" in done.stderr and "Traceback" not in done.stderr
+    found, expected = rows(done.stdout), rows(gemd("predict", "model.safetensors", *words, "--reject", 0.1)[1])
+    assert found[0] == expected[0] and found[-1][:3] == ["odd.png", "none of these", ""]
+    for ours, theirs in zip(found[1:], expected[1:], strict=True):
+        assert [ours[place] for place in (0, 1, 3)] == [theirs[place] for place in (0, 1, 3)]
+        assert [float(ours[place] or 0) for place in (2, 5)] == pytest.approx(
+            [float(theirs[place] or 0) for place in (2, 5)], abs=1e-3
+        )
+
+
+@pytest.mark.parametrize("head", ["gemd_t", "gemd_m"])
+def test_a_released_classifier_exports_for_any_batch(head, tmp_path, gemd):
+    model = shutil.copy(FOLDER / "classifiers" / f"{head}.safetensors", tmp_path)
+    assert gemd("export", model)[0] == 0
+    assert EXPORT.holds(tmp_path / f"{head}.onnx") and not EXPORT.holds(Path(model))
+    served, classifier = EXAMPLE["Classifier"](str(tmp_path / f"{head}.onnx")), gp.ImageClassifier.load(model)
+    assert served.classes == classifier.classes_.tolist() and served.reject["applied"]
+    photos = sorted(FOLDER.glob("tiles/*/*.png"))
+    for batch in (photos[:1], photos):
+        probabilities, unknown = served([EXAMPLE["load"](photo) for photo in batch])
+        np.testing.assert_allclose(probabilities, classifier.predict_proba(batch), atol=1e-3)
+        assert unknown.tolist() == [label is None for label in classifier.predict(batch)]
+
+
+def test_a_head_that_onnx_cannot_hold_is_refused_by_name(tmp_path, gemd):
+    status, _, said = gemd("export", FOLDER / "classifiers" / "adm.safetensors", "--out", tmp_path / "out.onnx")
+    assert status == 1 and "adm cannot be exported" in said and not list(tmp_path.iterdir())
+
+
+class TwoFaced(PrototypeClassifier):
+    def score(self, state, query):
+        logits = super().score(state, query)
+        return logits.flip(1) if torch.compiler.is_compiling() else logits
+
+
+def test_an_export_that_answers_otherwise_is_not_written(tmp_path):
+    class_folders(tmp_path / "photos", count=2)
+    head = gp.Head(4, MeanPool(), TwoFaced(VectorMetric()))
+    classifier = gp.ImageClassifier(torch.nn.Conv2d(3, 4, 3), head, image_size=8).fit(tmp_path / "photos")
+    with pytest.raises(GemdError, match="does not answer as the classifier does"):
+        export_classifier(classifier, tmp_path / "out.onnx")
+    assert not (tmp_path / "out.onnx").exists()
+
+
+@pytest.mark.parametrize("resize", ["crop", "squash", "border", "stretch"])
+@pytest.mark.parametrize("fraction", [0.875, 1.0, 1.15])
+def test_the_script_resizes_as_the_library_does(resize, fraction):
+    preprocessing = Preprocessing(24, resize, fraction, "bicubic", (0.2, 0.4, 0.7))
+    for shape in [(31, 57), (90, 13), (24, 24), (1, 5)]:
+        picture = Image.fromarray(noise(*shape, 3))
+        found = EXAMPLE["resized"](picture, json.loads(json.dumps(asdict(preprocessing))))
+        np.testing.assert_allclose(found / 255, preprocessing.resized(picture).permute(1, 2, 0), atol=1e-4)
+
+
+def test_the_script_loads_as_the_library_does(tmp_path):
+    colours, turned = Image.fromarray(noise(9, 14, 4)), Image.Exif()
+    turned[0x0112] = 6
+    colours.save(tmp_path / "transparent.png")
+    colours.convert("RGB").save(tmp_path / "turned.jpg", exif=turned)
+    colours.convert("CMYK").save(tmp_path / "print.jpg")
+    colours.convert("RGB").convert("P").save(tmp_path / "palette.gif", transparency=0)
+    colours.convert("LA").save(tmp_path / "grey.png")
+    for suffix in ("png", "tif"):
+        Image.fromarray(noise(9, 14, kind=np.uint16)).save(tmp_path / f"deep.{suffix}")
+    for path in tmp_path.iterdir():
+        np.testing.assert_array_equal(EXAMPLE["load"](path), load_image(path), path.name)
