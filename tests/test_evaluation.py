@@ -388,17 +388,17 @@ def test_a_long_run_says_so_before_its_quick_heads_have_run(folder, recwarn):
         def work(self, count, ways, queries, shape):
             return 2e10 * 3600 * torch.get_num_threads()
 
-    run(folder, nearest(), episodes=3)
+    run(folder, nearest(), episodes=3, progress="notes")
     assert not recwarn.list
     heads = {"quick": gp.create_head("protonet", 8), "slow": nearest(Costly(), shortcuts=["steps=0"])["nearest"]}
     heads["slow"].name = "slow"
     with pytest.raises(UserWarning, match=r"about 30.0 hours.* in slow.*--episodes.*--head slow:steps=0"):
         warnings.simplefilter("error")
-        run(folder, heads, episodes=30)
+        run(folder, heads, episodes=30, progress="notes")
     assert not Nearest.fits
 
 
 def test_a_head_that_counts_no_work_is_timed(folder, monkeypatch):
     monkeypatch.setattr(forecast, "LONG_SECONDS", 0.05)
     with pytest.warns(UserWarning, match="This run will take about"):
-        run(folder, nearest(Nearest(pause=0.02)), episodes=4)
+        run(folder, nearest(Nearest(pause=0.02)), episodes=4, progress="notes")

@@ -1,6 +1,7 @@
 """`gemd eval`."""
 
 import argparse
+import time
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
@@ -143,6 +144,7 @@ def run(arguments: argparse.Namespace) -> None:
     speaks = fabric is None or fabric.is_global_zero
     on = arguments.tune_on and located(arguments, arguments.tune_on)
     tuning = _given(on=on, trials=arguments.tune_trials, episodes=arguments.tune_episodes)
+    started = time.time()
     try:
         results = evaluate(
             located(arguments, arguments.data),
@@ -153,9 +155,9 @@ def run(arguments: argparse.Namespace) -> None:
             progress="notes" if arguments.quiet else True,
             **{name: getattr(arguments, name) for name in _PASSED_ON},
         )
-    except BaseException:
+    except BaseException as stop:
         if speaks:
-            _show_unfinished(arguments.out)
+            _show_unfinished(arguments.out, 0 if isinstance(stop, KeyboardInterrupt) else started - 1)
         raise
     if speaks:
         say(format_results([results]))
@@ -178,11 +180,13 @@ def _protocols(arguments: argparse.Namespace) -> Sequence[dict[str, Any]]:
     ]
 
 
-def _show_unfinished(out: str) -> None:
+def _show_unfinished(out: str, since: float) -> None:
+    """The finished rows and how to go on, if any episode has finished `since` then."""
     from gemd_plugin.evaluation.results import finished_rows, partial_folder, read_results
     from gemd_plugin.reporting.table import format_rows
 
-    if (folder := partial_folder(out)).is_dir():
+    folder = partial_folder(out)
+    if any(file.stat().st_mtime >= since for file in folder.glob("*.jsonl")):
         if rows := [result for path in finished_rows(folder) for result in read_results(path)]:
             say(format_rows(rows))
         shown = f" `gemd report {folder}` shows its finished rows." if rows else ""

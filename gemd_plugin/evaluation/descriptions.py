@@ -1,6 +1,6 @@
 """Descriptions by image id, kept in memory up to a limit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -27,6 +27,8 @@ class Descriptions:
     def __init__(self, memory_gb: float) -> None:
         self._memory = Memory(memory_gb)
         self._repeats = Repeats("are described") if memory_gb else None
+        self.on_batch: Callable[[int], object] = lambda count: None
+        """Is told the size of each batch that has been described."""
 
     def get(self, dataset: Dataset, head: Head, describer: object, shown: Sequence[Shown]) -> list[tuple[Tensor, str]]:
         """Each one's description, with the key of the content that it was made from."""
@@ -37,6 +39,7 @@ class Descriptions:
         for readings, descriptions in describe_with(dataset.embedder, head, photos):
             keys = keys_of(readings)
             assert descriptions is not None
+            self.on_batch(len(keys))
             for key, description, item in zip(keys, descriptions, items, strict=False):
                 known[item] = description, key
                 dataset.meet(item[0], key)

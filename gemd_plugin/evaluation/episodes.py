@@ -15,7 +15,7 @@ from gemd_plugin.data.episodes import Episode
 from gemd_plugin.data.source import photo_of
 from gemd_plugin.describing.batches import Batches, spare_bytes
 from gemd_plugin.describing.views import named_views
-from gemd_plugin.errors import GemdError
+from gemd_plugin.errors import NonFiniteError
 from gemd_plugin.evaluation.descriptions import Descriptions, Shown, describer_key
 from gemd_plugin.evaluation.jobs import Job
 from gemd_plugin.evaluation.journal import Outcome
@@ -135,7 +135,9 @@ class EpisodeLoop:
     def _outcome(self, index: int, episode: Episode, answer: _Answer, seconds: float) -> Outcome:
         logits, keys = answer
         if logits.isnan().any():
-            raise GemdError(f"The head {self.job.entrant.label} gave NaN scores in episode {index}. Check its options.")
+            raise NonFiniteError(
+                f"The head {self.job.entrant.label} gave NaN scores in episode {index}. Check its options."
+            )
         predicted = logits.argmax(1).tolist()
         right = sum(guess == target for guess, target in zip(predicted, episode.query_targets, strict=True))
         probabilities = logits.double().softmax(1).amax(1).round(decimals=4).tolist()

@@ -17,6 +17,13 @@ _PATIENCE_SECONDS = 10  # a first episode that takes longer says so while it sti
 _RETIMING_SECONDS = 2
 
 
+class Load(NamedTuple):
+    """A job's episodes, and how many jobs like it will run: tuning has one for each trial."""
+
+    episodes: int
+    times: int = 1
+
+
 class _Pace(NamedTuple):
     """Seconds to describe one image, and to fit and score one image for one class."""
 
@@ -24,19 +31,19 @@ class _Pace(NamedTuple):
     per_pair: float
 
 
-def forecast(runner: Runner, loads: Mapping[Job, int]) -> None:
-    """Warn if the jobs' numbers of episodes will take long. The episodes that are timed count towards the results."""
-    pending = {job: indices for job, count in loads.items() if (indices := runner.pending(job, count))}
+def forecast(runner: Runner, loads: Mapping[Job, Load]) -> None:
+    """Warn if the jobs will take long. The episodes that are timed count towards the results."""
+    pending = {job: indices for job, load in loads.items() if (indices := runner.pending(job, load.episodes))}
     kinds: dict[object, list[Job]] = {}
     for job in pending:
         kinds.setdefault((job.entrant.label, job.sampler.protocol.shots), []).append(job)
     fitting: dict[Job, float] = {}
     describing: dict[object, float] = {}
     for jobs in kinds.values():
-        pace = _pace(runner, jobs[0], pending[jobs[0]], sum(len(pending[job]) for job in jobs))
+        pace = _pace(runner, jobs[0], pending[jobs[0]], sum(len(pending[job]) * loads[job].times for job in jobs))
         for job in jobs:
             sample, count = [job.sampler[index] for index in pending[job][:8]], len(pending[job])
-            fitting[job] = count * pace.per_pair * fmean(map(_pairs, sample))
+            fitting[job] = loads[job].times * count * pace.per_pair * fmean(map(_pairs, sample))
             drawn, held = (
                 count * fmean(len(own.support + own.query) for own in sample),
                 sum(job.sampler.images.class_sizes),
@@ -53,7 +60,7 @@ def forecast(runner: Runner, loads: Mapping[Job, int]) -> None:
                 slowest,
             )
         else:
-            _warn(f"This run will take about {_duration(total)}, much of it in the backbone.", runner)
+            _warn(f"This run will take about {_duration(total)}, much of it in describing images.", runner)
 
 
 def _pairs(episode: Episode) -> int:
@@ -95,8 +102,7 @@ def _warn(estimate: str, runner: Runner, slowest: Job | None = None) -> None:
         )
     remedies.append("or use --device cuda" if runner.machine.device.type == "cpu" else "or use more --devices")
     resumes = " If you stop it, the same command resumes it." if runner.journal else ""
-    if runner.machine.rank == 0:
-        warnings.warn(f"{estimate} To shorten it, {'; '.join(remedies)}.{resumes}", stacklevel=2)
+    warnings.warn(f"{estimate} To shorten it, {'; '.join(remedies)}.{resumes}", stacklevel=2)
 
 
 def _duration(seconds: float) -> str:

@@ -18,7 +18,7 @@ from gemd_plugin.describing.embedder import Embedder
 from gemd_plugin.devices import choose_device
 from gemd_plugin.evaluation import record
 from gemd_plugin.evaluation.datasets import Dataset, embedders, open_sets
-from gemd_plugin.evaluation.forecast import forecast
+from gemd_plugin.evaluation.forecast import Load, forecast
 from gemd_plugin.evaluation.jobs import Job, entrants
 from gemd_plugin.evaluation.journal import Journal
 from gemd_plugin.evaluation.predictions import PREDICTIONS, Answers, write_predictions
@@ -78,7 +78,8 @@ def evaluate(
         fabric: shards the episodes over its processes. Each of them gets the whole result.
         batch_size: images in one pass of the backbone. By default it follows the free memory.
         out: where to write the results. An interrupted run with the same `out` goes on where it stopped.
-        progress: show progress bars, and what was read and chosen. "notes" leaves the bars out.
+        progress: show progress bars, what was read and chosen, and how long a long run will take.
+            "notes" leaves the bars out.
     """
     sampling = Sampling(split, split_file, images_per_class, listed(protocol), episodes, seed, decoding)
     tuning, given = Tuning.parse(tune), listed(datasets)
@@ -172,8 +173,9 @@ def _run(
     runner: Runner, jobs: list[Job], searches: dict[Job, Search], episodes: int, settings: dict[str, Any], keep: bool
 ) -> tuple[list[dict[str, Any]], list[Answers]]:
     """Every job's row, which the journal gets as soon as it is finished, and its answers if they are to be kept."""
-    loads = {job: count for search in searches.values() for job, count in search.loads().items()}
-    forecast(runner, loads | dict.fromkeys(jobs, episodes))
+    if runner.machine.notes:
+        trials = {job: Load(own.episodes, own.trials) for own in searches.values() for job in own.first if own.trials}
+        forecast(runner, trials | dict.fromkeys(jobs, Load(episodes)))
     rows, answers = [], []
     for _, alike in groupby(jobs, lambda job: (job.dataset, job.entrant.label)):
         for job in alike:

@@ -1,7 +1,8 @@
 """Running jobs: this process's share of their episodes, less what the journal holds already."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 
@@ -50,6 +51,7 @@ class Runner:
         pending, show = self.pending(job, episodes), bar and self.machine.bars
         done = len(self._done[job])
         with progress_bar(done + len(pending), plain_text(job.title), "episode", show=show, initial=done) as shown:
+            self._descriptions.on_batch = _counting_images(shown)
             for _ in self.advance(job, pending):
                 shown.update()
         shares = [list(self._done.pop(job).values())] * self.machine.world
@@ -72,3 +74,17 @@ class Runner:
             again = f"; {changed} more had finished, but their images have changed" if changed else ""
             self.say(f"{job.title}: resuming after {len(done)} of {len(share)} episodes{again}")
         return done
+
+
+def _counting_images(bar: Any) -> Callable[[int], None]:
+    """Keeps a bar alive while a batch of episodes waits for its images, which can take minutes."""
+    total = 0
+
+    def count(images: int) -> None:
+        nonlocal total
+        total += images
+        bar.set_postfix_str(f"{total:,} images described", refresh=False)
+        bar.miniters = 0  # or it would wait for an episode to end
+        bar.update(0)
+
+    return count

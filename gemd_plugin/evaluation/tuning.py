@@ -4,7 +4,6 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from itertools import product
 from numbers import Real
 from statistics import fmean
 from typing import Any
@@ -12,12 +11,13 @@ from typing import Any
 from gemd_plugin.data.episodes import EpisodeSampler
 from gemd_plugin.data.source import EmptySplitError, ImageSet
 from gemd_plugin.datasets import as_image_set
-from gemd_plugin.errors import DataError, GemdError, a_few
+from gemd_plugin.errors import DataError, GemdError, NonFiniteError, a_few
 from gemd_plugin.evaluation.datasets import Dataset
 from gemd_plugin.evaluation.jobs import Entrant, Job
 from gemd_plugin.evaluation.runner import Runner
 from gemd_plugin.evaluation.settings import Tuning
 from gemd_plugin.files import PathLike
+from gemd_plugin.printing import plain_text
 from gemd_plugin.progress import progress_bar
 from gemd_plugin.specs import parse_spec
 
@@ -53,16 +53,16 @@ class Search:
         if not isinstance(entrant.head, str):
             raise ValueError(f"{entrant.label} is a module, whose options are fixed. To tune it, give its name.")
         self.entrant, self._tasks, self._tuning = entrant, tasks, tuning
-        self.first = self._jobs({})
+        self.episodes, self.first = tuning.episodes, self._jobs({})
         head, typed = self.first[0].head, parse_spec(entrant.head)[1]
         self._defaults = {name: head.options.get(name) for name in head.abilities.tunable if name not in typed}
         self._values = {name: _with(self._defaults[name], head.abilities.tunable[name]) for name in self._defaults}
         self._record: dict[str, Any] | None = None
 
-    def loads(self) -> dict[Job, int]:
-        """About how many episodes it will run, by the job that they resemble."""
-        trials = min(self._tuning.trials, math.prod(map(len, self._values.values()))) if self._values else 0
-        return dict.fromkeys(self.first, trials * self._tuning.episodes) if trials else {}
+    @property
+    def trials(self) -> int:
+        """The most that it will run."""
+        return min(self._tuning.trials, math.prod(map(len, self._values.values()))) if self._values else 0
 
     def record(self, runner: Runner) -> dict[str, Any]:
         """The chosen options, the budget and every trial. The search runs on the first call."""
@@ -83,9 +83,10 @@ class Search:
             }
             if trials:
                 best = max(mean for _, mean in trials)
+                spec, protocol = self.entrant.given(chosen).head, self._tasks[0][1].protocol.title
                 runner.say(
-                    f"Tuned {self.entrant.given(chosen).head} for {self._tasks[0][1].protocol.title} in {len(trials)} "
-                    f"trials: {best:.2f} on validation classes, against {trials[0][1]:.2f} untuned."
+                    f"Tuned {spec} on {names} ({protocol}) in {len(trials)} trials: {best:.2f} on validation "
+                    f"classes, against {trials[0][1]:.2f} untuned."
                 )
         return self._record
 
@@ -96,8 +97,8 @@ class Search:
         return jobs
 
     def _run(self, runner: Runner) -> list[tuple[Options, float]]:
-        episodes, budget = self._tuning.episodes, self._tuning.trials
-        with progress_bar(budget, f"tuning {self.entrant.label}", "trial", show=runner.machine.bars) as bar:
+        episodes, budget = self._tuning.episodes, self.trials
+        with progress_bar(budget, plain_text(f"tuning {self.entrant.label}"), "trial", show=runner.machine.bars) as bar:
 
             def accuracy(options: Options) -> float | None:
                 try:
@@ -106,7 +107,12 @@ class Search:
                         jobs = self._jobs(options) if options else self.first
                 except (ValueError, GemdError):  # such as a width beyond the backbone's
                     return None
-                runs = [runner.finish(job, episodes, bar=False) for job in jobs]
+                try:
+                    runs = [runner.finish(job, episodes, bar=False) for job in jobs]
+                except NonFiniteError:  # such as a learning rate that diverges
+                    if not options:
+                        raise
+                    return None
                 bar.update()
                 return fmean(outcome.accuracy for outcomes in runs for outcome in outcomes)
 
@@ -131,11 +137,16 @@ def climb(
     first. A setting that `score` answers with `None` costs nothing.
     """
     origin = tuple(own.index(start[name]) for name, own in values.items())
-    untried = set(product(*(range(len(own)) for own in values.values())))
+    untried, reached = {origin}, {origin}
     scores: dict[tuple[int, ...], float] = {}
 
     def setting(point: tuple[int, ...]) -> Options:
         return {name: values[name][at] for name, at, usual in zip(values, point, origin, strict=True) if at != usual}
+
+    def neighbours(point: tuple[int, ...]) -> set[tuple[int, ...]]:
+        sizes = enumerate(map(len, values.values()))
+        moves = [(i, at) for i, size in sizes for at in (point[i] - 1, point[i] + 1) if 0 <= at < size]
+        return {(*point[:i], at, *point[i + 1 :]) for i, at in moves}
 
     def priority(point: tuple[int, ...]) -> tuple[object, ...]:
         steps = sum(abs(at - top) for at, top in zip(point, best, strict=True))
@@ -145,7 +156,8 @@ def climb(
         best = max(scores, key=scores.__getitem__, default=origin)
         seen = {value for point in scores for value in enumerate(point)}
         point = min(untried, key=priority)
-        untried.remove(point)
+        untried = (untried | (near := neighbours(point) - reached)) - {point}
+        reached |= near
         if (found := score(setting(point))) is not None:
             scores[point] = found
     return [(setting(point), found) for point, found in scores.items()]

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -76,7 +77,7 @@ def _shown(table: Table, line: Line, style: _Style) -> list[str]:
             continue
         mean = f"{figure.mean:{'+' if table.baseline else ''}.{figure.digits}f}"
         rivals = [own.mean for m, own in zip(table.methods, line.figures, strict=True) if own and m.kind == method.kind]
-        if table.bold and rivals[1:] and not method.published and figure.mean == line.best(rivals):
+        if table.bold and rivals[1:] and not method.published and math.isclose(figure.mean, line.best(rivals)):
             mean = style.bold.format(mean)
         cells.append(mean if figure.ci95 is None else f"{mean} {style.plus_minus} {figure.ci95:.{figure.digits}f}")
     return cells

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -18,6 +19,7 @@ from gemd_plugin.reporting.comparisons import average
 from gemd_plugin.reporting.grid import Grid, Method, Task
 
 _MARKERS = "os^vPX<>"
+_AVERAGE: dict[str, Any] = {"color": "black", "marker": "D"}
 _LARGEST_BYTES = 2**26
 _KINDS = ("inductive", "transductive", "published")
 
@@ -41,7 +43,9 @@ def _draw(grid: Grid, notes: Sequence[str]) -> Figure:
     families = list(dict.fromkeys(task.family for task in grid.tasks))
     protocols = list(dict.fromkeys(t.protocol for t in sorted(grid.tasks, key=lambda t: families.index(t.family))))
     names = list(dict.fromkeys(task.name for task in grid.tasks))
-    styles = {name: {"color": f"C{at % 10}", "marker": _MARKERS[at % len(_MARKERS)]} for at, name in enumerate(names)}
+    styles: dict[str, dict[str, Any]] = {
+        name: {"color": f"C{at % 10}", "marker": _MARKERS[at % len(_MARKERS)]} for at, name in enumerate(names)
+    }
     methods = sorted(grid.methods, key=lambda m: (_KINDS.index(m.kind), -fmean(c.mean for c in m.cells.values())))
     figure = Figure(figsize=(min(24, 1.5 + 3.5 * len(protocols)), min(40, 0.6 + 0.27 * len(methods))))
     panels = figure.subplots(1, len(protocols), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.22})[0]
@@ -50,8 +54,8 @@ def _draw(grid: Grid, notes: Sequence[str]) -> Figure:
     panels[0].set_yticks(range(len(methods)), [plain_text(method.label) for method in methods], fontsize=9)
     panels[0].set_ylim(len(methods) - 0.5, -0.5)
     if names[1:]:
-        styles["average, with its 95% interval"] = {"color": "black", "marker": "D"}
-    handles = [Line2D([], [], linestyle="", markersize=5, **style) for style in styles.values()]  # type: ignore[arg-type]
+        styles["average, with its 95% interval"] = _AVERAGE
+    handles = [Line2D([], [], linestyle="", markersize=5, **style) for style in styles.values()]
     labels = [f" {plain_text(name)}" for name in styles]  # matplotlib hides a label that starts with an underscore
     panels[-1].legend(handles, labels, loc="upper left", bbox_to_anchor=(1.15, 1), frameon=False, fontsize=9)
     footer = "\n".join(textwrap.fill(plain_text(note), 150) for note in notes)
@@ -59,20 +63,21 @@ def _draw(grid: Grid, notes: Sequence[str]) -> Figure:
     return figure
 
 
-def _panel(axes: Axes, tasks: list[Task], methods: list[Method], styles: dict[str, dict[str, str]]) -> None:
+def _panel(axes: Axes, tasks: list[Task], methods: list[Method], styles: dict[str, dict[str, Any]]) -> None:
     """Each dataset's figure, and in black their average, whose value stands at the right."""
     for row, method in enumerate(methods):
         if row % 2 == 0:
             axes.axhspan(row - 0.5, row + 0.5, color="0.95", linewidth=0, zorder=0)
         if row and method.kind != methods[row - 1].kind:
             axes.axhline(row - 0.5, color="black", linewidth=0.8)
-        marks = [(method.cells.get(task), styles[task.name] | {"markersize": 4}) for task in tasks]
-        mean = average([cell for cell, _ in marks], interval=True)
-        marks += [(mean, {"color": "black", "marker": "D", "markersize": 5})] if tasks[1:] else []
-        for cell, style in marks:
+        cells = [method.cells.get(task) for task in tasks]
+        mean, face = average(cells, interval=True), "white" if method.published else None
+        for task, cell in zip(tasks, cells, strict=True):
             if cell is not None:
-                face = "white" if method.published else None
-                axes.errorbar(cell.mean, row, xerr=cell.ci95, elinewidth=0.7, markerfacecolor=face, **style)
+                reach = None if tasks[1:] else cell.ci95
+                axes.errorbar(cell.mean, row, xerr=reach, markersize=4, markerfacecolor=face, **styles[task.name])
+        if mean is not None and tasks[1:]:
+            axes.errorbar(mean.mean, row, xerr=mean.ci95, markersize=5, markerfacecolor=face, **_AVERAGE)
         if mean is not None:
             axes.text(1.02, row, f"{mean.mean:.1f}", transform=axes.get_yaxis_transform(), va="center", fontsize=8)
     axes.set_title(textwrap.fill(tasks[0].protocol, 36), fontsize=10)
