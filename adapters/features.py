@@ -90,6 +90,8 @@ def _by_role(arrays: Arrays, path: Path) -> Arrays:
     """The arrays under our own names. Those named as train_features or y_test are joined, and give `split`."""
     parts: dict[str | None, Arrays] = {}
     for name, array in arrays.items():
+        if not array.ndim and name not in ("dataset", "backbone"):  # a remark, or a setting
+            continue
         words = re.split(r"[_./ ]", name.lower())
         split = next(filter(None, map(split_of, words)), None)
         role = "_".join(word for word in words if not split_of(word))

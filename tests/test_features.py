@@ -31,7 +31,7 @@ def test_a_backbones_saved_maps_give_the_accuracies_of_its_pictures(tmp_path, de
 @pytest.mark.parametrize(
     "arrays",
     [
-        {"features": FEATURES, "labels": LABELS},
+        {"features": FEATURES, "labels": LABELS, "split": "test", "train_epochs": 90},
         {"X": FEATURES.astype(">f8"), "y": LABELS[:, None].astype(float)},
         {"arr_0": FEATURES.transpose(0, 2, 3, 1), "arr_1": LABELS.astype("S")},
         {"test_feats": FEATURES, "test_labels": LABELS, "train_feats": -FEATURES[:4], "train_labels": LABELS[:4] + 9},

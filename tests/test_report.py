@@ -292,6 +292,10 @@ def test_tuned_and_untuned_runs_are_kept_apart(report):
     assert "rfs (untuned)" in out and "chosen in up to 9 trials, for rfs (tuned)." in out
 
 
+def test_counts_that_were_numpy_integers_are_read(report):
+    assert "5-way 1-shot" in report([content([entry("a", "b", [5], protocol=FIXED | {"shots": "1"})], seed="0")])[1]
+
+
 def test_an_edited_mean_is_not_believed(figures):
     found, notes = figures([content([ENTRIES[0] | {"mean": 99.9, "ci95": 0}, ENTRIES[1]])])
     assert found["mnist", "rfs", "measured"] == ("90.00", "6.93") and "states the mean 99.9" in notes

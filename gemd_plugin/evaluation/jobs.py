@@ -67,8 +67,8 @@ def entrants(heads: Any, finetune: Any, views: Sequence[str], trained: Head | No
     named_views(views)
     found = []
     for label, head in named:
-        if not isinstance(head, str | Head):
-            raise ValueError(f"A head must be a name or a gemd_plugin.Head, not {type(head).__name__}.")
+        if not isinstance(label, str) or not isinstance(head, str | Head):
+            raise ValueError('heads must be names, or modules by label, as in {"mine": head}.')
         for spec in listed(finetune):
             tuning = parse_finetuning(spec)
             parts = [label, *([] if tuning is None else [spec if isinstance(spec, str) else tuning.strategy])]

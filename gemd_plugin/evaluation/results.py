@@ -71,11 +71,12 @@ class Result:
     def parse(cls, entry: Mapping[str, Any], origin: str) -> "Result":
         """Raises ValueError or TypeError, naming the key that is amiss."""
 
-        def take(key: str, kind: type, within: Mapping[str, Any] = entry) -> Any:
-            if (value := within.get(key)) is not None and not isinstance(value, kind):
+        def take(key: str, kind: type, within: Mapping[str, Any] | None = None) -> Any:
+            if (value := (entry if within is None else within).get(key)) is not None and not isinstance(value, kind):
                 raise ValueError(f"its {key} is not of type {kind.__name__}")
             return value
 
+        entry = {**entry, **{key: _whole(entry.get(key)) for key in ("seed", "images_per_class")}}
         accuracies, protocol, tuning = take("accuracies", list), take("protocol", dict), take("tuning", dict)
         if None in (take("dataset", str), take("head", str)) or not accuracies or not all(map(_is_percent, accuracies)):
             raise ValueError("it needs a dataset, a head, and accuracies in percent")
@@ -86,7 +87,7 @@ class Result:
             accuracies,
             origin,
             split=take("split", str) or "test",
-            protocol=Protocol(**protocol) if protocol else None,
+            protocol=Protocol(**{key: _whole(value) for key, value in protocol.items()}) if protocol else None,
             training_data=tuple(map(str, take("training_data", list, take("checkpoint", dict) or {}) or ())),
             tuning=tuning and take("summary", str, tuning),
             transductive=bool(take("transductive", bool)),
@@ -101,6 +102,11 @@ class Result:
         """Whether the two met the same images, in the episodes that both ran."""
         keys = self.episode_keys[: len(other.episode_keys)] == other.episode_keys[: len(self.episode_keys)]
         return keys and (self.episodes_fingerprint or self.origin) == (other.episodes_fingerprint or other.origin)
+
+
+def _whole(value: Any) -> Any:
+    """Counts that were given as NumPy's integers are written as text."""
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
 def _is_percent(value: object) -> bool:
