@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ GRAPH_BUDGET = 2**24
 _MAX_WORKERS = 4  # more would queue for the interpreter lock
 
 Work = Callable[..., Tensor]
+Result = TypeVar("Result")
 
 
 def chunk_size(device: torch.device, cost: int) -> int:
@@ -69,8 +71,7 @@ def _recomputed(work: Work, chunk: Sequence[Tensor]) -> Tensor:
 
 
 def _filled(work: Work, chunks: Sequence[Sequence[Tensor]], first: Tensor, count: int) -> Tensor:
-    """Without gradients, each CPU thread takes its own chunks: small products and LAPACK use one core best."""
-    # Written in place: small results kept between large temporaries would fragment the heap.
+    """Without gradients, written in place: small results kept between large temporaries would fragment the heap."""
     result, size = first.new_empty(count, *first.shape[1:]), len(first)
     result[:size] = first
 
@@ -78,21 +79,18 @@ def _filled(work: Work, chunks: Sequence[Sequence[Tensor]], first: Tensor, count
         with torch.inference_mode(result.is_inference()), torch.no_grad():
             result[index * size : (index + 1) * size] = work(*chunks[index])
 
-    threads = torch.get_num_threads()
-    workers = min(threads, _MAX_WORKERS, len(chunks) - 1)
-    if result.is_cpu and workers > 1:
-        try:
-            with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,)) as pool:
-                list(pool.map(fill, range(1, len(chunks))))
-        finally:
-            torch.set_num_threads(threads)
-    else:
-        for index in range(1, len(chunks)):
-            fill(index)
+    on_threads(fill, range(1, len(chunks)), result.device)
     return result
 
 
-def all_pairs(rows: int, columns: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The row and the column [rows * columns] of each cell of a table, row by row."""
-    cells = torch.arange(rows * columns, device=device)
-    return cells // columns, cells % columns
+def on_threads(work: Callable[[int], Result], indices: range, device: torch.device) -> list[Result]:
+    """`work` of each index. On a CPU each thread takes its own: small products and LAPACK use one core best."""
+    threads = torch.get_num_threads()
+    workers = min(threads, _MAX_WORKERS, len(indices))
+    if device.type != "cpu" or workers < 2:
+        return list(map(work, indices))
+    try:
+        with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,)) as pool:
+            return list(pool.map(work, indices))
+    finally:
+        torch.set_num_threads(threads)
