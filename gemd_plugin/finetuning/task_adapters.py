@@ -1,5 +1,7 @@
 """TSA (Li et al. 2022): adapters beside a backbone's convolutions, and an alignment of its maps."""
 
+from itertools import chain
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -56,5 +58,6 @@ def aligned(head: Head) -> nn.Module:
     """The alignment ahead of the head's reduction, which is put there if it is missing."""
     if not has_alignment(head):
         widths = head.in_channels if isinstance(head.in_channels, tuple) else (head.in_channels,)
-        head.reduction = nn.Sequential(Alignment(widths), head.reduction)
+        like = next(chain(head.reduction.parameters(), head.reduction.buffers()), torch.zeros(0, device="cpu"))
+        head.reduction = nn.Sequential(Alignment(widths).to(like), head.reduction)
     return next(head.reduction.children())

@@ -54,7 +54,7 @@ def build_head(spec: str, backbone: Stages, **options: Any) -> Head:
 def _stages(name: str, backbone: Stages, chosen: Stage | Sequence[Stage] | None) -> list[Stage]:
     if chosen is None:
         abilities = head_abilities(name)
-        if getattr(abilities, "pooled", not abilities.local_features) and "vector" in backbone.channels:
+        if abilities.pooled and "vector" in backbone.channels:
             return ["vector"]
         return [stage for stage in abilities.stages or (-1,) if stage in backbone.channels]
     stages: list[Any] = list(chosen) if isinstance(chosen, list | tuple) else [chosen]
@@ -123,7 +123,7 @@ def choose_stage(head: Head, backbone: Backbone) -> None:
         widths = backbone.channels
     except ValueError:  # it takes other inputs than images, which is why the head came ready-made
         return
-    pooled = getattr(head.abilities, "pooled", not head.abilities.local_features)
+    pooled = head.abilities.pooled
     if "vector" in widths and (
         head.in_channels not in (widths[-1], (widths[-1],)) or (pooled and head.in_channels == widths["vector"])
     ):

@@ -1,0 +1,64 @@
+"""Omniglot as learn2learn task sets, prepared as in its benchmark: 28 px, inverted, from 0 to 1.
+
+The examples beside this file take the folder that holds images_background and images_evaluation.
+"""
+
+import argparse
+import random
+from functools import cache
+from pathlib import Path
+
+import learn2learn as l2l
+import torch
+from PIL import Image
+from torchvision.transforms.functional import to_tensor
+
+
+@cache
+def drawing(file):
+    with Image.open(file) as picture:
+        return 1 - to_tensor(picture.convert("L").resize((28, 28), Image.Resampling.LANCZOS))
+
+
+class Characters(torch.utils.data.Dataset):
+    def __init__(self, folder):
+        characters = sorted(folder.glob("*/*/"))
+        self.items = [(file, label) for label, each in enumerate(characters) for file in sorted(each.glob("*.png"))]
+        if not self.items:
+            raise SystemExit(f"{folder} holds no <alphabet>/<character>/*.png. Give Omniglot's folder.")
+        self.indices_to_labels = {index: label for index, (_, label) in enumerate(self.items)}
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        file, label = self.items[index]
+        return drawing(file), label
+
+
+def tasksets(args):
+    """Training tasks from the background alphabets, and test tasks from the others."""
+    for part in ("images_background", "images_evaluation"):
+        characters = Characters(args.omniglot / part)
+        dataset = l2l.data.MetaDataset(characters, indices_to_labels=characters.indices_to_labels)
+        transforms = [
+            l2l.data.transforms.FusedNWaysKShots(dataset, args.ways, args.shots + args.queries),
+            l2l.data.transforms.LoadData(dataset),
+            l2l.data.transforms.RemapLabels(dataset),
+        ]
+        yield l2l.data.Taskset(dataset, transforms)
+
+
+def parser(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("omniglot", type=Path)
+    parser.add_argument("--head", default="gemd_t")
+    counts = {"ways": 5, "shots": 1, "queries": 3, "iterations": 100, "test-tasks": 100, "seed": 0}
+    for name, default in counts.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    return parser
+
+
+def seed(value):
+    random.seed(value)
+    torch.manual_seed(value)
