@@ -28,6 +28,7 @@ CANDIDATES = {
     "protonet": [f"protonet:scale={scale}" for scale in (0.3, 1, 3)]
     + ["protonet:stages=-1", "protonet:stages=-1,scale=3", "protonet:stages=-1,similarity=cosine,scale=10"],
     "gemd_t": ["gemd_t"],
+    "quick": ["gemd_t:steps=150,lr=0.04,rotation=none"],  # as far in a quarter of the steps, for the long runs
 }
 
 
@@ -110,7 +111,7 @@ def main(omniglot, folder, heads, steps, seeds):
         while rate >= RATES[-1] and (faster := best([(head, rate), (head, 3 * rate)], steps[0])[1]) != rate:
             rate = faster
         head, rate = best(product(CANDIDATES[name], [rate]), steps[0])
-        for count in steps:
+        for count in steps[:1] if name == "gemd_t" and "quick" in heads else steps:
             if count > steps[0] and name == "protonet":  # only the baseline may choose again
                 head, rate = best([(head, rate), (head, rate / 3)], count)
             scores = [run(head, rate, count, seed, "test") for seed in range(seeds)]

@@ -156,7 +156,7 @@ class Backbone(nn.Module):
         for channels, size in () if self._probe else dict.fromkeys(self._likely_inputs()):
             try:
                 stages = self._run_blank(channels, size)
-            except (RuntimeError, AssertionError, ValueError) as error:
+            except (RuntimeError, AssertionError, ValueError, ArithmeticError, IndexError) as error:
                 failures.append((channels, size, error))
                 continue
             has_maps = is_timm_model(self.network) or "vector" in stages or stages[-1].shape[2:] != (1, 1)

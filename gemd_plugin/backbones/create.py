@@ -175,9 +175,10 @@ def _network(name: str, pretrained: bool, local: LocalWeights | None, options: d
             load_strictly(network, weights, local.file)
         return network
     try:
-        network = timm.create_model(architecture, name == architecture, **options)
-        if name != architecture:
-            network.load_state_dict(dinov2.download_weights(name))
+        if name == architecture:
+            return timm.create_model(name, pretrained=True, **options)
+        network = timm.create_model(architecture, weight_init="skip", **options)
+        network.load_state_dict(dinov2.download_weights(name))
     except Exception as error:  # the hub's clients raise many unrelated kinds
         raise _download_error(name, error) from error
     return network

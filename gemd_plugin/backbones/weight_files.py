@@ -3,7 +3,7 @@
 import json
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,12 +22,12 @@ SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".tar", ".ckpt")
 _WRAPPERS = ("state", "params", "model", "state_dict", "")
 _OPTIONS_THAT_READ_FILES = ("pretrained", "checkpoint", "cache_dir")
 _SETTINGS = ("input_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
-_COMMON = (
-    *(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),
-    *("efficientnet_b0", "mobilenetv2_100", "mobilenetv3_large_100", "densenet121"),
-    *(f"convnext_{size}" for size in ("atto", "tiny", "small", "base")),
-    *(f"vit_{size}_patch16_224" for size in ("tiny", "small", "base")),
-)
+_COMMON_BY_STEM = {
+    "conv1.weight": [f"resnet{depth}" for depth in (18, 34, 50, 101, 152)],
+    "conv_stem.weight": ["efficientnet_b0", "mobilenetv2_100", "mobilenetv3_large_100"],
+    "stem.0.weight": [f"convnext_{size}" for size in ("atto", "tiny", "small", "base")],
+    "cls_token": [f"vit_{size}_patch16_224" for size in ("tiny", "small", "base")],
+}
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,8 @@ def check_self_contained(name: str, options: Mapping[str, Any]) -> None:
 
 def _recognised(file: Path, weights: Weights) -> str:
     """The architecture that the file's name or its folder's suggests, or a common one, whose tensors it holds."""
-    for name in dict.fromkeys([*_names_in(file.name), *_names_in(file.resolve().parent.name), *_COMMON]):
+    common = [name for stem, names in _COMMON_BY_STEM.items() if stem in weights for name in names]
+    for name in dict.fromkeys([*_names_in(file.name), *_names_in(file.resolve().parent.name), *common]):
         with torch.device("meta"):
             wanted = timm.create_model(name, num_classes=0).state_dict()
         extra = [key for key in weights if key not in wanted]
@@ -106,8 +107,8 @@ def _recognised(file: Path, weights: Weights) -> str:
     )
 
 
-def _names_in(text: str) -> Iterator[str]:
-    yield from sorted((name for name in timm.list_pretrained() + timm.list_models() if name in text), key=len)[::-1]
+def _names_in(text: str) -> list[str]:
+    return sorted((name for name in timm.list_pretrained() + timm.list_models() if name in text), key=len)[::-1]
 
 
 class _Inert:

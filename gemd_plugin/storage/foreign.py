@@ -81,7 +81,7 @@ def _architecture(weights: Weights, source: str) -> dict[str, Any] | None:
         return {"name": "resnet18"}
     firsts = [weights.get(f"layer{stage}.0.conv1.weight") for stage in range(1, 5)]
     shapes = [kernel.shape for kernel in firsts if kernel is not None and kernel.ndim == 4]
-    if source == "URL" or "conv1.weight" in weights or len(shapes) < 4:
+    if source == "URL" or "bn1.weight" in weights or "layer1.0.conv3.weight" not in weights or len(shapes) < 4:
         return None
     return {"name": "resnet12", "widths": [shape[0] for shape in shapes], "in_chans": shapes[0][1]}
 
