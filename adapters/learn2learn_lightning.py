@@ -122,7 +122,9 @@ class LightningMetaOptNet(LightningPrototypicalNetworks, originals.LightningMeta
         if head is None and not isinstance(features, FewShotModel):
             head = "metaoptnet"
         super().__init__(features, loss, head=head, **kwargs)
-        self.loss = self.loss if loss is None else loss  # the original drops it
+        if loss is not None:  # which the original drops
+            del self.loss
+            self.loss = loss
 
 
 class LightningMAML(_WithHead, originals.LightningMAML):

@@ -19,7 +19,25 @@ from timm.data import create_transform, resolve_model_data_config
 
 import gemd_plugin as gp
 
-_SMALL = ("test_", "atto", "nano", "xxs", "tiny", "_ti", "_xs", "b0", "t0", "002", "050", "128s", "net18", "small", "_s")
+_SMALL = (
+    "test_",
+    "atto",
+    "nano",
+    "xxs",
+    "tiny",
+    "_ti",
+    "_xs",
+    "b0",
+    "t0",
+    "002",
+    "050",
+    "128s",
+    "net18",
+    "small",
+    "_s",
+)
+# Families that have only large models.
+_SHALLOW = {family: {"depth": 3} for family in ("deepseek_vit", "gemma4_vit", "naflexvit", "qwen3_vit")}
 
 
 def small_model(family):
@@ -64,9 +82,9 @@ def other_size(name, backbone, size):
 
 
 @torch.no_grad()
-def check(name):
+def check(family, name):
     """A row of the table, and whether it is right."""
-    backbone = gp.create_backbone(name, downsample="keep").eval()
+    backbone = gp.create_backbone(name, downsample="keep", **_SHALLOW.get(family, {})).eval()
     network, preprocessing = backbone.network, backbone.preprocessing
     settings = resolve_model_data_config(network) | {"input_size": (3, preprocessing.size, preprocessing.size)}
     images = preprocessing(photo())[None]
@@ -86,7 +104,7 @@ def main(families):
     for family in families:
         name = small_model(family)
         try:
-            row, right = check(name)
+            row, right = check(family, name)
         except Exception as error:
             row, right = f"{type(error).__name__}: {str(error)[:120]!r} | | |", False
         wrong += [] if right else [family]

@@ -5,10 +5,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import gemd_plugin as gp
-from gemd_plugin.backbones.create import frozen_backbone
+from gemd_plugin.assembly import Base, assemble, open_base
 from gemd_plugin.devices import choose_device
 from gemd_plugin.errors import DownloadError
-from gemd_plugin.models.assembly import build_head
+from gemd_plugin.models.heads import build_head, inherit_head
 from gemd_plugin.specs import parse_spec
 
 
@@ -21,6 +21,7 @@ def tiny():
     [
         ("resnet12", {}, (640, 10, 10)),
         ("resnet12", {"downsample": "keep"}, (640, 5, 5)),
+        ("resnet12", {"widths": (2, 2, 2, 4), "pools": 2, "image_size": 32}, (4, 8, 8)),
         ("resnet18_meta_dataset", {}, (512, 11, 11)),
         ("resnet18_meta_dataset", {"downsample": "keep"}, (512, 6, 6)),
         ("resnet18", {}, (512, 14, 14)),
@@ -98,6 +99,9 @@ def test_a_failed_download_names_the_model_and_the_remedy(name, monkeypatch):
         (lambda: gp.FewShotModel(tiny(), "rfs")(torch.rand(1, 3, 24, 24)), "fit_"),
         (lambda: gp.FewShotModel(tiny(), "rfs:stages=token"), "Unknown stage"),
         (lambda: gp.FewShotModel(tiny(), "gemd_t:dim"), "option=value"),
+        (lambda: gp.FewShotModel("test_vit", "deepemd", image_size=2048), "at most"),
+        (lambda: open_base(tiny(), "model.safetensors"), "not both"),
+        (lambda: tiny().preprocessing.updated({"std": [1, 0, 1]}), "three numbers"),
         (lambda: choose_device("gpu"), "auto, cpu, cuda"),
         (lambda: choose_device("cuda:99"), "GPUs"),
     ],
@@ -114,7 +118,7 @@ def test_cuda_is_the_default_where_present(monkeypatch):
 
 def test_a_backbone_without_weights_is_seeded_and_announced():
     with pytest.warns(UserWarning, match="random"):
-        first, second = (frozen_backbone("resnet12", widths=(4, 4, 4, 4)) for _ in range(2))
+        first, second = (open_base("resnet12", widths=(4, 4, 4, 4)).backbone for _ in range(2))
     assert_close(first.state_dict(), second.state_dict())
 
 
@@ -141,6 +145,24 @@ def test_a_trained_reduction_passes_to_other_heads():
     backbone = tiny()
     trained = build_head("gemd_t:dim=6,reduction=conv_bn,iterations=3", backbone)
     for spec in ("gemd_t", "gemd_m", "deepbdc:dim=6"):
-        assert_close(build_head(spec, backbone, trained).reduction.state_dict(), trained.reduction.state_dict())
-    assert build_head("gemd_t", backbone, trained).options["iterations"] == 3
-    assert build_head("gemd_t:dim=8", backbone, trained).options["reduction"] == "orthogonal"
+        assert_close(inherit_head(spec, backbone, trained).reduction.state_dict(), trained.reduction.state_dict())
+    assert inherit_head("gemd_t", backbone, trained).options["iterations"] == 3
+    assert inherit_head("gemd_t:dim=8", backbone, trained).options["reduction"] == "orthogonal"
+
+
+def test_arguments_stay_as_they_were():
+    backbone, head = tiny(), gp.create_head("gemd_t", 16, dim=4, reduction="conv_bn")
+    generator = torch.get_rng_state()
+    assert gp.FewShotModel(backbone, "protonet", image_size=32).preprocessing.size == 32
+    model = assemble(open_base(backbone, image_size=16), head).double()
+    assert (model.preprocessing.size, backbone.preprocessing.size) == (16, 24)
+    assert backbone.training and head.training and backbone.like.dtype == torch.float32
+    assemble(open_base(backbone), "gemd_t:reduction=conv_bn")
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_a_model_for_training_learns_its_reduction():
+    first = assemble(Base(tiny()), "gemd_t:dim=4", training=True)
+    assert first.head.options["reduction"] == "conv_bn_relu"
+    later = assemble(Base(first.backbone, first.head), "gemd_m", training=True)
+    assert_close(later.head.reduction.state_dict(), first.head.reduction.state_dict())

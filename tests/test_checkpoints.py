@@ -10,13 +10,15 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
-from torch import nn
 
 import gemd_plugin as gp
+from gemd_plugin.assembly import assemble, open_base
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.errors import DataError
-from gemd_plugin.finetuning.finetune import FineTuning, finetuned
-from gemd_plugin.storage.checkpoints import model_to_parts, warn_if_trained_on
+from gemd_plugin.finetuning.finetune import FineTuning
+from gemd_plugin.models.provenance import Provenance
+from gemd_plugin.plugins import head_options
+from gemd_plugin.storage.checkpoints import model_to_parts
 from gemd_plugin.storage.tensor_files import read_tensor_file, write_tensor_file
 
 LABELS = [0, 0, 1, 1]
@@ -44,7 +46,8 @@ def saved(tmp_path):
 
 @pytest.mark.parametrize("head", gp.list_heads())
 def test_every_head_comes_back_with_the_same_logits(head, tmp_path):
-    model = small_model(head + (":refine_steps=1" if head == "deepemd" else ""))
+    quick = [f"{option}=1" for option in ("steps", "refine_steps") if option in head_options(head)]
+    model = small_model(f"{head}:{','.join(quick)}")
     for parameter in model.head.parameters():
         parameter.data += 0.1
     gp.save_checkpoint(model, tmp_path / "m.safetensors")
@@ -66,18 +69,23 @@ def test_a_file_describes_itself_and_a_run_folder_stands_for_it(saved):
 
 
 def test_a_model_adapted_by_tsa_is_saved_whole(tmp_path):
-    tuned = finetuned(small_model(), torch.randn(4, 3, 32, 32), LABELS, FineTuning("tsa", steps=2))
+    model = small_model()
+    model.finetune = FineTuning("tsa", steps=2)
+    tuned = model.fit_(torch.randn(4, 3, 32, 32), LABELS).fitted
     gp.save_checkpoint(tuned, tmp_path / "m.safetensors")
-    assert torch.equal(logits(gp.load_checkpoint(tmp_path / "m.safetensors")), logits(tuned))
+    base = open_base(checkpoint=tmp_path / "m.safetensors")
+    for head in (None, "gemd_t"):
+        assert torch.equal(logits(assemble(base, head)), logits(tuned))
 
 
-def test_a_users_own_backbone_is_asked_for_and_filled(tmp_path):
-    model = gp.FewShotModel(nn.Conv2d(3, 4, 3), "protonet")
-    gp.save_checkpoint(model, tmp_path / "m.safetensors")
-    with pytest.raises(DataError, match="backbone="):
-        gp.load_checkpoint(tmp_path / "m.safetensors")
-    loaded = gp.load_checkpoint(tmp_path / "m.safetensors", backbone=nn.Conv2d(3, 4, 3))
-    assert torch.equal(logits(loaded), logits(model))
+def test_saving_replaces_only_a_checkpoint(saved, monkeypatch):
+    monkeypatch.setenv("HOME", str(saved.parent))
+    gp.save_checkpoint(small_model("protonet"), "~/model.safetensors")
+    assert gp.load_checkpoint("~/model.safetensors").head.name == gp.load_checkpoint(saved).head.name == "protonet"
+    saved.write_text("notes")
+    with pytest.raises(ValueError, match="is not a checkpoint"):
+        gp.save_checkpoint(small_model(), saved)
+    assert saved.read_text() == "notes"
 
 
 @pytest.mark.parametrize(
@@ -123,15 +131,11 @@ def test_a_description_cannot_point_timm_at_other_files(change, tmp_path, monkey
 def test_evaluating_on_trained_classes_warns():
     images = SimpleNamespace(name="digits", split="test", class_names=list("0123456789"))
     with pytest.warns(UserWarning, match="trained on 2 of the 10 classes"):
-        warn_if_trained_on(
-            SimpleNamespace(metadata={"training_classes": {images.name: list(images.class_names[:2])}}), images
-        )
+        Provenance(training_classes={"digits": ["0", "1"]}).warn_if_trained_on(images)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        warn_if_trained_on(
-            SimpleNamespace(metadata={"training_classes": {"other": list(images.class_names[:2])}}), images
-        )
-        warn_if_trained_on(SimpleNamespace(metadata={}), images)
+        Provenance(training_classes={"other": ["0", "1"]}).warn_if_trained_on(images)
+        Provenance.parse({}).warn_if_trained_on(images)
 
 
 # layout: (head, pixels a side before the crop, the first channel's mean)

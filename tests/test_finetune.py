@@ -3,19 +3,25 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.utils import parametrize
 
 import gemd_plugin as gp
 from gemd_plugin.errors import GemdError
-from gemd_plugin.finetuning.finetune import FineTuning, finetuned, parse_finetuning
+from gemd_plugin.finetuning.finetune import FineTuning, parse_finetuning
 from gemd_plugin.finetuning.task_adapters import CentreTap, aligned, block_convolutions
+from gemd_plugin.plugins import head_options
 
 LABELS = torch.tensor([7, 3, 7, 9, 3, 9])
 
 
 def small_model(head="gemd_t:steps=20", **options):
     return gp.FewShotModel(gp.create_backbone("resnet12", widths=(4, 4, 4, 6), image_size=16), head, **options).eval()
+
+
+def finetuned(model, images, labels, settings):
+    return gp.FewShotModel(model.backbone, model.head, finetune=settings).fit_(images, labels).fitted
 
 
 def changed(before, after):
@@ -29,10 +35,11 @@ def images():
     return torch.randn(6, 3, 16, 16)
 
 
-@pytest.mark.parametrize("strategy", ["all", "second_conv", "tsa"])
+@pytest.mark.parametrize("strategy", ["all", "tsa"])
 @pytest.mark.parametrize("head", gp.list_heads())
 def test_every_head_fine_tunes_a_copy_and_leaves_the_model_alone(head, strategy, images):
-    model = small_model(head + {"deepemd": ":refine_steps=1", "gemd_t": ":steps=20"}.get(head, ""))
+    quick = {option: n for option, n in {"steps": 5, "refine_steps": 1}.items() if option in head_options(head)}
+    model = gp.FewShotModel(gp.create_backbone("resnet12", widths=(4, 6), image_size=16), head, **quick).eval()
     before = copy.deepcopy(model)
     with torch.inference_mode():
         tuned = finetuned(model, images.clone(), LABELS.clone(), FineTuning(strategy, steps=2, lr=0.01))
@@ -43,6 +50,45 @@ def test_every_head_fine_tunes_a_copy_and_leaves_the_model_alone(head, strategy,
     assert changed(model, tuned)
     assert not changed(model, before)
     assert all(parameter.grad is None and parameter.requires_grad for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("strategy", ["all", "second_conv", "tsa"])
+@pytest.mark.parametrize("head", ["gemd_t:steps=100", "gemd_multi", "rfs:c=100", "protonet"])
+@pytest.mark.filterwarnings("ignore:Fine-tuning left")
+def test_fine_tuning_on_unequal_shots_does_not_ruin_accuracy(head, strategy):
+    digits = load_digits(n_class=3)
+    images = torch.tensor(digits.images / 8 - 1).float()[:, None].expand(-1, 3, -1, -1)
+    labels = torch.tensor(digits.target)
+    support = torch.cat([(labels == label).nonzero()[:shots, 0] for label, shots in enumerate((6, 3, 3))])
+    backbone = gp.create_backbone("resnet12", widths=(8, 24), image_size=8)
+    for module in backbone.modules():
+        module.momentum = 1.0
+    backbone(images[:100])  # gives BatchNorm the statistics that training would have left
+    for module in backbone.modules():
+        module.momentum = 0.1
+
+    def accuracy(finetune):
+        model = gp.FewShotModel(backbone, head, finetune=finetune).eval().fit_(images[support], labels[support])
+        return (model(images[-150:]).argmax(1) == labels[-150:]).float().mean()
+
+    frozen = accuracy(None)
+    assert frozen > 0.7 and accuracy(f"{strategy}:steps=8") > frozen - 0.05
+
+
+def test_a_fine_tuned_model_follows_a_change_of_type(images):
+    model = small_model(finetune="second_conv:steps=1").fit_(images, LABELS)
+    logits = model(images)
+    torch.testing.assert_close(model.double()(images.double()).float(), logits, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("finetune", [None, "frozen", "second_conv:steps=1,lr=1e-9"])
+def test_unlabelled_images_reach_the_head(finetune, images):
+    model, pool = small_model("gemd_multi", finetune=finetune), torch.randn(9, 3, 16, 16)
+    logits = model.fit_(images, LABELS, unlabelled=pool)(pool)
+    head = model.head.fit_(model.features(images), LABELS, unlabelled=model.features(pool))
+    torch.testing.assert_close(logits, head(model.features(pool)), rtol=1e-3, atol=1e-3)
+    with pytest.raises(ValueError, match="no use of unlabelled"):
+        small_model("protonet", finetune=finetune).fit_(images, LABELS, unlabelled=pool)
 
 
 def test_each_strategy_trains_its_own_layers(images):

@@ -1,4 +1,4 @@
-import copy
+import importlib
 import pickle
 import runpy
 import sys
@@ -7,31 +7,36 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
 
 import gemd_plugin as gp
 from gemd_plugin.adapters import learn2learn as adapter
-from gemd_plugin.adapters.learn2learn import fast_adapt, split_task
+from gemd_plugin.adapters.learn2learn import adaptable, fast_adapt, split_task
+from gemd_plugin.plugins import head_options
 
+EXAMPLES = Path(__file__).parents[1] / "examples"
 needs_learn2learn = pytest.mark.skipif(not find_spec("learn2learn"), reason="learn2learn is not installed")
-QUICK = {"deepemd": {"refine_steps": 1}, "gemd_t": {"steps": 30}, "gemd_m": {"refine_steps": 1}}
+MODULES = ["LightningPrototypicalNetworks", "LightningMetaOptNet", "LightningMAML", "LightningANIL"]
+COUNTS = {"train_ways": 3, "train_shots": 2, "train_queries": 2, "test_ways": 3, "test_shots": 2, "test_queries": 2}
+
+
+def network():
+    return nn.Sequential(nn.Conv2d(3, 6, 4, 4, bias=False), nn.BatchNorm2d(6), nn.Softplus(), nn.Flatten())
 
 
 def model_with(head):
-    return gp.FewShotModel(
-        gp.create_backbone("resnet12", widths=(4, 4, 6, 6), image_size=24), head, **QUICK.get(head, {})
-    )
+    quick = {option: n for option, n in {"steps": 5, "refine_steps": 1}.items() if option in head_options(head)}
+    return gp.FewShotModel(network(), head, image_size=12, **quick)
 
 
 def task():
-    return torch.rand(12, 3, 24, 24), torch.tensor([9, 2, 5]).repeat_interleave(4)
+    return torch.rand(12, 3, 12, 12), torch.tensor([9, 2, 5]).repeat_interleave(4)
 
 
-@pytest.fixture
-def taskset():
-    data = adapter.import_learn2learn().data
-    dataset = data.MetaDataset(torch.utils.data.TensorDataset(torch.rand(36, 3, 24, 24), torch.arange(36) % 6))
-    steps = data.transforms
-    return data.Taskset(dataset, [steps.NWays(dataset, 3), steps.KShots(dataset, 4), steps.LoadData(dataset)])
+def maml(model, **settings):
+    return adapter.import_learn2learn().algorithms.MAML(model, **settings)
 
 
 def test_tasks_split_in_any_order():
@@ -48,67 +53,194 @@ def test_loss_and_accuracy_follow_the_labels():
     assert loss == pytest.approx(torch.tensor(-4.0).exp().log1p() + 4 / 3)
 
 
-@pytest.mark.parametrize("head", gp.list_heads())
-def test_gradients_reach_the_backbone(head):
-    model = model_with(head)
-    fast_adapt(model, task(), shots=2)[0].backward()
-    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
-    assert model.backbone.network.layer1[0].conv1.weight.grad.any()
-
-
 @pytest.mark.parametrize(
-    ("batch", "shots", "message"),
+    ("batch", "arguments", "message"),
     [
-        (task(), 4, r"shots \+ queries"),
-        (task(), None, "Give shots"),
-        (task()[:1], 1, "batch must be"),
-        ((*task(), task()[0], torch.ones(12).long()), None, "not among"),
+        (task(), {"shots": 4}, r"shots \+ queries"),
+        (task(), {}, "Give shots"),
+        (task()[:1], {"shots": 1}, "batch must be"),
+        ((*task(), task()[0], torch.ones(12).long()), {}, "not among"),
+        (task(), {"shots": 1, "adaptation_steps": 1}, r"MAML\(model, lr\).clone"),
     ],
 )
-def test_bad_batches(batch, shots, message):
+def test_bad_calls(batch, arguments, message):
     with pytest.raises(ValueError, match=message):
-        fast_adapt(model_with("protonet"), batch, shots)
+        fast_adapt(model_with("protonet"), batch, **arguments)
 
 
 def test_without_learn2learn_the_install_line_is_given(monkeypatch):
     monkeypatch.setitem(sys.modules, "learn2learn", None)
-    adapter._lightning_module.cache_clear()
     with pytest.raises(ImportError, match="pip install --no-deps learn2learn") as caught:
         from gemd_plugin.adapters.learn2learn import LightningPrototypicalNetworks  # noqa: F401
     assert ("build_ext" in str(caught.value)) == (sys.version_info >= (3, 11))
 
 
+@pytest.mark.filterwarnings("error")
+def test_training_on_unknown_tensors_is_told_until_the_user_says_what_they_were(tmp_path):
+    model, path = gp.FewShotModel(gp.create_backbone("resnet12", widths=(2, 2)), "protonet"), tmp_path / "m"
+    loss, _ = fast_adapt(model, task(), shots=2)
+    gp.save_checkpoint(model, path)
+    loss.backward()
+    with pytest.warns(UserWarning, match='preprocessing={"size": 12'):
+        gp.save_checkpoint(model, path)
+    with pytest.warns(UserWarning, match="preprocessing is unknown"):
+        gp.evaluate("digits", checkpoint=path, episodes=1, image_size=8, cache=False, progress=False)
+    gp.save_checkpoint(model, path, preprocessing={"size": 12, "mean": 1, "std": -1})
+    loaded = gp.load_checkpoint(path)
+    pixels = torch.rand(3, 12, 12)
+    assert_close(loaded.preprocessing.normalise(pixels), 1 - pixels)
+    gp.save_checkpoint(loaded, path)
+
+
 @needs_learn2learn
 @pytest.mark.parametrize("head", gp.list_heads())
-def test_heads_survive_maml(head, taskset):
-    maml = adapter.import_learn2learn().algorithms.MAML(model_with(head), lr=1e-3)
-    first, second = maml.clone(), maml.clone()
-    first.adapt(fast_adapt(first, taskset.sample(), shots=2)[0])
-    fast_adapt(first, taskset.sample(), shots=2)[0].backward()
-    assert all(parameter.grad.isfinite().all() for parameter in maml.parameters())
-    assert not hasattr(maml.module.head, "classes_") and not hasattr(second.module.head, "classes_")
+def test_every_head_trains_under_maml_and_anil(head):
+    model = model_with(head)
+    whole, weight = maml(model, lr=1e-3), model.backbone.network[0].weight
+    untouched = whole.clone()
+    fast_adapt(whole.clone(), task(), 1, adaptation_steps=1)[0].backward()
+    assert weight.grad.any() and all(parameter.grad.isfinite().all() for parameter in model.parameters())
+    assert not hasattr(model.head, "classes_") and not hasattr(untouched.module.head, "classes_")
+
+    model.zero_grad()
+    learner = maml(adaptable(model.head), lr=1e-3).clone()
+    fast_adapt(learner, task(), 2, adaptation_steps=1, features=model.features)[0].backward()
+    assert weight.grad.any() and all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@needs_learn2learn
+@pytest.mark.parametrize("path", ["episodes", "maml", "anil"])
+def test_accuracy_rises(path):
+    """The class is a colour in two channels. The third holds a far stronger one, which training must ignore."""
+    features = nn.Sequential(nn.Conv2d(3, 2, 1, bias=False), nn.Flatten())
+    model = gp.FewShotModel(features, "gemd_t:steps=10,lr=0.1,rotation=none")
+    learner = maml(adaptable(model.head) if path == "anil" else model, lr=0.01)
+    inner = {"adaptation_steps": int(path != "episodes"), "features": model.features if path == "anil" else None}
+
+    def run():
+        angles = (torch.rand(()) + torch.arange(30) % 3 / 3) * 2 * torch.pi
+        colours = torch.stack([angles.cos(), angles.sin(), 5 * torch.randn(30)], 1)[:, :, None, None]
+        return fast_adapt(learner.clone(), (colours + 0.1 * torch.randn(30, 3, 2, 2), torch.arange(30) % 3), 1, **inner)
+
+    optimizer, accuracies = torch.optim.Adam(model.parameters(), 0.03), []
+    for _ in range(25):
+        loss, accuracy = run()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        accuracies.append(accuracy)
+    assert sum(accuracies[-4:]) / 4 > sum(accuracies[:4]) / 4 + 0.2
+
+
+@needs_learn2learn
+def test_the_inner_loop_is_gradient_descent_on_the_supports_loss():
+    model, (images, labels) = gp.FewShotModel(network(), "protonet:scale=0.1", image_size=12), task()
+    support, labels, query, query_labels = batch = split_task(images, labels, 2)
+    found, _ = fast_adapt(maml(model, lr=0.5).clone(), batch, adaptation_steps=2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for _ in range(2):
+        optimizer.zero_grad()
+        fast_adapt(model, (support, labels, support, labels))[0].backward()
+        optimizer.step()
+    assert_close(found, fast_adapt(model, (support, labels, query, query_labels))[0])
+
+
+@needs_learn2learn
+@pytest.mark.parametrize("name", ["test_efficientnet", "lcnet_035"])
+def test_maml_copes_with_weights_after_the_last_maps(name):
+    learner = maml(gp.FewShotModel(name, "protonet", image_size=32), lr=0.01, first_order=True).clone()
+    before = next(learner.parameters())
+    learner.adapt(fast_adapt(learner, (torch.rand(6, 3, 32, 32), torch.arange(6) % 2), shots=2)[0])
+    assert not torch.equal(next(learner.parameters()), before)
 
 
 @needs_learn2learn
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("head", ["gemd_t:steps=30", "gemd_m"])
-def test_lightning_module(head, taskset):
+@pytest.mark.parametrize("name", MODULES)
+def test_a_lightning_module_trains_tests_and_comes_back_with_its_head(name, tmp_path):
     lightning = pytest.importorskip("pytorch_lightning")
-    counts = {
-        f"{stage}_{name}": n for stage in ("train", "test") for name, n in {"ways": 3, "shots": 2, "queries": 2}.items()
-    }
-    module = adapter.LightningPrototypicalNetworks(model_with("rfs").backbone, head=head, **counts)
-    before = copy.deepcopy(module.features.network.layer1[0].conv1.weight)
-    tasks = torch.utils.data.DataLoader([taskset.sample() for _ in range(2)])
+    module = getattr(adapter, name)(network(), head="gemd_t", steps=7, image_size=12, **COUNTS)
+    model, tasks = module.few_shot_model, torch.utils.data.DataLoader([task(), task()])
+    before = model.backbone.network[0].weight.clone()
     trainer = lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
     trainer.fit(module, tasks)
-    assert not torch.equal(module.features.network.layer1[0].conv1.weight, before)
-    assert 0 <= trainer.test(module, tasks, verbose=False)[0]["test_accuracy"] <= 1
-    assert module.classifier.name == head.partition(":")[0]
+    assert not torch.equal(model.backbone.network[0].weight, before)
+
+    # Each query repeats a support image of its class, under its own label and then under the next class's.
+    images, labels = torch.rand(3, 3, 12, 12).repeat(4, 1, 1, 1), torch.arange(12) % 3
+    batches = [(images, labels), (images, torch.cat([labels[:6], (labels[6:] + 1) % 3]))]
+    module.few_shot_model.head.classifier = gp.create_head("gemd_t", 6, steps=200, lr=0.1).classifier
+    results = [trainer.test(module, torch.utils.data.DataLoader([each]), verbose=False) for each in batches]
+    assert [result[0]["test_accuracy"] for result in results] == [1, 0]
+
+    trainer.save_checkpoint(tmp_path / "m.ckpt")
+    given = {"model" if name == "LightningMAML" else "features": network()}
+    head = type(module).load_from_checkpoint(tmp_path / "m.ckpt", **given).few_shot_model.head
+    assert (head.name, head.options["steps"]) == ("gemd_t", 7)
     assert pickle.loads(pickle.dumps(type(module))) is type(module)
 
 
 @needs_learn2learn
-def test_the_example_script_learns(capsys):
-    runpy.run_path(Path(__file__).parents[1] / "examples" / "learn2learn_digits.py")["main"]("gemd_t", 11, 3)
-    assert float(capsys.readouterr().out.split()[-1].rstrip("%")) > 50
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_the_lightning_protonet_computes_learn2learns_own_loss(metric):
+    features, batch = network()[::2].append(nn.Flatten()), (task()[0], torch.arange(3).repeat_interleave(4))
+    theirs = importlib.import_module("learn2learn.algorithms.lightning").LightningPrototypicalNetworks
+    losses = [
+        kind(features, distance_metric=metric).meta_learn(batch, 0, 3, 2, 2)[0]
+        for kind in (adapter.LightningPrototypicalNetworks, theirs)
+    ]
+    assert_close(*losses)
+
+
+@needs_learn2learn
+def test_each_lightning_argument_takes_effect_or_is_refused():
+    def doubled(logits, targets):
+        return 2 * F.cross_entropy(logits, targets)
+
+    svm = adapter.LightningMetaOptNet(network(), doubled, svm_C_reg=0.5, svm_max_iters=3)
+    assert svm.loss is doubled and {"c": 0.5, "steps": 3}.items() <= svm.classifier.options.items()
+    assert adapter.LightningMAML(model_with("frn")).few_shot_model.head.name == "frn"
+    plain = adapter.LightningMAML(nn.Sequential(nn.Flatten(), nn.Linear(432, 10)))
+    assert plain.meta_learn(task(), 0, 3, 2, 2)[0].requires_grad
+    with pytest.warns(UserWarning, match="`classifier`, which is not used"):
+        adapter.LightningANIL(network(), nn.Linear(2, 2), head="gemd_t")
+    for arguments, message in [
+        ({"head": "gemd_t", "distance_metric": "cosine"}, "no effect with the head gemd_t"),
+        ({"train_way": 3}, "Did you mean 'train_ways'"),
+        ({"data_parallel": True}, "devices"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            adapter.LightningPrototypicalNetworks(network(), **arguments)
+    with pytest.raises(ValueError, match="told 20 ways"):
+        adapter.LightningPrototypicalNetworks(network()).meta_learn(task(), 0, 20, 2, 2)
+
+
+@needs_learn2learn
+def test_the_digits_example_runs(capsys):
+    runpy.run_path(EXAMPLES / "learn2learn_digits.py")["main"]("gemd_t:steps=5", 1, 1)
+    assert "test accuracy" in capsys.readouterr().out
+
+
+@pytest.fixture(scope="module")
+def strokes(tmp_path_factory):
+    """A small folder in Omniglot's layout."""
+    from torchvision.transforms.functional import to_pil_image
+
+    root = tmp_path_factory.mktemp("strokes")
+    for part in ("images_background", "images_evaluation"):
+        for character in range(5):
+            (folder := root / part / "alphabet" / str(character)).mkdir(parents=True)
+            for index in range(2):
+                to_pil_image(torch.rand(1, 7, 7)).save(folder / f"{index}.png")
+    return root
+
+
+@needs_learn2learn
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("script", ["protonet", "maml", "anil", "lightning"])
+def test_the_omniglot_examples_run(script, strokes, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    flags = ["--head", "gemd_t:steps=5", "--queries", "1", "--iterations", "2", "--test-tasks", "2"]
+    monkeypatch.setattr(sys, "argv", [script, str(strokes), *flags])
+    runpy.run_path(EXAMPLES / f"learn2learn_{script}.py", run_name="__main__")
+    assert "test accuracy" in capsys.readouterr().out

@@ -38,6 +38,7 @@ ENDINGS = {
     "channels last": lambda x: x.permute(0, 2, 3, 1).contiguous().amax((1, 2)),
     "squeeze": lambda x: F.avg_pool2d(x, kernel_size=x.shape[2:]).squeeze(),
     "generalised mean": lambda x: F.normalize(F.adaptive_avg_pool2d(x.pow(3), 1).flatten(1).pow(1 / 3)),
+    "attention": lambda x: torch.einsum("nchw,nahw->nc", x, x.sum(1, keepdim=True).sigmoid()),
     "both pools": lambda x: torch.cat([x.mean((2, 3)), x.amax((2, 3))], 1),
     "vector and logits": lambda x: (x.mean((2, 3)), x.mean((2, 3))[:, :2]),
 }

@@ -105,6 +105,8 @@ class _Watch(TorchFunctionMode):
 
     def _see(self, name: str, given: Any, result: Tensor, halves: bool) -> None:
         size = tuple(result.shape[2:])
+        if result.ndim == 4 and result.shape[1] == 1 and self.maps is not None:
+            return  # weights over the positions, as in attention pooling
         if name in _RESAMPLING:
             # A convolution of a pooled vector is a linear layer, as in squeeze-and-excitation.
             if size != (1, 1) or tuple(given.shape[2:]) != (1, 1) or self.grid == size:

@@ -24,6 +24,7 @@ from gemd_plugin.specs import parse_spec
 STRATEGIES = ("frozen", "all", "second_conv", "tsa")
 MAX_STEPS = 100_000
 _TSA_SCALE = 10.0
+_LEAST_RECALL = 0.75
 _SGD_ONLY = ("momentum", "weight_decay", "batch_size", "dropout")
 
 
@@ -125,10 +126,33 @@ def finetune_(
             if not images.isfinite().all():
                 raise
             raise _diverged(settings) from error
-    if unlabelled is None:
-        head.fit_described_(support, classes[targets], state)
-    else:  # a trained state knows nothing of the pool
+    if unlabelled is not None:  # a trained state knows nothing of the pool
         head.fit_described_(support, classes[targets], unlabelled=model.describe(unlabelled.detach().clone()))
+    else:
+        head.fit_described_(support, classes[targets], state and _unless_collapsed(head, state, support, targets))
+
+
+def _unless_collapsed(head: Head, trained: State, support: Tensor, targets: Tensor) -> State:
+    """The trained state, or the head's own fit if the large classes have swallowed the small ones' support.
+
+    A few small steps from zero learn little but the class sizes.
+    """
+    shots = targets.bincount()
+
+    def recall(state: State) -> Tensor:
+        return ((head.score(state, support).argmax(1) == targets) / shots[targets]).sum() / len(shots)
+
+    if shots.min() == shots.max() or (kept := recall(trained)) > _LEAST_RECALL:
+        return trained
+    refitted = head.fit(support, targets, len(shots))
+    if recall(refitted) <= kept:
+        return trained
+    warnings.warn(
+        "Fine-tuning left the classifier wrong on much of its own support, so the head was fitted afresh on the "
+        "tuned backbone. More steps or a higher lr would train it.",
+        stacklevel=2,
+    )
+    return refitted
 
 
 def _freeze(model: Tunable) -> None:

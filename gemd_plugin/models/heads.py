@@ -117,7 +117,10 @@ def _reduction_options(head: Head) -> dict[str, Any]:
 
 def choose_stage(head: Head, backbone: Backbone) -> None:
     """Point a ready-made head at the vector that a user's module returns, if it was sized for that."""
-    if backbone.config is not None or head.stages != (-1,) or "stages" in head.options:
+    if head.stages not in ((-1,), ("vector",)) or "stages" in head.options:
+        return
+    head.stages = (-1,)
+    if backbone.config is not None:
         return
     try:
         widths = backbone.channels
