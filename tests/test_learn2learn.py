@@ -81,7 +81,7 @@ def test_training_on_unknown_tensors_is_told_until_the_user_says_what_they_were(
     loss, _ = fast_adapt(model, task(), shots=2)
     gp.save_checkpoint(model, path)
     loss.backward()
-    with pytest.warns(UserWarning, match='preprocessing={"size": 12'):
+    with pytest.warns(UserWarning, match=r'preprocessing={"size": 12'):
         gp.save_checkpoint(model, path)
     with pytest.warns(UserWarning, match="preprocessing is unknown"):
         gp.evaluate("digits", checkpoint=path, episodes=1, image_size=8, cache=False, progress=False)

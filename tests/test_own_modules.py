@@ -83,7 +83,7 @@ def test_a_pooled_head_keeps_the_modules_own_vector():
 
 
 def test_maps_of_one_position_never_pass_in_silence():
-    with pytest.warns(UserWarning, match="none were found in Sequential.*returns maps"):
+    with pytest.warns(UserWarning, match=r"none were found in Sequential.*returns maps"):
         model = gp.FewShotModel(nn.Sequential(nn.Flatten(), nn.Linear(100, 4)), "gemd_t:steps=2")
     with pytest.warns(UserWarning, match="one position"):
         model.fit_(torch.rand(2, 1, 10, 10), [0, 1])
@@ -93,7 +93,7 @@ def test_maps_of_one_position_never_pass_in_silence():
 
 
 def test_a_failure_before_the_last_maps_is_not_hidden():
-    with pytest.raises(ValueError, match="fails on an image.*channels"):
+    with pytest.raises(ValueError, match=r"fails on an image.*channels"):
         gp.FewShotModel(nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(5, 4, 3), nn.Flatten()), "gemd_t")
 
 
@@ -128,7 +128,10 @@ LEARN2LEARN = {
     "ConvBase": (lambda m: m.ConvBase(8, 3, max_pool=True), {32: (8, 2, 2), 28: (8, 3, 3)}),
     "OmniglotCNN": (lambda m: m.OmniglotCNN(5, 8), {28: (8, 2, 2)}),
     "OmniglotCNN.features": (lambda m: m.OmniglotCNN(5, 8).features, {28: (8, 2, 2)}),
-    "ResNet12Backbone": (lambda m: m.ResNet12Backbone(dropblock_size=2), {84: (640, 5, 5), 32: (640, 2, 2), 112: (640, 7, 7)}),
+    "ResNet12Backbone": (
+        lambda m: m.ResNet12Backbone(dropblock_size=2),
+        {84: (640, 5, 5), 32: (640, 2, 2), 112: (640, 7, 7)},
+    ),
     "ResNet12": (lambda m: m.ResNet12(5, dropblock_size=2), {32: (640, 2, 2)}),
     "WRN28": (lambda m: m.WRN28(5), {84: (640, 21, 21), 32: (640, 8, 8)}),
 }

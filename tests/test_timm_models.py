@@ -122,7 +122,7 @@ def test_a_bare_weights_file_needs_its_architecture(tmp_path):
         recognised = gp.load_checkpoint(tmp_path / "test_resnet_epoch9.pth").backbone
     for backbone in (recognised, open_base("test_resnet", tmp_path / "last.pth").backbone):
         assert torch.equal(backbone.network.conv1[0].weight, network.conv1[0].weight)
-    with pytest.raises(DataError, match="last.pth do not fit"):
+    with pytest.raises(DataError, match=r"last.pth do not fit"):
         open_base("resnet10t", tmp_path / "last.pth")
 
 

@@ -209,10 +209,3 @@ def _preprocessing(network: nn.Module, overrides: dict[str, Any], revision: int)
         mean=settings["mean"],
         std=settings["std"],
     )
-
-
-def frozen_backbone(name: str | nn.Module, **options: Any) -> Backbone:
-    """Until its callers have moved to `open_base`."""
-    from gemd_plugin.assembly import open_base
-
-    return create_backbone(name, **options) if isinstance(name, nn.Module) else open_base(name, **options).backbone

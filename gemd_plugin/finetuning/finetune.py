@@ -240,8 +240,3 @@ def _update(optimizer: torch.optim.Optimizer, loss: Tensor, settings: FineTuning
 def _diverged(settings: FineTuning) -> GemdError:
     lower = f"{settings.strategy}:lr={(settings.lr or 0) / 10:g}"
     return GemdError(f"Fine-tuning diverged at the learning rate {settings.lr:g}. Lower it, as in {lower}.")
-
-
-def finetuned(model: Any, images: Tensor, labels: Tensor | Sequence[int], settings: FineTuning) -> Any:
-    """Until its callers have moved to `FewShotModel(..., finetune=)`."""
-    return type(model)(model.backbone, model.head, finetune=settings).fit_(images, labels).fitted

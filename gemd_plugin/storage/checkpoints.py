@@ -113,8 +113,3 @@ def model_from_parts(
 def untrained_model(entries: Mapping[str, Any], origin: PathLike) -> FewShotModel:
     """The model that a file describes, with fresh weights from torch's generator."""
     return ModelDescription.parse(entries, origin).build(origin)
-
-
-def warn_if_trained_on(model: FewShotModel, images: Any) -> None:
-    """Until its callers have moved to `Provenance.warn_if_trained_on`."""
-    Provenance.parse(model.metadata).warn_if_trained_on(images)
