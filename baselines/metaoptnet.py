@@ -10,7 +10,7 @@ from gemd_plugin.heads.descriptors import MeanPool
 from gemd_plugin.maths.moments import gram, one_hot, unit_norm
 from gemd_plugin.maths.precision import in_float64
 
-_RELAXATION = 1.6
+_RELAXATION, _STIFFNESS = 1.6, 6.0
 
 
 @declares(
@@ -47,8 +47,8 @@ class CrammerSinger(Classifier):
         kernel = gram(in_float64(supports))
         labels = in_float64(one_hot(targets, ways, supports).T)
         identity = torch.eye(len(targets), dtype=kernel.dtype, device=kernel.device)
-        # The eigenvalues' geometric mean suits ADMM at any scale of the features.
-        rho = (torch.linalg.slogdet(kernel.detach() + identity).logabsdet / len(targets)).exp()[:, None, None]
+        # A multiple of the eigenvalues' geometric mean suits ADMM at any scale of the features.
+        rho = _STIFFNESS * (torch.linalg.slogdet(kernel + identity).logabsdet / len(targets)).exp()[:, None, None]
         inverse = torch.linalg.inv_ex(kernel + (1 + rho) * identity).inverse
         free, damped, bounds = inverse @ labels, rho * inverse, self.c * labels
         ranks = torch.arange(1, ways + 1, device=kernel.device)
@@ -59,6 +59,8 @@ class CrammerSinger(Classifier):
             level = ((slack.sort(descending=True).values.cumsum(2) - self.c) / ranks).amax(2, keepdim=True)
             duals = bounds - (slack - level).relu()
             excess = proposal - duals
+        # The unprojected iterate has the same limit, and is accurate far sooner along the kernel's large eigenvalues.
+        duals = free.baddbmm(damped, duals - excess)
         return [{"weight": weight} for weight in duals.to(supports).mT @ supports]
 
     def fit(self, support: Tensor, targets: Tensor, ways: int) -> State:

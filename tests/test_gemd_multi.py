@@ -87,7 +87,7 @@ def test_transduction_helps(queries):
 
 
 @pytest.mark.parametrize(
-    ("pool", "least"), [([20] * 5, 0.07), ([20] * 10, 0.02), ([0] * 5 + [20] * 5, -0.06), ([250] * 5, 0.07)]
+    ("pool", "least"), [([20] * 5, 0.07), ([20] * 10, 0.02), ([0] * 5 + [20] * 5, -0.06), ([110] * 5, 0.07)]
 )
 def test_a_pool_helps_or_does_little_harm(pool, least):
     gains, model = [], classifier()
@@ -100,6 +100,12 @@ def test_a_pool_helps_or_does_little_harm(pool, least):
         before, after = (accuracy(model.score(state, query), truth) for state in states)
         gains.append(after - before)
     assert np.mean(gains) > least
+
+
+def test_a_pool_from_another_domain_is_ignored():
+    (support, targets), model = next(task([2] * 3)), classifier()
+    foreign = F.normalize(torch.randn(30, 3, 100) - 1, dim=2).flatten(1)
+    torch.testing.assert_close(model.fit_unlabelled(support, targets, 3, foreign), model.fit(support, targets, 3))
 
 
 def test_self_training_scores_each_image_without_its_own_guess(monkeypatch):

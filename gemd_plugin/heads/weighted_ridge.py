@@ -14,7 +14,7 @@ from gemd_plugin.maths.chunks import chunk_size
 from gemd_plugin.maths.moments import gram, one_hot
 from gemd_plugin.maths.precision import in_float64
 from gemd_plugin.maths.roots import trace
-from gemd_plugin.maths.self_training import SelfTrained, deviation, self_train
+from gemd_plugin.maths.self_training import deviation, related, self_train
 
 _SHARE_SIZE, _SHARE_PER_CLASS, _LARGEST_SHARE = 512, 32, 4096
 
@@ -65,22 +65,32 @@ class WeightedRidge(Classifier):
     def fit_unlabelled(self, support: Tensor, targets: Tensor, ways: int, pool: Tensor) -> State:
         """The mean of the plain fit and a self-trained one, which bounds the harm of a pool of other classes."""
         state = self.fit(support, targets, ways)
-        if not len(pool) or ways == 1:
-            return state
-        logits = F.linear(pool, state["weight"], state["bias"])
-        weight, bias = torch.zeros_like(state["weight"]), torch.zeros_like(state["bias"])
-        for share, result in self._self_trained(state, support, targets, pool, logits, strangers=True):
+        members = in_float64(one_hot(targets, ways, support).T)
+        weight, bias, count = torch.zeros_like(state["weight"]), torch.zeros_like(state["bias"]), 0
+        for share in _shares(len(pool) * (ways > 1), *members.shape):
             images = torch.cat([support, pool[share]])
-            own_weight, own_bias = self._linear(images, result.coefficients.to(pool), state["part_weights"])
-            portion = deviation(logits) * len(result.logits) / len(pool)
-            weight, bias = weight + portion * own_weight, bias + portion * own_bias
-        return state | {"weight": (state["weight"] + weight) / 2, "bias": (state["bias"] + bias) / 2}
+            kernel = self._kernel(state, images)
+            kept = related(kernel, members)
+            if len(kept) == len(support):
+                continue
+            images = images[kept.to(images.device)]
+            logits = WeightedRidge.score(self, state, images[len(support) :])
+            trained = self_train(kernel[kept[:, None], kept], members, in_float64(logits), strangers=True)
+            coefficients = trained.coefficients.to(pool) * deviation(logits) * len(logits)
+            own_weight, own_bias = self._linear(images, coefficients, state["part_weights"])
+            weight, bias, count = weight + own_weight, bias + own_bias, count + len(logits)
+        if not count:
+            return state
+        return state | {"weight": (state["weight"] + weight / count) / 2, "bias": (state["bias"] + bias / count) / 2}
 
     def score(self, state: State, query: Tensor) -> Tensor:
         return query @ state["weight"].T + state["bias"]
 
     def _kernels(self, descriptions: Tensor) -> Tensor:
         return in_float64(torch.stack([gram(part) for part in descriptions.split(self.sizes, 1)]))
+
+    def _kernel(self, state: State, descriptions: Tensor) -> Tensor:
+        return ridge.combined(self._kernels(descriptions), in_float64(state["part_weights"]))
 
     def _linear(self, descriptions: Tensor, coefficients: Tensor, part_weights: Tensor) -> tuple[Tensor, Tensor]:
         """The weight and bias of: a new image's centred kernel row times `coefficients` [N, ways], which sum to 0."""
@@ -112,21 +122,6 @@ class WeightedRidge(Classifier):
             weight, bias = self._linear(support, coefficients[: len(support), :ways], weights)
             yield {"weight": weight, "bias": bias + offset[:ways], "part_weights": weights}
 
-    def _self_trained(
-        self, state: State, support: Tensor, targets: Tensor, others: Tensor, logits: Tensor, *, strangers: bool
-    ) -> Iterator[tuple[slice, SelfTrained]]:
-        """Self-training on each share of `others` [M, D] in turn, so that the time is linear in M.
-
-        A share takes every k-th image, because folders list their images class by class.
-        """
-        ways = logits.shape[1]
-        shares = -(-len(others) // min(max(_SHARE_SIZE, _SHARE_PER_CLASS * ways, len(support)), _LARGEST_SHARE))
-        for share in (slice(first, None, shares) for first in range(shares)):
-            kernels = self._kernels(torch.cat([support, others[share]]))
-            kernel = ridge.combined(kernels, in_float64(state["part_weights"]))
-            members = in_float64(one_hot(targets, ways, support).T)
-            yield share, self_train(kernel, members, in_float64(logits[share]), strangers=strangers)
-
 
 class TransductiveRidge(WeightedRidge):
     """`WeightedRidge`, self-trained on the queries that are scored together. The state also holds the support."""
@@ -139,12 +134,21 @@ class TransductiveRidge(WeightedRidge):
         logits = super().score(state, query)
         if len(query) < 2 or logits.shape[1] < 2:
             return logits
+        support, members = state["support"], in_float64(one_hot(state["targets"], logits.shape[1], query).T)
         improved = torch.empty_like(logits)
-        for share, result in self._self_trained(
-            state, state["support"], state["targets"], query, logits, strangers=False
-        ):
-            improved[share] = result.logits.to(logits)
+        for share in _shares(len(query), *members.shape):
+            kernel = self._kernel(state, torch.cat([support, query[share]]))
+            improved[share] = self_train(kernel, members, in_float64(logits[share]), strangers=False).logits.to(logits)
         return improved * deviation(logits)
+
+
+def _shares(count: int, labelled: int, ways: int) -> list[slice]:
+    """Self-training is cubic, so it takes `count` unlabelled images in shares, and its time is then linear in them.
+
+    A share holds every k-th image, because folders list their images class by class.
+    """
+    step = -(-count // min(max(_SHARE_SIZE, _SHARE_PER_CLASS * ways, labelled), _LARGEST_SHARE))
+    return [slice(first, None, step) for first in range(step)]
 
 
 def _padded(matrices: Tensor, rows: int, columns: int) -> Tensor:

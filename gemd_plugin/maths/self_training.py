@@ -34,6 +34,18 @@ def deviation(logits: Tensor) -> Tensor:
     return ((logits - logits.mean(1, keepdim=True)).square().mean() + 1e-12).sqrt()
 
 
+def related(kernel: Tensor, members: Tensor) -> Tensor:
+    """The indices in `kernel` [N + M, N + M] of the N labelled images, and of the others that are of their kind.
+
+    Such an image is nearer to some labelled one than two labelled images of different classes usually are.
+    """
+    labelled = len(members)
+    apart = 1 - members @ members.T
+    usual = (kernel[:labelled, :labelled] * apart).sum() / apart.sum()
+    near = kernel[labelled:, :labelled].amax(1) >= usual
+    return F.pad(near, (labelled, 0), value=True).nonzero()[:, 0]
+
+
 def self_train(kernel: Tensor, members: Tensor, logits: Tensor, *, strangers: bool) -> SelfTrained:
     """Improve the `logits` [M, ways] of the last M images of `kernel` [N + M, N + M]. `members` [N, ways] is one-hot.
 
