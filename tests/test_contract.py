@@ -9,7 +9,7 @@ import gemd_plugin as gp
 from gemd_plugin import plugins, testing
 from gemd_plugin.heads.descriptors import MeanPool
 from gemd_plugin.heads.prototypes import PrototypeClassifier, VectorMetric
-from gemd_plugin.models.assembly import parse_spec
+from gemd_plugin.specs import parse_spec
 from gemd_plugin.testing import check_head
 
 QUICK = {

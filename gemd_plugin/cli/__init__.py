@@ -31,7 +31,7 @@ _COMMANDS = {
     "convert": ("convert", "write class folders as Meta-Dataset records"),
     "pretrain": ("train", "train a backbone under a softmax classifier"),
     "distill": ("train", "improve a trained model by self-distillation"),
-    "metatrain": ("train", "train a backbone and a metric head on episodes"),
+    "metatrain": ("train", "train a backbone through a head's fit on episodes"),
     "cache": ("cache", "show or clear the cache of feature maps"),
 }
 
