@@ -10,6 +10,8 @@ from gemd_plugin.adapters.names import plain_name, split_in
 from gemd_plugin.adapters.tree import Folder, named_path
 from gemd_plugin.data.walk import is_image_name
 
+_MOST_NAMESAKES = 100  # that are weighed against each other, for every row
+
 
 class ImageIndex:
     """Tables hold another machine's paths, bare names, or ids without a suffix and without their leading zeros."""
@@ -63,6 +65,8 @@ class ImageIndex:
         names = (name, name.lstrip("0")) if name.isdigit() else (name,)
         parents = (parent,) if parent in self._folder_names else (label, None)
         files = next((self._by_name[key] for own in parents for n in names if (key := (own, n)) in self._by_name), [])
+        if len(files) > _MOST_NAMESAKES:
+            return files[:_MOST_NAMESAKES]
         if split in self._splits and not listed_folders:
             files = [file for file in files if split_in(file.split("/")[:-1]) in (split, None)]
 

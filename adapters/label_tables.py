@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gemd_plugin.adapters.catalogue import UNSPLIT, Catalogue
 from gemd_plugin.adapters.columns import ColumnError, Labels, image_column, label_columns, split_column
 from gemd_plugin.adapters.image_index import ImageIndex
-from gemd_plugin.adapters.names import plain_name, split_in
+from gemd_plugin.adapters.names import SPLITS, plain_name, split_in
 from gemd_plugin.adapters.table_files import Family, TableFiles, is_standard_list
 from gemd_plugin.data.location import Columns
 from gemd_plugin.data.tables import Table
@@ -51,7 +51,7 @@ def find_labels(files: TableFiles, columns: Columns, families: Iterable[Sequence
 
 def _read_family(family: Family, files: TableFiles, columns: Columns) -> LabelTable | None:
     read: dict[Path, tuple[Table, Labels, list[Entry]]] = {}
-    for path, split in family.items():
+    for path, split in sorted(family.items(), key=lambda item: (None, *SPLITS).index(item[1])):
         if (table := files.read(path)) is None:
             continue
         try:

@@ -13,6 +13,7 @@ from gemd_plugin.adapters.splits import filled_splits, image_splits, listed_clas
 from gemd_plugin.adapters.table_files import Family, TableFiles, chosen_lists
 from gemd_plugin.adapters.tree import Folder
 from gemd_plugin.data.tables import Table
+from gemd_plugin.data.walk import is_image_name
 from gemd_plugin.errors import DataError, a_few
 
 
@@ -113,13 +114,13 @@ def _listed_classes(table: Table, classes: Classes) -> list[str] | None:
 
 
 def _squeezed(name: str) -> str:
-    return re.sub(r"\s*[,;|]\s*", ",", plain_name(name))
+    return re.sub(r"\s*[,;|]\s*", ",", plain_name(name)).rstrip("/")
 
 
 def _listed_images(table: Table, splits: list[str | None], files: TableFiles, classes: Classes) -> list[Entry] | None:
     index = files.index
-    if table.width == 1 and _listed_classes(table, classes):  # a class may have the number of an image
-        return None
+    if table.width == 1 and not any(map(is_image_name, table.column(0))) and _listed_classes(table, classes):
+        return None  # a class may have the number of an image
     try:
         if (column := image_column(table, index, None)) is None:
             return None
@@ -127,8 +128,11 @@ def _listed_images(table: Table, splits: list[str | None], files: TableFiles, cl
         return None
     labels = {index.relative(file): name for name, own in classes.items() for file in own}
     entries = []
-    for (line, _), listed, split in zip(table.rows, table.column(column), splits, strict=True):
-        found = [file for file in map(index.relative, index.find(listed, table.path, split=split)) if file in labels]
-        if split:
+    for (line, cells), listed, split in zip(table.rows, table.column(column), splits, strict=True):
+        if split and not listed.endswith("/"):  # Vinyals et al. head each class's images with its folder
+            named = next((cell for place, cell in enumerate(cells) if place != column and cell in classes), "")
+            found = [
+                file for file in map(index.relative, index.find(listed, table.path, named, split)) if file in labels
+            ]
             entries.append(Entry(table.path, line, listed, found, labels[found[0]] if found else "", split))
     return entries if 2 * sum(bool(entry.files) for entry in entries) > len(entries) else None

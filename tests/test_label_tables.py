@@ -143,6 +143,10 @@ CLASS_SPLITS = {
             for split, names in {"train": ["owl"], "test": ["cat", "dog"]}.items()
         },
     ),
+    "folders among the images": (
+        f"{SORTED} images/owl/9.jpg",
+        {"train.txt": "owl/\nowl/9.jpg", "test.txt": "cat/\ncat/1.jpg\ncat/3.jpg\ndog/\ndog/2.jpg"},
+    ),
     "class and image": (
         f"{SORTED} images/owl/9.jpg",
         {"train.csv": "class_name,image_name\nowl,9", "test.csv": "class_name,image_name\ncat,1\ndog,2\ncat,3"},
@@ -301,6 +305,15 @@ def test_columns_and_tables_can_be_picked(tmp_path, gemd):
         open_dataset(tmp_path, label_column="size")
     with pytest.raises(DataError, match="no table of labels"):
         open_dataset(tmp_path / "images", label_column="pet")
+
+
+def test_images_of_one_name_are_told_apart_by_their_class(tmp_path):
+    build(
+        tmp_path,
+        "cat/1.jpg dog/1.jpg owl/1.jpg",
+        {"train.csv": "image,class\n1,owl", "test.csv": "image,class\n1,cat\n1,dog"},
+    )
+    assert stems(open_dataset(tmp_path)) == {"cat": ["1"], "dog": ["1"]}
 
 
 def test_one_hot_classes_may_be_numbers_that_are_ids_too(tmp_path):

@@ -39,17 +39,15 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.out and not arguments.out.lower().endswith(".png"):
         raise ValueError(f"The contact sheet is a PNG, so --out must end in .png, unlike {arguments.out}.")
-    check_outputs(Output(arguments.out, CONTACT_SHEET), inputs=[arguments.data, arguments.split_file])
     sets, faults = _open_splits(located(arguments, arguments.data), arguments.split_file)
+    check_outputs(Output(arguments.out, CONTACT_SHEET), inputs=[arguments.data, arguments.split_file])
     limit, most = arguments.images_per_class, None if arguments.all else _MOST_LINES
     checked = sets if limit is None else [limit_images(images, limit) for images in sets]
     for line in (*(images.summary() for images in sets), "", *_class_sizes(sets, most)):
         say(line)
     if arguments.out:
-        rows = write_contact_sheet(sets, arguments.out)
-        note(
-            f"Wrote {arguments.out}, with {rows} of {sum(len(images.class_names) for images in sets):,} rows of images"
-        )
+        write_contact_sheet(sets, arguments.out)
+        note(f"Wrote {arguments.out}")
 
     found = check_images(checked, not arguments.quiet)
     say(f"\nChecked {sum(sum(images.class_sizes) for images in checked):,} images.")

@@ -19,8 +19,8 @@ _ROWS, _MOST_CLASSES, _PER_CLASS = 12, 36, 6
 _TILE, _GAP, _CAPTION = 80, 4, 20
 
 
-def write_contact_sheet(sets: Sequence[ImageSet], path: PathLike) -> int:
-    """Classes and images are spread evenly over each split. Returns the number of rows."""
+def write_contact_sheet(sets: Sequence[ImageSet], path: PathLike) -> None:
+    """Classes and images are spread evenly over each split."""
     from matplotlib.font_manager import findfont
 
     rows = [
@@ -39,7 +39,6 @@ def write_contact_sheet(sets: Sequence[ImageSet], path: PathLike) -> int:
     info.add_text("Title", _MARK)
     with atomic_path(path) as scratch:
         sheet.save(scratch, "PNG", pnginfo=info)
-    return len(rows)
 
 
 def _spread(count: int, most: int) -> list[int]:

@@ -85,7 +85,9 @@ class ImageSet(ABC):
         """What was read, in the one line that every command prints."""
         part = "all splits" if self.split == "all" else f"{self.split} split"
         part += " of the images" if self.image_splits else ""
-        part += f" by {Path(self.split_file).name}" if self.split_file else ""
+        if self.split_file:
+            source = Path(self.split_file).absolute()
+            part += f" by the lists in {source.name}" if source.is_dir() else f" by {source.name}"
         classes, images = len(self.class_names), sum(map(int, self.class_sizes))
         counts = f"{classes:,} class{'es' * (classes != 1)}, {images:,} image{'s' * (images != 1)}"
         return plain_text(f"Read {self.name}: {self.layout}, {'no split' if self.unsplit else part}, {counts}.")
