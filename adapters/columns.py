@@ -97,7 +97,7 @@ def label_columns(table: Table, taken: Sequence[int], chosen: str | int | None, 
 def _candidates(table: Table, taken: Sequence[int]) -> dict[int, list[str]]:
     """The columns that hold something, but for further names of the image and the row numbers of pandas and R."""
     nameless = [column for column, name in enumerate(table.header) if re.fullmatch(r"(Unnamed: \d+)?", name)]
-    barred = {*taken, *nameless[:1], *(column for kind in table.usual("path") for column in kind)}
+    barred = {*taken, *nameless, *(column for kind in table.usual("path") for column in kind)}
     values = {column: table.column(column) for column in range(table.width) if column not in barred}
     return {column: cells for column, cells in values.items() if any(cells)}
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from gemd_plugin.adapters.catalogue import UNSPLIT, Catalogue
 from gemd_plugin.adapters.columns import ColumnError, Labels, image_column, label_columns, split_column
 from gemd_plugin.adapters.image_index import ImageIndex
-from gemd_plugin.adapters.names import SPLITS, plain_name, split_in
-from gemd_plugin.adapters.table_files import Family, TableFiles, is_standard_list
+from gemd_plugin.adapters.names import plain_name, split_in
+from gemd_plugin.adapters.table_files import Family, TableFiles, in_turn, is_standard_list
 from gemd_plugin.data.location import Columns
 from gemd_plugin.data.tables import Table
 from gemd_plugin.errors import DataError, a_few
@@ -51,7 +51,7 @@ def find_labels(files: TableFiles, columns: Columns, families: Iterable[Sequence
 
 def _read_family(family: Family, files: TableFiles, columns: Columns) -> LabelTable | None:
     read: dict[Path, tuple[Table, Labels, list[Entry]]] = {}
-    for path, split in sorted(family.items(), key=lambda item: (None, *SPLITS).index(item[1])):
+    for path, split in in_turn(family, read):
         if (table := files.read(path)) is None:
             continue
         try:
@@ -87,9 +87,10 @@ def _read_family(family: Family, files: TableFiles, columns: Columns) -> LabelTa
 def _read_rows(
     table: Table, split: str | None, index: ImageIndex, columns: Columns
 ) -> tuple[Labels, list[Entry]] | None:
-    if (images := image_column(table, index, columns.image)) is None:
-        return None
     standard = is_standard_list(table.path)
+    usual = "filename" if standard and "filename" in map(str.lower, table.header) else None
+    if (images := image_column(table, index, usual if columns.image is None else columns.image)) is None:
+        return None
     if not table.rows:
         raise ColumnError(f"{table.path} lists no images. Fill or remove it.")
     splits = None if standard and split else split_column(table)

@@ -70,8 +70,8 @@ def _open_files(chain: list[Folder], split: str, split_file: Path | None, column
             images.split_file = str(split_file)
             return images
     files = TableFiles(chain[0], folders.merged())
-    if benchmark:  # the text files of its makers are neither rivals nor worth a warning
-        files.paths = [path for path in files.paths if path.suffix != ".txt" or _is_list(path)]
+    if benchmark:  # its makers' files are neither rivals nor worth a warning
+        files.paths = [path for path in files.paths if not _is_makers(path)]
     table = find_labels(files, columns, files.ranks())
     if table and (columns or _overrules(table, benchmark or folders, files)):
         return open_split(table.catalogue, chain, files, split, split_file)
@@ -110,8 +110,9 @@ def _overrules(table: LabelTable, folders: Catalogue, files: TableFiles) -> bool
     return True
 
 
-def _is_list(path: Path) -> bool:
-    return split_name(path.stem) is not None and not path.stem.startswith("images_")  # as Aircraft's own do
+def _is_makers(path: Path) -> bool:
+    is_list = split_name(path.stem) is not None and not path.stem.startswith("images_")  # as Aircraft's own do
+    return path.suffix == ".mat" or (path.suffix == ".txt" and not is_list)
 
 
 def _are_classes(folders: Catalogue) -> bool:

@@ -10,7 +10,7 @@ from gemd_plugin.adapters.columns import image_column, split_column
 from gemd_plugin.adapters.label_tables import Entry, fill
 from gemd_plugin.adapters.names import plain_name
 from gemd_plugin.adapters.splits import filled_splits, image_splits, listed_classes, read_split_file
-from gemd_plugin.adapters.table_files import Family, TableFiles, chosen_lists
+from gemd_plugin.adapters.table_files import Family, TableFiles, chosen_lists, in_turn
 from gemd_plugin.adapters.tree import Folder
 from gemd_plugin.data.tables import Table
 from gemd_plugin.data.walk import is_image_name
@@ -80,8 +80,8 @@ def _content(lists: SplitLists) -> object:
 def _read_family(family: Family, files: TableFiles, classes: Classes) -> SplitLists | None:
     names: dict[str, list[str]] = {}
     entries: list[Entry] = []
-    paths = []
-    for path, split in family.items():
+    paths: list[Path] = []
+    for path, split in in_turn(family, paths):
         if (table := files.read(path)) is None or not table.rows:
             continue
         splits = own[1] if (own := split_column(table)) else [split] * len(table.rows)

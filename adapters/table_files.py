@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gemd_plugin.adapters.image_index import ImageIndex
 from gemd_plugin.adapters.json_tables import read_json_table
-from gemd_plugin.adapters.names import plain_name, split_in, split_name, split_of, splits_of
+from gemd_plugin.adapters.names import SPLITS, plain_name, split_in, split_name, split_of, splits_of
 from gemd_plugin.adapters.tree import Folder, named_path
 from gemd_plugin.data.tables import Table, read_table
 from gemd_plugin.data.text import read_text
@@ -16,7 +16,7 @@ from gemd_plugin.data.walk import IMAGE_SUFFIXES, is_image_name
 from gemd_plugin.errors import DataError, a_few
 
 _JSON, _TABLES, _TEXTS = (".json", ".jsonl"), (".csv", ".tsv"), (".txt", ".lst", ".list")
-_UNREAD = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")
+_UNREAD = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".mat")
 TABLE_SUFFIXES = (*_JSON, *_TABLES, *_TEXTS, *_UNREAD)
 _MOST_TEXTS = 64  # a folder with more has one for each image
 _PROSE = re.compile("read_?me|licen[sc]e|citation|~[$]", re.IGNORECASE)
@@ -32,6 +32,13 @@ def is_standard_list(path: Path) -> bool:
     """Whether this is a split's list in the form of Ravi and Larochelle or of Chen et al., which is never doubted."""
     keyword = {".csv": "filename", ".json": "image_names"}.get(path.suffix.lower())
     return bool(keyword and split_of(path.stem)) and str(keyword) in read_text(path).lower()
+
+
+def in_turn(family: Family, used: Collection[Path]) -> Iterator[tuple[Path, str | None]]:
+    """Its files by split. train_labels.csv has its turn only if train.csv has not joined `used` by then."""
+    for path in sorted(family, key=lambda path: ((None, *SPLITS).index(family[path]), not split_of(path.stem))):
+        if split_of(path.stem) or not any(split_of(own.stem) and family[own] == family[path] for own in used):
+            yield path, family[path]
 
 
 def is_about_splits(path: Path) -> bool:
@@ -128,7 +135,7 @@ class TableFiles:
 
     def _family(self, paths: list[Path]) -> Family:
         splits = splits_of(path.stem for path in paths)
-        if splits:  # train_labels.csv may hold the labels that train.csv lacks
+        if splits:
             own = {
                 path: splits.get(path.stem) or split_of(named.word)
                 for path in paths

@@ -64,6 +64,7 @@ TABLES = {
     "one-hot, extras": "filename,width,cat,dog\n1.jpg,64,TRUE,FALSE\n2.jpg,32,FALSE,TRUE\n3.jpg,64,TRUE,FALSE",
     "more cells than names": "filename, label, concept\n1.jpg,cat,3,4\n2.jpg,dog,6,7,8\n3.jpg,cat,3,4",
     "other machines": "path,label\nC:\\my\\images\\1.jpg,cat\n/home/x/2.jpg,dog\n./images/3.jpg,cat",
+    "a column without a name": "file,label,a;b,\n1.jpg,cat,,blurred\n2.jpg,dog,,\n3.jpg,cat,,",
     "two files joined": "file,label\n1.jpg,cat\nfile,label\n2.jpg,dog\n3.jpg,cat",
     "a url too": "url,file,label\nhttp://x/a.jpg,1.jpg,cat\nhttp://x/b.jpg,2.jpg,dog\nhttp://x/c.jpg,3.jpg,cat",
 }
@@ -378,6 +379,12 @@ def test_folds_of_the_images_are_named_and_left_alone(tmp_path):
 def test_a_split_of_images_can_be_split_again_by_class(tmp_path):
     build(tmp_path, folders("x/{split}/{name}", "train", "test"), {"c.json": {"train": ["dog"], "test": ["cat"]}})
     assert stems(open_dataset(tmp_path / "x", "test", tmp_path / "c.json")) == {"cat": ["4", "1", "3"]}
+
+
+def test_a_standard_list_decides_whatever_lies_beside_it(tmp_path):
+    rows = "image,filename,class,label\n2.jpg,1.jpg,x,cat\n3.jpg,2.jpg,x,dog\n1.jpg,3.jpg,y,cat"
+    with pytest.warns(UserWarning, match=r"without 'test_labels\.csv'"):
+        assert stems(open_dataset(build(tmp_path, LOOSE, {"test.csv": rows, "test_labels.csv": ROWS}))) == PETS
 
 
 def test_only_the_split_that_is_asked_for_needs_its_images(tmp_path):

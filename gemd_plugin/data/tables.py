@@ -91,9 +91,10 @@ def read_table(
     text = re.sub(r'\A"?sep=.*', "", read_text(path), flags=re.IGNORECASE)  # Excel's hint
     reader = csv.reader(io.StringIO(text), delimiter=_delimiter(text), skipinitialspace=True, strict=True)
     try:
-        rows = [(reader.line_num, cells) for row in reader if (cells := _cells(cut(row[0]) if cut and row else row))]
+        parsed = [(reader.line_num, cut(row[0]) if cut and row else row) for row in reader]
     except csv.Error as error:
         raise DataError(f"{path}, line {reader.line_num}, is not valid CSV: {error}.") from error
+    rows = [(line, cells) for line, row in parsed if (cells := _cells(row))]
     top = [cells for _, cells in rows[:_TOP_ROWS]]
     imaged = [any(map(is_image_name if _is_header_like(cells) else is_image, cells)) for cells in top]
     wide = [len(cells) > 1 for cells in top]
@@ -106,7 +107,8 @@ def read_table(
             return Table(path, [], rows[place:])
     if place is None:
         return Table(path, [], rows[first if first < len(top) and any(wide) else 0 :])
-    return Table(path, top[place], [row for row in rows[place + 1 :] if row[1] != top[place]])
+    nameless = [""] * (next(len(row) for line, row in parsed if line == rows[place][0]) - len(top[place]))
+    return Table(path, top[place] + nameless, [row for row in rows[place + 1 :] if row[1] != top[place]])
 
 
 def read_rows(
@@ -146,10 +148,10 @@ def _delimiter(text: str) -> str:
     lines = list(islice(filter(column_key, io.StringIO(text)), _TOP_ROWS))
     cut = re.compile(f"[{_DELIMITERS}]")
     parted = [line for line in lines if cut.search(line)] or [""]
-    line = next((line for line in parted if _usual_count(cut.split(line)) > 1), parted[-1])
+    header = next((line for line in parted if _usual_count(cut.split(line)) > 1), "")
+    bare = re.sub(r'"[^"]*"|\'', "", (header or parted[-1])[:4096])
     sniffer = csv.Sniffer()
-    sniffer.preferred = list(_DELIMITERS)
-    bare = re.sub(r'"[^"]*"|\'', "", line[:4096])
+    sniffer.preferred = sorted(_DELIMITERS, key=header.count, reverse=True)  # in data, commas are often text
     return sniffer.sniff(bare, _DELIMITERS).delimiter if cut.search(bare) else ","
 
 
