@@ -31,11 +31,21 @@ def gemd_t_answers():
     return head.fit_batch(episodes), torch.autograd.grad(logits.sin().sum(), vectors)
 
 
+def prototype_answers():
+    """Ragged episodes through both structured layers, scored on maps of another size."""
+    torch.manual_seed(0)
+    deepemd = gp.create_head("deepemd", 5, refine_steps=2, solver_steps=2, warm_steps=1, lr=1)
+    logits = []
+    for head in (deepemd, gp.create_head("gemd_m", 5, refine_steps=1, iterations=2, lr=0.1)):
+        sizes = ((3, 2), (2, 1))
+        states = head.fit_batch([Support(torch.rand(n, 3, 5), torch.arange(n) % ways, ways) for n, ways in sizes])
+        logits += head.score_batch(states, torch.rand(2, 1, 6, 5).unbind())
+    return logits
+
+
 if __name__ == "__main__":
     warnings.filterwarnings("error", "The Triton kernel")
-    for kernel in (SINKHORN, POLAR_STEPS):
-        kernel.check(CPU)
-    expected = gemd_t_answers()
+    expected = gemd_t_answers(), prototype_answers()
     Kernel.device_type = "cpu"
-    assert_close(gemd_t_answers(), expected)
-    assert DESCENT.works == ADJOINT.works == {CPU: True}
+    assert_close((gemd_t_answers(), prototype_answers()), expected)
+    assert DESCENT.works == ADJOINT.works == SINKHORN.works == POLAR_STEPS.works == {CPU: True}
