@@ -189,7 +189,8 @@ class StructuredFc(StructuredClassifier):
         shrink, tiny = absent.new_full((width,), 1 / width), 1e-16 / width
 
         def of_batch(trainable: State, batch: Batch) -> Sequence[Tensor]:
-            prototypes, images = trainable["prototypes"], group.descriptions[batch.images]
+            prototypes = trainable["prototypes"]
+            images = group.descriptions.index_select(0, batch.images.flatten()).unflatten(0, batch.images.shape)
             sources, targets = (side.flatten(0, -2) for side in _weights(images, prototypes))
             # Layer normalisation gives `directions` in one pass, here at the lengths C^-1/2 and C^1/2.
             images = torch.layer_norm(images, [width], shrink, eps=tiny)

@@ -97,11 +97,12 @@ class GaussianEmd(Metric):
             return -self.scale * gaussian_emd(chunk, means[classes], covariances[classes], self.iterations)
 
         count, width = query.shape[1:]
+        row = width * (2 if query.requires_grad or covariances.requires_grad else 1)  # autograd keeps many products
         if self.shortlist is None or self.shortlist >= len(means):
-            return in_chunks(logits, query, cost=2 * width * (len(means) * min(count, width) + count))
+            return in_chunks(logits, query, cost=row * (len(means) * min(count, width) + count))
         bounds = self.scale * _upper_bounds(query, means, covariances)
         nearest = bounds.topk(self.shortlist, largest=False)
-        listed = in_chunks(logits, query, nearest.indices, cost=2 * width * (self.shortlist * width + count))
+        listed = in_chunks(logits, query, nearest.indices, cost=row * (self.shortlist * width + count))
         # The other classes follow the worst listed one, in the order of their bounds.
         others = listed.amin(1, keepdim=True) - (bounds - nearest.values[:, -1:])
         return others.scatter(1, nearest.indices, listed)

@@ -94,7 +94,7 @@ class _SparseGradients:
         classes = torch.arange(real[:, 0].numel(), device=cells.device).view(active, 1, -1)
         pairs = [table.expand_as(live).flatten()[cells] for table in (images[..., None], classes, live)]
         work = partial(self._crosses_and_slopes, lowers.flatten(0, 1))
-        table = in_chunks(work, *pairs, cost=lowers[0, 0].numel() * (4 if live.is_cpu else 1))
+        table = in_chunks(work, *pairs, cost=lowers[0, 0].numel() * (2 if live.is_cpu else 1))
 
         crosses = own.new_zeros(own.numel()).index_copy_(0, cells, table[:, 0]).view(own.shape)
         gaps = centres[:, None] - self.means[images][:, :, None]
@@ -132,7 +132,7 @@ class _SparseGradients:
                     covariances=(factors @ factors.mT)[:ways],
                     iterations=self.iterations,
                 )
-                distances = in_chunks(work, images, cost=2 * ways * self.factors[0].numel())
+                distances = in_chunks(work, images, cost=ways * self.factors[0].numel())
                 self.known[first : first + len(images), :ways] = (self.scale * distances).clamp_min(0).sqrt()
             first += len(images)
 

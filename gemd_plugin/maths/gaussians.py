@@ -8,6 +8,7 @@ from torch import Tensor
 from gemd_plugin.maths.moments import by_class, mean_and_factor
 from gemd_plugin.maths.precision import in_float64
 from gemd_plugin.maths.roots import (
+    MAX_ITERATIONS,
     covariance_root,
     matrix_root,
     newton_schulz,
@@ -58,6 +59,14 @@ def polar_steps(start: Tensor, steps: int) -> tuple[Tensor, Tensor]:
 
     The iteration on s^2 would give the root s x. Returns the matrices whose singular values are x, and s dx/ds.
     """
+    if start.is_cpu and steps <= MAX_ITERATIONS:  # faster there; more steps would magnify the rounding of s^2
+        squares, vectors = torch.linalg.eigh(start @ start.mT)
+        squares, turned = squares.clamp_min(0)[..., None], vectors.mT @ start
+        value = slope = torch.ones_like(squares)  # both divided by s
+        for _ in range(steps):
+            reached = squares * value.square()
+            value, slope = value * (1.5 - 0.5 * reached), slope * (1.5 - 1.5 * reached)
+        return vectors @ (value * turned), vectors @ (slope * turned)
     value = slope = start
     for _ in range(steps):
         squares = torch.bmm(value, value.mT)
