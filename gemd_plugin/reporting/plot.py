@@ -20,23 +20,24 @@ from gemd_plugin.reporting.grid import Grid, Method, Task
 
 _MARKERS = "os^vPX<>"
 _AVERAGE: dict[str, Any] = {"color": "black", "marker": "D"}
+_MARK = "Drawn by gemd report"
 _LARGEST_BYTES = 2**26
 _KINDS = ("inductive", "transductive", "published")
 
 
 def _holds_plot(path: Path) -> bool:
     content = path.read_bytes() if path.stat().st_size < _LARGEST_BYTES else b""
-    return b"https://matplotlib.org" in content and content.lstrip().startswith((b"\x89PNG", b"%PDF", b"<?xml"))
+    return _MARK.encode() in content and content.lstrip().startswith((b"\x89PNG", b"%PDF", b"<?xml"))
 
 
-PLOT = Kind("a plot", _holds_plot)
+PLOT = Kind("a plot from gemd report", _holds_plot)
 
 
 def save_plot(grid: Grid, notes: Sequence[str], path: Path) -> None:
     """Methods of one kind stand together, the best first. Published figures are hollow."""
     check_choice("type of plot file", path.suffix.lower(), (".png", ".pdf", ".svg"))
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}), atomic_path(path) as scratch:
-        _draw(grid, notes).savefig(scratch, dpi=150, bbox_inches="tight")
+        _draw(grid, notes).savefig(scratch, dpi=150, bbox_inches="tight", metadata={"Title": _MARK})
 
 
 def _draw(grid: Grid, notes: Sequence[str]) -> Figure:
