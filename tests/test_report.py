@@ -312,6 +312,7 @@ def test_an_output_replaces_only_its_own_kind(report, tmp_path):
     (tmp_path / "paper.tex").write_text(r"\documentclass{article}")
     for flag, name in (("--plot", "photo.png"), ("--out", "paper.tex")):
         assert "is not replaced" in report([content(ENTRIES[:1])], flag, tmp_path / name)[2]
-    for flag, name in (("--plot", "a.pdf"), ("--plot", "a.svg"), ("--out", "a.tex"), ("--out", "a.csv"), ("--out", "a.md")):
+    for name in ("a.pdf", "a.svg", "a.tex", "a.csv", "a.md"):
+        flag = "--plot" if name in ("a.pdf", "a.svg") else "--out"
         said = [report([content(ENTRIES[:1])], flag, tmp_path / name) for _ in range(2)]
         assert [("Replacing" in error, status) for status, _, error in said] == [(False, 0), (True, 0)]
