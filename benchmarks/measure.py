@@ -50,7 +50,8 @@ def _reset_peak(device):
 def _clock(device):
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-    return time.perf_counter()
+    # One thread's own time is disturbed less by other work on the machine.
+    return time.process_time() if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter()
 
 
 def measure(work, device, budget=4):

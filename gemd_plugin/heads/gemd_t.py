@@ -23,7 +23,7 @@ from gemd_plugin.maths.moments import one_hot
 from gemd_plugin.maths.span import Sgd
 from gemd_plugin.maths.symmetric import from_triangle, to_triangle, triangle_side, triangle_size
 
-MAX_LANDING_STEPS = 10_000
+MAX_LANDING_STEPS = 1000
 NORMALISED_LENGTH = 28.0  # chosen on training classes; at greater lengths SGD oscillates on two classes
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Generic, TypeVar
@@ -10,6 +11,12 @@ import torch
 from torch import Tensor
 
 Result = TypeVar("Result")
+
+
+def _current(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current GPU, wherever the tensors are."""
+    other = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if other else nullcontext()
 
 
 class Kernel(Generic[Result]):
@@ -41,7 +48,7 @@ class Kernel(Generic[Result]):
         device = arguments[0].device
         if device.type == self.device_type and self.works.get(device, True) and self._takes(arguments):
             try:
-                with torch.cuda.device_of(arguments[0]):
+                with _current(device):
                     if device not in self.works:
                         self.check(device)
                         self.works[device] = True

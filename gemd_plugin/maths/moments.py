@@ -13,8 +13,8 @@ def local_features(maps: Tensor) -> Tensor:
 def mean_and_factor(features: Tensor) -> tuple[Tensor, Tensor]:
     """For [..., n, p]: the mean [..., p], and X [..., n or n - 1, p] such that X'X is the covariance with divisor n.
 
-    Centred rows sum to zero, so a reflection can spread the last over the others. It does so where that leaves a
-    multiple of 8, as on every square map of odd side: products of such sizes are faster.
+    Centred rows have rank n - 1, and the n - 1 rows (x_i - c) / sqrt(n), c = mean + (x_n - mean) / (sqrt(n) + 1), give
+    the same X'X. They serve where n - 1 is a multiple of 8, as on square maps of odd side: such products are faster.
     """
     count, mean = features.shape[-2], features.mean(-2)
     centre = mean[..., None, :]
