@@ -101,6 +101,14 @@ def test_ragged_episodes_are_fitted_together_as_they_are_alone(name, options):
     assert_close(head.fit_batch(episodes), [head.fit(*episode) for episode in episodes], rtol=1e-6, atol=1e-6)
 
 
+def test_threads_share_the_episodes_without_changing_an_answer(threaded_chunks):
+    head = gp.create_head("gemd_t", 6, steps=20)
+    episodes = ragged(head)
+    with threaded_chunks(), torch.inference_mode():
+        found = head.fit_batch(episodes)
+    assert_close(found, head.fit_batch(episodes))
+
+
 def test_an_episode_that_overflows_leaves_its_neighbours_alone():
     head = gp.create_head("gemd_t", 6, steps=20)
     first, *others = ragged(head)

@@ -18,6 +18,7 @@ from gemd_plugin.heads.descriptors import Normalised, RootAndMean
 from gemd_plugin.heads.linear import SoftmaxClassifier, with_gradient_of
 from gemd_plugin.heads.options import warn_unread
 from gemd_plugin.heads.reduction import ReductionKind, reduction_for
+from gemd_plugin.maths.chunks import on_threads
 from gemd_plugin.maths.landing import by_rotation, landing_step, relative_gradient, summarise_blocks, take_turns
 from gemd_plugin.maths.moments import one_hot
 from gemd_plugin.maths.span import Sgd
@@ -33,6 +34,7 @@ NORMALISED_LENGTH = 28.0  # chosen on training classes; at greater lengths SGD o
     linear=True,
     finetuning=Schedule(70, 0.005, None, dropout=0.7),
     tunable={"normalise": (False, True), "lr": (0.003, 0.01, 0.03)},
+    shortcuts=("rotation=none",),
 )
 def gemd_t(
     in_channels: int,
@@ -68,7 +70,8 @@ def gemd_t(
             warn_unread(gemd_t, "with rotation=None", landing_steps=landing_steps)
     descriptor = Normalised(RootAndMean(iterations), NORMALISED_LENGTH) if normalise else RootAndMean(iterations)
     narrowing = reduction_for(gemd_t, in_channels, dim, reduction)
-    return Head(in_channels, descriptor, classifier, reduction=narrowing, exportable=iterations is not None)
+    exportable, batches = iterations is not None, landing_steps is not None
+    return Head(in_channels, descriptor, classifier, reduction=narrowing, exportable=exportable, batches=batches)
 
 
 def _side(descriptions: Tensor) -> int:
@@ -103,22 +106,22 @@ class InBlocks(FixedRotation):
 
     def solve(self, episodes: Sequence[Support]) -> list[State]:
         batch, sgd, side = self._padded(episodes), self.sgd, _side(episodes[0].descriptions)
-        with torch.no_grad():
-            gram, masks = batch.gram.detach(), batch.mask.expand(sgd.steps, -1, -1, -1)
-            sums, shares = summarise_blocks(gram, DESCENT(gram, batch.onehot, masks, sgd, True)[1], sgd, self.blocks)
-            effects, turned = torch.zeros_like(sums[:, :, 0]), []
-            for index, (vectors, _, ways) in enumerate(episodes):
-                own = (index, ..., slice(ways), slice(len(vectors)))
-                roots = vectors.detach()[:, : triangle_size(side)]
-                effects[own], *found = take_turns(
-                    roots, sums[own] / len(roots), shares[index, :, -1], sgd.lr, self.shared
-                )
-                turned.append(found)
-            offsets = torch.baddbmm(batch.mask.flatten(1)[:, None], shares[..., :-1].mT, effects.flatten(2))
-        coefficients = descend(batch, sgd, offsets.unflatten(2, masks.shape[2:]).transpose(0, 1))
+        gram, masks = batch.gram.detach(), batch.mask.expand(sgd.steps, -1, -1, -1)
+        sums, shares = summarise_blocks(gram, DESCENT(gram, batch.onehot, masks, sgd, True)[1], sgd, self.blocks)
+
+        def turns(index: int) -> tuple[Tensor, Tensor, Tensor]:
+            vectors, _, ways = episodes[index]
+            roots, own = vectors.detach()[:, : triangle_size(side)], sums[index, ..., :ways, : len(vectors)]
+            effects, moved, rotation = take_turns(roots, own / len(roots), shares[index, :, -1], sgd.lr, self.shared)
+            padding = 0, masks.shape[3] - len(vectors), 0, masks.shape[2] - ways
+            return F.pad(effects, padding).flatten(1), F.pad(moved, (0, side)), rotation
+
+        effects, moves, rotations = zip(*on_threads(turns, range(len(episodes)), gram.device), strict=True)
+        offsets = torch.baddbmm(batch.mask.flatten(1)[:, None], shares[..., :-1].mT, torch.stack(effects))
+        states = self._states(episodes, descend(batch, sgd, offsets.unflatten(2, masks.shape[2:]).transpose(0, 1)))
         return [
-            state | {"weight": state["weight"] + F.pad(moved, (0, side)), "rotation": rotation}
-            for state, (moved, rotation) in zip(self._states(episodes, coefficients), turned, strict=True)
+            state | {"weight": state["weight"] + moved, "rotation": rotation}
+            for state, moved, rotation in zip(states, moves, rotations, strict=True)
         ]
 
 

@@ -13,7 +13,7 @@ from gemd_plugin.maths.moments import gram
 from gemd_plugin.maths.span import Padded, Sgd, pad_episodes
 
 # Elements that a group of padded episodes may hold. A CPU is fastest inside its cache, a GPU with few launches.
-_CPU_GROUP, _GPU_GROUP = 2**22, 2**28
+_CPU_GROUP, _GPU_GROUP = 2**22, 2**29
 
 C_CHOICES = (0.1, 1, 3, 10, 100, 1000)
 
