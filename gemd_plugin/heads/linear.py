@@ -97,8 +97,8 @@ class SoftmaxClassifier(LinearClassifier):
         return {"weight": weight, "bias": bias} if self.has_bias else {"weight": weight}
 
 
-class ConvexClassifier(LinearClassifier):
-    """The minimum of c * loss + |W|^2 / 2, with a free intercept.
+class _Optimum(LinearClassifier):
+    """The minimum of c * loss + |W|^2 / 2, with a free intercept. It centres its support in place, to save a copy.
 
     Args:
         c: its value where every class has one image, and its value otherwise.
@@ -110,13 +110,15 @@ class ConvexClassifier(LinearClassifier):
 
     def solve(self, episodes: Sequence[Support]) -> list[State]:
         centres = [episode.descriptions.mean(0) for episode in episodes]
-        centred = [episode.descriptions - centre for episode, centre in zip(episodes, centres, strict=True)]
+        centred = [episode.descriptions.sub_(centre) for episode, centre in zip(episodes, centres, strict=True)]
         batch = padded(episodes, [gram(vectors) for vectors in centred])
         single_shots = batch.counts == batch.classes.sum(1, keepdim=True)
         c = torch.full_like(batch.counts, self.c[1]).masked_fill(single_shots, self.c[0])
-        with torch.no_grad():
+        # The solver's steps are so small that autograd's bookkeeping shows. torch.func cannot take inference mode.
+        with torch.no_grad() if batch.gram.requires_grad else torch.inference_mode():
             optimum = convex.minimise(self.loss, batch, c, max(self.c))
-        states = self._states(episodes, centres, centred, *optimum)
+        with torch.no_grad():
+            states = self._states(episodes, centres, centred, *optimum)
         if batch.gram.requires_grad:
             optimum = convex.tracked_optimum(self.loss, batch, c, max(self.c), optimum[1])
             (tracked,) = self._states(episodes, centres, centred, *optimum)
@@ -140,15 +142,15 @@ class UnitNormClassifier(LinearClassifier):
 
     Args:
         kind: "logistic" (multinomial) and "svm" (squared hinge, one against the rest) read `c`, as
-            `ConvexClassifier` does. "softmax" takes GEMD-T's SGD steps at `lr`.
+            `_Optimum` does. "softmax" takes GEMD-T's SGD steps at `lr`.
         epsilon: added to each length before dividing by it.
     """
 
     def __init__(self, kind: str, c: tuple[float, float], lr: float, epsilon: float = 1e-12) -> None:
         super().__init__()
         solvers = {
-            "logistic": ConvexClassifier(convex.CrossEntropy, c),
-            "svm": ConvexClassifier(convex.SquaredHinge, c),
+            "logistic": _Optimum(convex.CrossEntropy, c),
+            "svm": _Optimum(convex.SquaredHinge, c),
             "softmax": SoftmaxClassifier(Sgd(lr=lr), bias=True),
         }
         check_choice("classifier", kind, solvers)

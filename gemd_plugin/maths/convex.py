@@ -44,16 +44,15 @@ class CrossEntropy:
 
     def curvature(self, change: Tensor) -> Tensor:
         # A shift of all classes changes no loss. The last term gives it a curvature, so that systems can be solved.
-        return self._spread(change) + change.mean(1, keepdim=True)
+        centred = change - (self.probabilities * change).sum(1, keepdim=True)
+        return self.probabilities * centred + change.mean(1, keepdim=True)
 
     def step(self, change: Tensor, slope: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor]:
-        newton = -slope / (_total(change * self._spread(change)) + penalty)
+        weighted = self.probabilities * change
+        newton = -slope / (_total(weighted * (change - weighted.sum(1, keepdim=True))) + penalty)
         # The curvature grows at most exponentially with the move.
         reach = (newton * change.abs().amax((1, 2), keepdim=True)).abs_().add_(1e-12)
         return newton, reach.log1p() / reach
-
-    def _spread(self, change: Tensor) -> Tensor:
-        return self.probabilities * (change - (self.probabilities * change).sum(1, keepdim=True))
 
 
 class SquaredHinge:
