@@ -26,6 +26,13 @@ def _cells(side: int) -> Tensor:
     return torch.cat([corners, corners + 1], 1) / side
 
 
+def _pooling(length: int, side: int, like: Tensor) -> Tensor:
+    """[side, length]: adaptive average pooling as a matrix. MPS has it only where `side` divides `length`."""
+    places, cells = torch.arange(length, device=like.device), torch.arange(side, device=like.device)[:, None]
+    inside = (((places + 1) * side > cells * length) & (places * side < (cells + 1) * length)).to(like)
+    return inside / inside.sum(1, keepdim=True)
+
+
 class Pyramid(LocalFeatures):
     """The map's positions, then its averages over each grid's cells: [N, HW + sum of side^2, C]."""
 
@@ -34,8 +41,9 @@ class Pyramid(LocalFeatures):
         self.grids = _checked_grids(grids)
 
     def forward(self, maps: Tensor) -> Tensor:
-        levels = [maps, *(F.adaptive_avg_pool2d(maps, side) for side in self.grids)]
-        return torch.cat([local_features(level) for level in levels], 1)
+        features, (height, width) = local_features(maps), maps.shape[2:]
+        cells = [torch.kron(_pooling(height, side, maps), _pooling(width, side, maps)) for side in self.grids]
+        return torch.cat([features, torch.cat(cells) @ features], 1)
 
     def extra_boxes(self) -> Tensor:
         """Where the nodes that follow the map's positions lie on the unit square, for figures."""
@@ -80,4 +88,5 @@ class Crops(nn.Module):
         affine = torch.stack([right - left, zero, left + right - 1, zero, bottom - top, top + bottom - 1], 1)
         repeated = images.repeat_interleave(boxes.shape[1], 0)
         grid = F.affine_grid(affine.view(-1, 2, 3), list(repeated.shape), align_corners=False)
-        return F.grid_sample(repeated, grid, padding_mode="border", align_corners=False).unflatten(0, boxes.shape[:2])
+        edges = 1 - 1 / grid.new_tensor(images.shape[:1:-1])  # the outer pixels' centres: MPS has no border padding
+        return F.grid_sample(repeated, grid.clamp(-edges, edges), align_corners=False).unflatten(0, boxes.shape[:2])

@@ -99,9 +99,12 @@ def test_deepemd_variants_have_the_papers_nodes():
         model = gp.FewShotModel(backbone, "deepemd", variant=variant).eval()
         assert model.describe(images).shape == (2, nodes, 8)
         assert_close(model.describe(images[1:]), model.describe(images)[1:])
+    maps = torch.rand(2, 8, 7, 2)
+    levels = [plain.positions(F.adaptive_avg_pool2d(maps, size)) for size in ((7, 2), 2, 3)]
+    assert_close(gp.create_head("deepemd", 8, variant="pyramid").describe(maps), torch.cat(levels, 1))
     crops = Crops("grid", (2,), 1).eval()(images)
     corner = F.interpolate(images[:, :, :18, 6:], 24, mode="bilinear")  # the top right cell, doubled and clipped
-    assert_close(crops[:, 1, :, 1:-1, 1:-1], corner[:, :, 1:-1, 1:-1])
+    assert_close(crops[:, 1, :, :-1, 1:], corner[:, :, :-1, 1:])
 
 
 def test_sinkhorns_gradients_are_autograds_through_the_plain_loop():
