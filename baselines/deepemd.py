@@ -16,7 +16,7 @@ from gemd_plugin.heads.reduction import ReductionKind, reduction_for
 from gemd_plugin.heads.structured import MAX_STEPS, Batch, Gradients, Group, StructuredLayer
 from gemd_plugin.kernels.dispatch import Kernel
 from gemd_plugin.maths import transport
-from gemd_plugin.maths.chunks import in_chunks
+from gemd_plugin.maths.chunks import against_shared
 from gemd_plugin.maths.moments import unit_norm
 
 # solver: (regularisation, steps), as tuned in the GEMD paper
@@ -132,9 +132,8 @@ class EarthMover(Metric):
 
     def forward(self, prototypes: State, query: Tensor) -> Tensor:
         nodes = prototypes["prototypes"].to(query)
-        units = directions(nodes)
 
-        def match(chunk: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
+        def match(units: Tensor, chunk: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
             cosines = _cosines(directions(chunk), units)
             sources, targets = sources.flatten(0, 1), targets.flatten(0, 1)
             if self.solver != "exact":
@@ -147,7 +146,7 @@ class EarthMover(Metric):
         cost = 2 * ways * rows * columns
         if torch.is_grad_enabled() and (query.requires_grad or nodes.requires_grad):  # each step is kept too
             cost += self.steps * (cost // 4 if self.solver == "ipot" else ways * (rows + columns) // 2)
-        return self.scale * in_chunks(match, query, *_weights(query, nodes), cost=cost)
+        return self.scale * against_shared(match, directions(nodes), query, *_weights(query, nodes), cost=cost)
 
     def work(self, ways: int, shape: Sequence[int]) -> float:
         return 2.0 * ways * shape[0] * (shape[0] + 20) * (shape[1] + 2 * (self.steps or 200))

@@ -21,14 +21,19 @@ def recomputing(monkeypatch):
     return lambda: [monkeypatch.setattr(chunks, name, 1) for name in ("CPU_BUDGET", "GPU_BUDGET", "GRAPH_BUDGET")]
 
 
-def test_recomputing_keeps_two_derivatives_and_torch_func(recomputing):
+@pytest.mark.parametrize("closure", [True, False])
+def test_recomputing_keeps_two_derivatives_and_torch_func(closure, recomputing):
     recomputing()
     rows, shared = (torch.rand(size, 3).double().requires_grad_() for size in (4, 3))
 
     def work(rows, shared):
-        return chunks.in_chunks(lambda chunk: (chunk @ shared).sin(), rows, cost=1)
+        if closure:
+            return chunks.in_chunks(lambda chunk: (chunk @ shared).sin(), rows, cost=1)
+        return chunks.against_shared(lambda shared, chunk: (chunk @ shared).sin(), shared, rows, cost=1)
 
+    assert torch.autograd.gradcheck(work, (rows, shared.detach()))
     assert torch.autograd.gradgradcheck(work, (rows, shared))
+    assert torch.autograd.gradcheck(lambda rows: work(rows, rows[:3].cos()), rows)
     assert_close(torch.func.grad(lambda rows: work(rows, shared).sum())(rows), (rows @ shared).cos() @ shared.T)
 
 
