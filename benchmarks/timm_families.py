@@ -46,7 +46,8 @@ def small_model(family):
     def size(name):
         word = next((place for place, word in enumerate(_SMALL) if word in name), len(_SMALL))
         large = bool(re.search(r"large|huge|giant|\d\d\dm|_l$|_h$|_xl", name))
-        return large, word, timm.models.get_pretrained_cfg(name).input_size[-1] > 256
+        side = timm.models.get_pretrained_cfg(name).input_size[-1]
+        return large, side > 800, word, side > 256
 
     return min((name for name in timm.list_models(module=family) if timm.models.get_pretrained_cfg(name)), key=size)
 
@@ -90,7 +91,10 @@ def check(family, name):
     images = preprocessing(photo())[None]
     pixels = ((images[0] - create_transform(**settings)(photo())).abs().mean() * max(preprocessing.std)).item()
     maps = backbone(images)
-    features = feature_error(maps, network.forward_features(images))
+    theirs = network.forward_features(images)
+    if family == "pit":  # whose features are its class token alone
+        theirs = network.forward_intermediates(images, indices=1, intermediates_only=True)
+    features = feature_error(maps, theirs)
     other = other_size(name, gp.create_backbone(network), 64)
     shape = "x".join(map(str, maps.shape[1:]))
     right = features < 1e-4 and pixels < 0.01 and maps.shape[2:] != (1, 1)

@@ -7,6 +7,7 @@ from typing import Any
 
 from timm.layers import Format, PatchEmbed
 from timm.models import Hiera
+from timm.models.hieradet_sam2 import HieraDet
 from torch import Tensor, nn
 
 from gemd_plugin.abilities import Stage
@@ -48,7 +49,7 @@ def _stages(network: Any, images: Tensor, final_layers: bool) -> dict[Stage, Ten
         stages = returned_stages(network(images))
         widths = network.feature_info.channels()
         return {stage: _channels_first(maps, widths[stage]) for stage, maps in stages.items()}
-    options = {"norm": not isinstance(network, Hiera), "output_fmt": "NCHW"}
+    options = {"norm": not isinstance(network, Hiera | HieraDet), "output_fmt": "NCHW"}  # they have no such norm
     if _has_tokens(type(network)) and hasattr(network, "blocks"):
         return _token_stages(network, images, intermediates_only=True, **options)
     options["indices"] = min(DEPTH, len(network.feature_info))
