@@ -4,6 +4,7 @@ python -m benchmarks.learn2learn_training OMNIGLOT
 
 Both get learn2learn's CNN4 with 16 channels, the same first weights and the same episodes. Settings are chosen on
 the validation characters, with the first seed. Finished runs are kept in --folder, so the command resumes.
+Beside "quick", which is gemd_t with a cheaper fit, the default gemd_t runs only the first of --steps.
 """
 
 import argparse

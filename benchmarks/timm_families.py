@@ -62,7 +62,9 @@ def feature_error(maps, features):
     """The largest relative difference from timm's features, which are maps in either layout or tokens in any order."""
     features = features[-1] if isinstance(features, list | tuple) else features
     ours = maps[0].flatten(1)
-    if features.ndim == 4:
+    if features.shape[1:] == ours.shape:
+        theirs = features[0]
+    elif features.ndim == 4:
         theirs = (features if features.shape == maps.shape else features.permute(0, 3, 1, 2))[0].flatten(1)
     else:
         ours, theirs = ours.sort().values, features[0, -ours.shape[1] :].T.sort().values
@@ -73,6 +75,8 @@ def other_size(name, backbone, size):
     images = torch.rand(1, 3, size, size)
     try:
         return "x".join(map(str, backbone(images).shape[1:]))
+    except RuntimeError:
+        return "too small"
     except ValueError:
         pass
     try:

@@ -37,5 +37,5 @@ def main(args):
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("--out", help="a checkpoint to write, for gemd eval")
+    flags.add_argument("--out", help="a checkpoint to write")
     main(flags.parse_args())

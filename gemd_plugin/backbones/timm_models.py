@@ -28,8 +28,8 @@ def timm_stages(network: Any, images: Tensor, *, final_layers: bool) -> dict[Sta
         if size == made_for or type(error) not in (AssertionError, RuntimeError):
             raise
         raise ValueError(
-            f"This {type(network).__name__} was made for images of {made_for[-1]} px and fails on {list(size)}. Resize "
-            f"the images, or make it for their size: create_backbone(name, image_size={size[-1]})."
+            f"This {type(network).__name__} was made for images of {made_for[-1]} px and fails on {list(size)} "
+            f"({error}). Resize the images, or make it for their size: create_backbone(name, image_size={size[-1]})."
         ) from error
 
 
@@ -58,6 +58,8 @@ def _stages(network: Any, images: Tensor, final_layers: bool) -> dict[Stage, Ten
     last, maps = network.forward_intermediates(images, **options)
     if isinstance(last, Tensor) and last.ndim == 4:
         maps[-1] = _channels_first(last, network.num_features)
+    elif isinstance(last, list) and last[-1].shape == maps[-1].flatten(2).shape:  # EfficientViM's
+        maps[-1] = last[-1].view_as(maps[-1])
     return numbered(maps)
 
 
