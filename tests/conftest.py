@@ -1,3 +1,4 @@
+import inspect
 import os
 import tarfile
 from contextlib import contextmanager
@@ -19,6 +20,13 @@ settings.load_profile("quick")
 def absent(what):
     """Skip a test that needs `what`. CI has everything, so there a skip would hide a broken set-up."""
     (pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip)(f"{what} is absent")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "learn2learn" in item.nodeid + inspect.getsource(item.function):
+            item.add_marker("learn2learn")
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """The docs' code runs, their commands parse, and their links lead somewhere."""
 
+import json
 import re
 import shlex
 import shutil
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import gemd_plugin as gp
+from docs import generate
 from gemd_plugin.cli import build_parser
 from tests.photo_helpers import class_folders, photo
 from tests.training_helpers import write_patterns
@@ -28,6 +30,10 @@ def commands(page):
     return [shlex.split(line, comments=True) for line in re.findall(r"(?:^|\$ |bin/)gemd (.*)", text, re.M)]
 
 
+def needs_what_is_absent(block):
+    return re.search(r"^(import|from) learn2learn", block, re.M) and not find_spec("learn2learn")
+
+
 @pytest.fixture
 def workspace(tmp_path, monkeypatch, gemd):
     monkeypatch.chdir(tmp_path)
@@ -39,13 +45,40 @@ def workspace(tmp_path, monkeypatch, gemd):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_blocks_run(page, workspace):
-    namespace = {}
+def test_python_blocks_run(page, workspace, capsys):
+    """A page's blocks run as one script. Where a text block follows one, it is that block's output."""
+    text, namespace = page.read_text(encoding="utf-8"), {}
     for block in blocks(page, "python"):
-        if re.search(r"^(import|from) learn2learn", block, re.M) and not find_spec("learn2learn"):
-            pytest.skip("the rest of the page needs learn2learn")
+        if needs_what_is_absent(block):
+            pytest.skip("the rest of the page needs a package that is not installed")
+        capsys.readouterr()
         exec(compile(block, page.name, "exec"), namespace)
-    assert len(namespace) > 1
+        if shown := re.search(re.escape(block) + r"```\n\n```text\n(.*?)^```", text, re.M | re.S):
+            assert_alike(capsys.readouterr().out, shown[1])
+
+
+def assert_alike(printed, shown):
+    """The same words, and numbers that another machine's rounding could give."""
+    number = r"\d+\.?\d*"
+    assert re.sub(number, "", printed).split() == re.sub(number, "", shown).split()
+    found, expected = ([float(each) for each in re.findall(number, text)] for text in (printed, shown))
+    assert found == pytest.approx(expected, rel=0.05, abs=0.5)
+
+
+def test_the_notebook_trains_a_head_and_draws_a_heat_map(workspace):
+    cells = json.loads((ROOT / "examples" / "tour.ipynb").read_bytes())["cells"]
+    install, *code = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    assert install.startswith("%pip install")
+    namespace = {}
+    exec("\n".join(code), namespace)
+    accuracies, (gemd_t, *_) = namespace["accuracies"], namespace["results"]["results"]
+    assert sum(accuracies[-20:]) > sum(accuracies[:20]) and gemd_t["mean"] > 55
+    assert namespace["evidence"].label == 7 and namespace["evidence"].values.max() > 0
+
+
+def test_the_generated_pages_are_current():
+    stale = [path.name for path, text in generate.pages().items() if path.read_text(encoding="utf-8") != text]
+    assert not stale, "run python -m docs.generate"
 
 
 def test_the_first_pages_commands_run(workspace, gemd):
