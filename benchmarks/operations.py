@@ -55,7 +55,7 @@ def count(features, spec, episodes, device):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--head", nargs="+", default=["gemd_t", "rfs"])
-    parser.add_argument("--episodes", type=int, default=32)
+    parser.add_argument("--episodes", type=int, default=24)
     given = parser.parse_args()
     device, name = find_device()
     if device.type != "cuda":

@@ -7,6 +7,7 @@ coefficients A [E, ways, N] and the Gram matrices FF' [E, N, N] of E episodes at
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import cycle, repeat
 from typing import NamedTuple
 
 import torch
@@ -89,7 +90,8 @@ def softmax_descent(
 ) -> tuple[Tensor, Tensor]:
     """SGD from A = 0, where A's gradient in step t is the residual R_t = softmax(A gram + offsets[t]) - onehot.
 
-    Returns the last A [E, ways, N] and the residuals [steps, E, ways, N], or without `record` the last one alone.
+    Returns the last A [E, ways, N] and the residuals [steps, E, ways, N], of which only the last is sure
+    to be there without `record`.
     Given probabilities P `around` [steps, E, ways, N], R_t is the softmax's derivative there: P (z - sum(P z)).
     """
     # With B = -A / lr and the velocity V, one product takes a step: (B, V) <- transition (B, V) + R.
@@ -97,14 +99,17 @@ def softmax_descent(
     transition = gram.new_tensor([[1 - decay, sgd.momentum], [-decay, sgd.momentum]])
     state, residuals = gram.new_zeros(2, onehot.numel()), []
     points = () if around is None else around.unbind()
+    # Residuals are written straight into the record, which halves its memory, unless autograd must see them.
+    tracked = torch.is_grad_enabled() and (gram.requires_grad or offsets.requires_grad)
+    kept = gram.new_empty(sgd.steps if record and not tracked else 1, *onehot.shape)
+    slots = repeat(None) if tracked else cycle(kept.unbind())
     for step, offset in enumerate(offsets.unbind()):
         logits = torch.baddbmm(offset, state[0].view_as(onehot), gram)
         if points:
             weighted = points[step] * logits
-            residual = torch.addcmul(weighted, points[step], weighted.sum(1, keepdim=True), value=-1)
+            residual = torch.addcmul(weighted, points[step], weighted.sum(1, keepdim=True), value=-1, out=next(slots))
         else:
-            residual = logits.softmax(1) - onehot
+            residual = torch.sub(logits.softmax(1), onehot, out=next(slots))
         state = torch.addmm(residual.view(-1), transition, state)
-        if record or step == sgd.steps - 1:
-            residuals.append(residual)
-    return state[0].view_as(onehot) * -sgd.lr, torch.stack(residuals)
+        residuals.append(residual)
+    return state[0].view_as(onehot) * -sgd.lr, torch.stack(residuals) if tracked else kept
