@@ -69,7 +69,7 @@ def _read(path: Path) -> Arrays:
 
 def _read_npz(path: Path) -> Arrays:
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-        if sum(member.file_size for member in archive.zip.infolist()) > MAX_NPZ_BYTES:
+        if sum(member.file_size for member in archive.zip.infolist()) > MAX_NPZ_BYTES:  # type: ignore[misc, union-attr]
             raise DataError(f"{path} unpacks to over {MAX_NPZ_BYTES >> 30} GiB. Use .safetensors, which has no limit.")
         return {name: np.asarray(archive[name]) for name in archive.files}
 

@@ -78,7 +78,7 @@ def _registry() -> _Registry:
                 continue
             manager.register(plugin, label)
             manager.check_pending()
-            own = [hook for hook in manager.hook.gemd_heads.get_hookimpls() if hook.plugin is plugin]
+            own: list[Any] = [hook for hook in manager.hook.gemd_heads.get_hookimpls() if hook.plugin is plugin]
             heads = {name: factory for hook in own for name, factory in dict(hook.function() or {}).items()}
             if not own and hasattr(plugin, "gemd_heads"):  # left unmarked
                 heads = dict(plugin.gemd_heads() or {})

@@ -115,7 +115,8 @@ def read_rows(
     path: PathLike, required: Sequence[str], optional: Sequence[str] = ()
 ) -> list[tuple[int, dict[str, str]]]:
     """Each row's line number and its cells in the named columns. An optional column may be absent or empty."""
-    table, found = read_table(user_path(path)), {}
+    table = read_table(user_path(path))
+    found: dict[str, int] = {}
     for name in (*required, *optional):
         exact = [column for column, own in enumerate(table.header) if column_key(own) == column_key(name)]
         columns = exact or (table.usual(name)[0] if name in USUAL_NAMES else [])

@@ -68,7 +68,7 @@ class _TorchSet(ImageSet):
     def path(self, image: ImageId) -> Path | None:
         dataset, index = self.dataset, self._members[image.label][image.position]
         while isinstance(dataset, Subset):
-            dataset, index = dataset.dataset, dataset.indices[index]
+            index, dataset = dataset.indices[index], dataset.dataset
         samples = getattr(dataset, "samples", dataset)  # as ImageFolder lists them
         file = samples[index] if isinstance(samples, list) and len(samples) == len(dataset) else None
         file = file[0] if isinstance(file, tuple | list) else None

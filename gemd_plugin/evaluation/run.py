@@ -100,7 +100,8 @@ def evaluate(
     with torch.random.fork_rng(devices=[place] if place.type == "cuda" else []):
         sets = open_sets(given, sampling)
         _require_distinct("dataset", [images.name for images in sets])
-        model = {"backbone": backbone, "checkpoint": checkpoint, "image_size": image_size, "downsample": downsample}
+        model: dict[str, Any] = {"backbone": backbone, "checkpoint": checkpoint}
+        model |= {"image_size": image_size, "downsample": downsample}
         pictures = [images for images in sets if not isinstance(images, FeatureSet)]
         if not pictures and (idle := [name for name, value in model.items() if value is not None]):
             raise ValueError(f"Ready features pass no backbone, so {idle[0]} would change nothing. Leave it out.")
@@ -176,7 +177,8 @@ def _run(
     if runner.machine.notes:
         trials = {job: Load(own.episodes, own.trials) for own in searches.values() for job in own.first if own.trials}
         forecast(runner, trials | dict.fromkeys(jobs, Load(episodes)))
-    rows, answers = [], []
+    rows = []
+    answers: list[Answers] = []
     for _, alike in groupby(jobs, lambda job: (job.dataset, job.entrant.label)):
         for job in alike:
             tuning = searches[job].record(runner) if searches else None

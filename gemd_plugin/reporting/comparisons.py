@@ -35,7 +35,7 @@ def ranks(figures: Sequence[Figure]) -> list[float]:
 
 def average_ranks(methods: Sequence[Method], tasks: Sequence[Task]) -> list[Figure | None]:
     """Each method's mean rank among the measured ones of its kind, inductive or transductive, that have every task."""
-    means = {}
+    means: dict[Method, Figure] = {}
     for kind in ("inductive", "transductive"):
         ranked = [method for method in methods if method.kind == kind and all(task in method.cells for task in tasks)]
         by_task = [ranks([method.cells[task] for method in ranked]) for task in tasks]
