@@ -224,9 +224,10 @@ class Stage:
             if processes > 1 and self.fabric.all_reduce(torch.tensor(float(any(faults))), reduce_op="sum"):
                 torch.distributed.all_gather_object(faults, faults[0])
             if fault := next(filter(None, faults), None):
-                if self.run.position.step:
-                    self.save()
-                raise DataError(f"{fault} The same command then goes on from step {self.run.position.step}.")
+                if not (step := self.run.position.step):
+                    raise fault
+                self.save()
+                raise DataError(f"{fault} The same command then goes on from step {step}.") from fault
             yield cast("list[Batch]", loaded)
 
     def _on_device(self, batches: list[Batch]) -> list[Batch]:

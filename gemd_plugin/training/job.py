@@ -128,6 +128,7 @@ class Job:
                 note(f"Resuming {run.folder} {place}.")
         validate = self._validator(stage, model, recipe, guarded=bool(given) or run.position.to_beat is not None)
         if given is not None and validate is not None:
+            run.say("Validating the given weights first.")
             run.log_validation(stage, accuracy := validate(given[0]))
             run.save_start(*given, accuracy)
         engine = Stage(stage, objective, feed, run, validate, recipe.validations if self.validation else 1)
