@@ -28,7 +28,8 @@ from gemd_plugin.storage.tensor_files import read_tensor_file, write_tensor_file
 from tests.photo_helpers import class_folders, classifier, count_embedded, labelled, photo, tiny_backbone
 
 NEW, TRUTH = labelled(count=2, first=50)
-QUICK = {"gemd_t": "gemd_t:steps=60", "deepemd": "deepemd:refine_steps=1"}
+QUICK = {"metaoptnet": "metaoptnet:steps=20", "baseline_pp": "baseline_pp:steps=20"}
+QUICK |= {"gemd_t": "gemd_t:steps=60", "deepemd": "deepemd:refine_steps=1"}
 
 
 @pytest.fixture(scope="module")
@@ -379,3 +380,23 @@ def test_a_heads_limit_is_met_before_any_photo_is_embedded():
     limited = mock.patch.object(type(head.classifier), "check_support", side_effect=ValueError("too many"))
     with limited, pytest.raises(ValueError, match="too many"):
         classifier(head).fit([b"junk", b"more"], [0, 1])
+
+
+def test_an_unlabelled_pool_is_stored_and_serves_every_later_fit(tmp_path):
+    pool, names = labelled(count=4, first=10)
+    model = classifier().fit(*labelled(count=1), unlabelled=pool)
+    alone = classifier().fit(*labelled(count=1))
+    assert not torch.allclose(model.model_.head.state_["weight"], alone.model_.head.state_["weight"])
+    assert model.predict(NEW).tolist() == TRUTH and "12 unlabelled" in str(model.report_)
+    model.save(tmp_path / "model")
+    loaded = gp.ImageClassifier.load(tmp_path / "model", verbose=False)
+    np.testing.assert_array_equal(loaded.predict_proba(NEW), model.predict_proba(NEW))
+
+    embedded = count_embedded(loaded)
+    loaded.partial_fit(pool[:1], names[:1]).remove(pool[1:3])
+    assert (embedded, loaded.report_.photos, loaded.report_.unlabelled) == ([], 4, 9)
+    pictures, labels = labelled(count=1)
+    afresh = classifier().fit([*pictures, pool[0]], [*labels, names[0]], unlabelled=pool[3:])
+    np.testing.assert_allclose(loaded.predict_proba(NEW), afresh.predict_proba(NEW), atol=1e-4)
+    with pytest.raises(ValueError, match="protonet makes no use of unlabelled"):
+        classifier("protonet").fit(pictures, labels, unlabelled=pool)

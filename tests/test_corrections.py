@@ -80,6 +80,7 @@ def test_the_command_applies_a_table_and_its_flags_in_one_fit(model, gemd):
         (("--drop", "red", "green"), None, "at least two classes"),
         (("--rename", "red", "green"), None, "merge them"),
         (("--rename", "red", "a", "--drop", "red"), None, "two ways"),
+        (("--merge", "red", "green", "--rename", "green", "a"), None, "two ways"),
         ((), "path,label\nphotos/red/0.png,Green", "line 2: 'Green' would be a new class beside 'green'"),
         (
             (),

@@ -181,3 +181,9 @@ def test_a_photo_that_was_cropped_in_place_replaces_its_old_version(gemd, monkey
     monkeypatch.chdir("photos")
     _, printed, errors = gemd("fit", ".", "--add-to", "../model.safetensors")
     assert "3 classes on 12 photos" in printed and "replace their old versions: 'photos/red/0.png'" in errors
+
+
+def test_a_folder_of_unlabelled_photos_is_no_class_wherever_it_lies(gemd):
+    class_folders(Path("photos/inbox"), ["yellow"], 3)
+    assert "3 classes on 12 photos and 3 unlabelled" in gemd(*FIT, "--unlabelled", "photos/inbox")[1]
+    assert "3 unlabelled" in gemd("correct", "model.safetensors", "--drop", "red")[1]

@@ -9,6 +9,7 @@ from scipy.stats import binomtest
 from sklearn import metrics
 
 import gemd_plugin as gp
+from gemd_plugin.classifier import partitions
 from gemd_plugin.classifier.neighbours import sketches
 from gemd_plugin.classifier.scoring import balanced_interval
 from gemd_plugin.maths.moments import unit_norm
@@ -83,3 +84,24 @@ def test_fit_takes_the_training_part_and_score_the_test_part(gemd, tmp_path, mon
 def test_photos_of_other_classes_only_are_refused(fitted):
     with pytest.raises(ValueError, match=r"No test photo is of a class.*'Red'"):
         fitted.score_report([photo("red")], ["Red"])
+
+
+def test_folder_names_stand_for_numbered_classes():
+    pictures = labelled(count=1)[0]
+    with pytest.warns(UserWarning, match=r"also fitted|lacks the classes 'other'"):
+        report = classifier().fit(pictures[:2], [7, 10]).score_report(pictures, ["7", "10", "other"])
+    assert (report.accuracy, list(report.classes)) == (1, [7, 10])
+
+
+@pytest.mark.cuda
+def test_the_whole_path_on_a_gpu(fitted, tmp_path, monkeypatch):
+    pictures = labelled(count=2, first=20)[0]
+    classifier(device="cuda", reject=0.01).fit(*labelled()).save(tmp_path / "model")
+    model = gp.ImageClassifier.load(tmp_path / "model", device="cuda", verbose=False)
+    np.testing.assert_allclose(model.predict_proba(pictures), fitted.predict_proba(pictures), atol=0.01)
+    monkeypatch.setattr(partitions, "SHARD_PHOTOS", 6)
+    model.partial_fit(pictures[:1], ["red"], unlabelled=pictures[1:]).rename({"red": "a"})
+    assert len(model.suggest(pictures, 2)) == 2
+    report = model.score_report(pictures[2:4], ["green", "blue"])
+    report.save_page(tmp_path / "page.html", fitted=labelled()[0] + pictures)
+    assert report.accuracy == 0.5 and '"heat"' in (tmp_path / "page.html").read_text()

@@ -116,7 +116,13 @@ def corrected(fitted: Fitted, corrections: Corrections) -> Contents:
     renamed, joined = (
         {_known(old, classes): new for old, new in names.items()} for names in (corrections.renamed, corrections.merged)
     )
-    if twice := (dropped & renamed.keys()) | (joined.keys() & (dropped | renamed.keys())):
+    receivers = {label for label in classes if str(label) in map(str, joined.values())}
+    leaving = {old for old, new in joined.items() if str(old) != str(new)}
+    if (
+        twice := (dropped & renamed.keys())
+        | ((joined.keys() | receivers) & (dropped | renamed.keys()))
+        | (receivers & leaving)
+    ):
         raise ValueError(f"The classes {a_few(twice)} are changed in two ways. Keep one.")
     names = renamed | joined
     if names.keys() != set(classes) - dropped:  # else all get new names, which may be of another kind

@@ -14,7 +14,7 @@ from torch import nn
 
 from gemd_plugin.classifier.corrections import Correction, Corrections, corrected, fitted_rows, read_corrections
 from gemd_plugin.classifier.fitted import Contents, Fitted, learn
-from gemd_plugin.classifier.gallery import merged, read_entries, widened
+from gemd_plugin.classifier.gallery import merged, read_entries, widened, without_pool
 from gemd_plugin.classifier.labels import Answers, Label, as_classes, label_array, labelled_photos, plain_labels
 from gemd_plugin.classifier.model import photo_model
 from gemd_plugin.classifier.report import fit_report
@@ -255,7 +255,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         entries, sources = read_entries(photos, labels)
         pooled, pool_sources = read_entries(() if unlabelled is None else find_photos(unlabelled), repeat(""))
         contents = Contents(
-            merged(before.gallery.entries if before else [], entries),
+            merged(before.gallery.entries if before else [], without_pool(entries, pooled)),
             merged(before.pooled if before else [], list({entry.key: entry for entry in pooled}.values())),
             pool_sources | sources,
             [] if classes is None else plain_labels(classes),

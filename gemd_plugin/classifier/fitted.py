@@ -17,7 +17,7 @@ from gemd_plugin.describing.embedder import Reading
 from gemd_plugin.models.few_shot import FewShotModel
 
 MAX_POOL = 2_000
-"""Learning from unlabelled photos takes cubic time."""
+"""The file keeps the pool's descriptions, and every later fit reads them: some 0.4 GB at this size."""
 
 
 class Answer(NamedTuple):

@@ -111,6 +111,17 @@ def merged(before: Sequence[Entry], given: Sequence[Entry]) -> list[Entry]:
     return [*(entry for entry in others if entry.place not in places), *distinct.values()]
 
 
+def without_pool(entries: list[Entry], pooled: Sequence[Entry]) -> list[Entry]:
+    """A folder of unlabelled photos that lies among the class folders is not a class."""
+    places = {entry.path for entry in pooled} - {""}
+    inside = {entry.label for entry in entries if entry.path in places}
+    others = [entry for entry in entries if entry.path not in places]
+    if len(inside) != 1 or not others or any(entry.label in inside for entry in others):
+        return entries
+    warnings.warn(f"The photos of {inside.pop()!r} are given as unlabelled too, so it is not a class.", stacklevel=4)
+    return others
+
+
 def gather(
     model: FewShotModel, entries: Sequence[Entry], held: Sequence[Gallery], sources: Mapping[str, Photo], show: bool
 ) -> Gallery:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -82,18 +83,17 @@ def check_one_kind(labels: Iterable[Label]) -> None:
 
 def as_classes(labels: Sequence[Label], classes: Sequence[Label]) -> list[Label]:
     """Labels in the kind of `classes`, since a folder or a table can name the class 7 only as "7"."""
-    if isinstance(classes[0], str):
-        if not any(isinstance(label, str) or str(label) in classes for label in labels):
-            raise ValueError(f"The labels mix strings and numbers: the classes are {a_few(classes)}.")
-        return [str(label) for label in labels]
-    by_text = {str(own): own for own in classes}
-    try:
-        return [
-            (by_text[label] if label in by_text else int(label)) if isinstance(label, str) else label
-            for label in labels
-        ]
-    except ValueError:
-        raise ValueError(f"The labels mix strings and numbers: the classes are {a_few(classes)}.") from None
+    by_text, textual = {str(own): own for own in classes}, isinstance(classes[0], str)
+
+    def convert(label: Label) -> Label:
+        if isinstance(label, str) == textual:
+            return label
+        return by_text.get(str(label), int(label) if not textual and re.fullmatch(r"-?\d+", str(label)) else label)
+
+    converted = list(map(convert, labels))
+    if not any(isinstance(label, str) == textual for label in converted):
+        raise ValueError(f"The labels mix strings and numbers: the classes are {a_few(classes)}.")
+    return converted
 
 
 def label_array(labels: Sequence[Label], classes: Sequence[Label]) -> np.ndarray:

@@ -77,6 +77,7 @@ function mark(photo, label) {
 
 function badge(node, photo) {
   if (marks.has(photo.number)) node.dataset.mark = marks.get(photo.number) === null ? "remove" : "relabel";
+  else if (photo.set === "fitted" && photo.likeliest !== undefined) node.dataset.mark = "doubtful label";
   else delete node.dataset.mark;
   return node;
 }
@@ -218,6 +219,10 @@ function showCell(cell) {
   const caption = (photo) => (cell.answer === data.none ? undefined : `${chance(photo.confidence)} sure`);
   list($("cell-photos"), sorted, (photo) => tile(photo, caption(photo)), 3 * BATCH);
   $("cell-photos").scrollTop = 0;
+  const near = cell.right || cell.answer === data.none ? [] : [...new Set(sorted.flatMap((photo) => photo.nearAnswer))];
+  $("cell-nearest").hidden = !near.length;
+  $("cell-nearest").firstElementChild.textContent = `The fitted photos of ${classes[cell.answer]} that they resemble`;
+  $("cell-nearest").lastElementChild.replaceChildren(...near.slice(0, 4).map((k) => tile(fitted[k])));
 }
 
 // The other parts of the overview

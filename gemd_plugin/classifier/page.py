@@ -25,6 +25,7 @@ from gemd_plugin.figures.layout import UndefinedFigureError
 from gemd_plugin.files import PathLike, digest, write_text
 from gemd_plugin.outputs import Kind, Output, check_outputs, starts_like
 from gemd_plugin.printing import encodable
+from gemd_plugin.progress import progress_bar
 
 PAGE = Kind(
     "a page of gemd score", starts_like(rb'<!doctype html>.{0,100}<meta name="generator" content="gemd score">')
@@ -36,17 +37,17 @@ _MAX_SUSPECTS = 500
 _SURE = 0.8  # a test photo's label is doubted if another class has this probability
 
 
-def save_page(path: PathLike, report: ScoreReport, fitted: Fitted, title: str, sources: Any) -> None:
+def save_page(path: PathLike, report: ScoreReport, fitted: Fitted, title: str, sources: Any, show: bool) -> None:
     check_outputs(Output(path, PAGE, "path"), announce=False)
     # With "<" escaped, no name can close the script element that holds the data.
-    data = json.dumps(_data(report, fitted, title, sources), separators=(",", ":")).replace("<", "\\u003c")
+    data = json.dumps(_data(report, fitted, title, sources, show), separators=(",", ":")).replace("<", "\\u003c")
     frame, style, script = (
         files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
     )
     write_text(path, Template(frame).substitute(style=style, script=script, data=data))
 
 
-def _data(report: ScoreReport, fitted: Fitted, title: str, sources: Any) -> dict[str, Any]:
+def _data(report: ScoreReport, fitted: Fitted, title: str, sources: Any, show: bool) -> dict[str, Any]:
     """Classes go by their places in `classes`: the classifier's, then those that it lacks, then "none of these"."""
     outcomes, entries, known = report.outcomes, fitted.gallery.entries, fitted.classes
     labels: list[Label | None] = [*dict.fromkeys([*known, *(own.label for own in outcomes)])]
@@ -70,17 +71,25 @@ def _data(report: ScoreReport, fitted: Fitted, title: str, sources: Any) -> dict
         record(entries[place].name, entries[place].key, entries[place].label, found[place], suspects.get(place, {}))
         for place in shown
     ]
-    tested, notes = [], report.notes
-    for own, mistaken in zip(outcomes, wrong, strict=True):
-        guess = {"answer": number[own.answer], "likeliest": number[own.likeliest], "confidence": own.confidence}
-        guess |= {"right": not mistaken, "nearAnswer": own.near_answer, "nearLabel": own.near_label}  # type: ignore[dict-item]
-        tested.append(record(own.photo.name, own.key, own.label, own.photo, guess))
-    try:
-        for own, mistaken, row in zip(outcomes, wrong, tested, strict=True):
-            if mistaken and row["image"]:
-                row["heat"] = _heat(fitted, own, number[own.likeliest], side)
-    except UndefinedFigureError as error:
-        notes.append(f"There are no heat maps. {error}")
+    tested, notes, has_heat = [], report.notes, True
+    with progress_bar(len(outcomes), "drawing", "photo", show=show) as bar:
+        for own, mistaken in zip(outcomes, wrong, strict=True):
+            guess = {
+                "answer": number[own.answer],
+                "likeliest": number[own.likeliest],
+                "confidence": own.confidence,
+                "right": not mistaken,
+                "nearAnswer": own.near_answer,
+                "nearLabel": own.near_label,
+            }
+            tested.append(row := record(own.photo.name, own.key, own.label, own.photo, guess))
+            try:
+                if mistaken and has_heat and row["image"]:
+                    row["heat"] = _heat(fitted, own, number[own.likeliest], side)
+            except UndefinedFigureError as error:
+                notes.append(f"There are no heat maps. {error}")
+                has_heat = False
+            bar.update()
     if missing := sum(photo is None for photo in found.values()):
         notes.append(
             f"{missing:,} fitted photo(s) are shown by name only, because no such file is where they were fitted from. "

@@ -27,7 +27,9 @@ from gemd_plugin.progress import progress_bar
 THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 NEAREST = 3
 _CONFUSIONS = 10
-_COPY_DISTANCE = 0.02  # as a share of the usual distance between two photos of one class
+# Distances to the nearest fitted photo, as shares of the usual distance within a class: that of the same pixels in
+# another form, and that of a copy that was resized or compressed.
+_SAME, _ALIKE = 1e-3, 0.1
 
 
 class Outcome(NamedTuple):
@@ -35,7 +37,7 @@ class Outcome(NamedTuple):
 
     Attributes:
         answer: the `likeliest` class, whose probability is `confidence`, or None for "none of these".
-        fitted: it is, or looks just like, a photo that the classifier was fitted on.
+        fitted, alike: the classifier was fitted on this photo, or on one that looks just like it.
         near_answer, near_label: the nearest fitted photos of its likeliest class and of its label, by their places.
     """
 
@@ -46,6 +48,7 @@ class Outcome(NamedTuple):
     likeliest: Label
     confidence: float
     fitted: bool
+    alike: bool
     near_answer: list[int]
     near_label: list[int]
 
@@ -70,6 +73,7 @@ class ScoreReport:
     outcomes: Sequence[Outcome]
     unreadable: Sequence[DataError]
     _fitted: Fitted = field(compare=False)
+    _show: bool = False
 
     @cached_property
     def _known(self) -> list[Outcome]:
@@ -125,9 +129,11 @@ class ScoreReport:
         if fitted := [own.photo.name for own in self.outcomes if own.fitted]:
             rest = f" Without them it is {percent(_accuracy(fresh))}." if fresh else ""
             notes.append(
-                f"{len(fitted):,} of the {len(self.outcomes):,} test photos were also fitted, or are copies of fitted "
-                f"ones, which flatters the accuracy: {a_few(fitted)}.{rest}"
+                f"{len(fitted):,} of the {len(self.outcomes):,} test photos were also fitted, which flatters the "
+                f"accuracy: {a_few(fitted)}.{rest}"
             )
+        if alike := [own.photo.name for own in self.outcomes if own.alike and not own.fitted]:
+            notes.append(f"{len(alike):,} test photo(s) look almost the same as a labelled one: {a_few(alike)}.")
         if foreign := [own for own in self.outcomes if own.label not in self.classes]:
             rejected = sum(own.answer is None for own in foreign)
             overall = (self.accuracy * len(self._known) + rejected) / len(self.outcomes)
@@ -150,7 +156,7 @@ class ScoreReport:
         """
         from gemd_plugin.classifier.page import save_page
 
-        save_page(path, self, self._fitted, title, fitted)
+        save_page(path, self, self._fitted, title, fitted, self._show)
 
     def __repr__(self) -> str:
         right, count = round(self.accuracy * len(self._known)), len(self._known)
@@ -223,7 +229,7 @@ def score_photos(
         )
     neighbours, keys = Neighbours(head, fitted.gallery), {entry.key for entry in fitted.gallery.entries}
     familiarity = fitted.decision.familiarity
-    copy_cosine = 1 - _COPY_DISTANCE * (float(familiarity.known.median()) if len(familiarity.known) else 0)
+    usual = float(familiarity.known.median()) if len(familiarity.known) else familiarity.between / 10
     outcomes, unreadable, pending = [], [], zip(fitted.answers(photos, reject), labels, strict=True)
     with progress_bar(len(photos), "scoring", "photo", show=show) as bar:
         while chunk := list(islice(pending, CHUNK // 4)):
@@ -234,11 +240,12 @@ def score_photos(
             vectors = sketches(head, torch.stack([answer.description for answer, _ in read]))  # type: ignore[misc]
             for (answer, label), cosines in zip(read, neighbours.cosines(vectors), strict=True):
                 (photo, key, _), row, rejected, _ = answer
-                likeliest, seen = classes[row.argmax()], key in keys or bool(cosines.max() > copy_cosine)
+                likeliest, distance = classes[row.argmax()], 1 - float(cosines.max())
+                seen = key in keys or distance < _SAME * usual, distance < _ALIKE * usual
                 near = [neighbours.nearest(cosines, own, NEAREST) for own in (likeliest, label)]
                 given = None if rejected else likeliest
-                outcomes.append(Outcome(photo, str(key), label, given, likeliest, float(row.max()), seen, *near))
-    report = ScoreReport(outcomes, unreadable, fitted)
+                outcomes.append(Outcome(photo, str(key), label, given, likeliest, float(row.max()), *seen, *near))
+    report = ScoreReport(outcomes, unreadable, fitted, show)
     if not report._known:
         raise DataError(f"No test photo of the classifier's classes can be read. {unreadable[0]}")
     for remark in (*map(str, unreadable[:20]), *report.notes):

@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     report = classifier.score_report(photos, labels, arguments.corrections)
     say(report)
     if arguments.html:
-        title = f"{user_path(model).stem} on {user_path(data).absolute().name}"
+        title = f"{user_path(model).name} on {user_path(data).absolute().name}"
         report.save_page(
             arguments.html, title=title, fitted=_fitted_photos(located(arguments, arguments.fitted or data))
         )
