@@ -37,16 +37,17 @@ def doubts(probabilities: Tensor) -> Tensor:
 def most_useful(candidates: Tensor, doubt: Tensor, labelled: Tensor, count: int) -> list[int]:
     """The places of `count` of the unit vectors `candidates` [M, D], given those that are `labelled` [N, D].
 
-    Let c_i be candidate i's cosine to the nearest photo that is labelled or chosen. Each step takes the photo j that
-    adds most to sum_i doubt_i c_i, so it lies among many doubtful photos and far from earlier choices. A photo counts
-    as no nearer to itself than to its nearest neighbour, or outliers would win by explaining only themselves.
+    Let c_i be candidate i's cosine to the nearest photo that is labelled or chosen. Each step takes the photo j with
+    the largest sqrt(doubt_j) times what it adds to sum_i doubt_i c_i: a doubtful photo among many such, far from
+    earlier choices. A photo counts as no nearer to itself than to its nearest neighbour, or outliers would win by
+    explaining only themselves.
     """
     cosines = (candidates @ candidates.T).fill_diagonal_(-1)
     cosines.diagonal().copy_(cosines.amax(1))
     covered = torch.cat([(chunk @ labelled.T).amax(1) for chunk in candidates.split(256)])
     doubt, chosen = doubt.to(cosines), []
     for _ in range(min(count, len(candidates))):
-        gains = (cosines - covered).clamp_min_(0) @ doubt
+        gains = (cosines - covered).clamp_min_(0) @ doubt * doubt.sqrt()
         gains = gains if gains.any() else doubt.clone()
         gains[chosen] = -1
         chosen.append(int(gains.argmax()))

@@ -1,0 +1,65 @@
+"""The commands of docs/classifier.md, run as they stand on real photos."""
+
+import csv
+import io
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from sklearn.datasets import load_sample_image
+
+import gemd_plugin as gp
+from gemd_plugin.errors import DownloadError
+
+ROOT = Path(__file__).parents[1]
+FLOWERS = {"camellia": "096.camellia", "daffodil": "042.daffodil", "iris": "015.yellow iris", "rose": "040.lenten rose"}
+PARTS = {"flowers/train/{name}/{k}.jpg": range(6), "flowers/test/{name}/{k}.jpg": range(6, 14)}
+
+
+def lay_out(source):
+    """Four kinds of flower, with one daffodil filed among the irises, an inbox without labels, and a temple."""
+    for number, (name, folder) in enumerate(FLOWERS.items()):
+        files = sorted((source / folder).iterdir())
+        targets = [pattern.format(name=name, k=k) for pattern, places in PARTS.items() for k in places]
+        for file, target in zip(files, [*targets, *(f"inbox/{4 * k + number}.jpg" for k in range(3))], strict=False):
+            Path(target).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, target)
+    Image.fromarray(load_sample_image("china.jpg")).save("temple.jpg")
+    Path("flowers/train/daffodil/5.jpg").rename("flowers/train/iris/6.jpg")
+
+
+@pytest.mark.skipif(not find_spec("onnxscript"), reason="needs the extra onnx")
+def test_fit_score_correct_and_export(real_images, gemd, capsys, tmp_path, monkeypatch):
+    try:
+        gp.create_backbone("resnet18.a1_in1k")
+    except DownloadError:
+        pytest.skip("the weights of resnet18.a1_in1k cannot be had")
+    source = real_images("vgg_flower")
+    monkeypatch.chdir(tmp_path)
+    lay_out(source)
+    printed = {}
+    for line in re.findall(r"^\$ (.*)", (ROOT / "docs" / "classifier.md").read_text(encoding="utf-8"), re.M):
+        program, *words = shlex.split(line)
+        if program == "gemd":
+            status, output, errors = gemd(*words)
+            assert status == 0, errors
+        else:
+            monkeypatch.setattr(sys, "argv", words)
+            assert not runpy.run_path(str(ROOT / words[0]))["main"]()
+            output = capsys.readouterr().out
+        printed.setdefault(Path(words[0]).stem, []).append(output)
+
+    assert "mislabelled:\n  flowers/train/iris/6.jpg" in printed["fit"][0]
+    assert "iris/6.jpg" not in printed["correct"][0]
+    before, after = (float(re.match(r"Accuracy: (.*?)%", output)[1]) for output in printed["score"])
+    assert after >= max(before, 75) and Path("report.html").stat().st_size > 100_000
+    ours, served = (list(csv.reader(io.StringIO(printed[name][0])))[1:] for name in ("predict", "predict_onnx"))
+    assert [row[:2] for row in served] == [row[:2] for row in ours]
+    assert [row[1] for row in ours] == ["daffodil", "iris", "none of these"]
+    assert [float(row[2]) for row in served[:2]] == pytest.approx([float(row[2]) for row in ours[:2]], abs=1e-3)
