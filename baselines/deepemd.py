@@ -146,7 +146,7 @@ class EarthMover(Metric):
         cost = 2 * ways * rows * columns
         if torch.is_grad_enabled() and (query.requires_grad or nodes.requires_grad):  # each step is kept too
             cost += self.steps * (cost // 4 if self.solver == "ipot" else ways * (rows + columns) // 2)
-        return self.scale * against_shared(match, directions(nodes), query, *_weights(query, nodes), cost=cost)
+        return self.scale * against_shared(match, [directions(nodes)], query, *_weights(query, nodes), cost=cost)
 
     def work(self, ways: int, shape: Sequence[int]) -> float:
         return 2.0 * ways * shape[0] * (shape[0] + 20) * (shape[1] + 2 * (self.steps or 200))

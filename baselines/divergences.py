@@ -12,7 +12,7 @@ from gemd_plugin.errors import check_number
 from gemd_plugin.heads.descriptors import GaussianFeatures
 from gemd_plugin.heads.prototypes import Metric, PrototypeClassifier
 from gemd_plugin.heads.reduction import ReductionKind, reduction_for
-from gemd_plugin.maths.chunks import in_chunks
+from gemd_plugin.maths.chunks import against_shared, in_chunks
 from gemd_plugin.maths.gaussians import Density, Gaussians, geometric_jsd, kl_divergence, sample_moments, with_ridge
 from gemd_plugin.maths.moments import by_class, unit_norm
 from gemd_plugin.maths.precision import in_float64
@@ -92,10 +92,11 @@ class Divergence(Metric):
         classes = Density(*(in_float64(prototypes[name]) for name in Density._fields))
         cost = classes.covariance.numel() if self.matrix_per_pair else query.shape[2] ** 2 // 2
 
-        def logits(chunk: Tensor) -> Tensor:
-            return -self.divergence(with_ridge(*sample_moments(chunk), self.ridge), classes).to(query)
+        def logits(*given: Tensor) -> Tensor:
+            *shared, chunk = given
+            return -self.divergence(with_ridge(*sample_moments(chunk), self.ridge), Density(*shared)).to(chunk)
 
-        return in_chunks(logits, query, cost=cost)
+        return against_shared(logits, classes, query, cost=cost)
 
 
 def image_to_class_similarity(query: Tensor, features: Tensor, owners: Tensor, ways: int) -> Tensor:

@@ -29,7 +29,7 @@ def test_recomputing_keeps_two_derivatives_and_torch_func(closure, recomputing):
     def work(rows, shared):
         if closure:
             return chunks.in_chunks(lambda chunk: (chunk @ shared).sin(), rows, cost=1)
-        return chunks.against_shared(lambda shared, chunk: (chunk @ shared).sin(), shared, rows, cost=1)
+        return chunks.against_shared(lambda shared, chunk: (chunk @ shared).sin(), [shared], rows, cost=1)
 
     assert torch.autograd.gradcheck(work, (rows, shared.detach()))
     assert torch.autograd.gradgradcheck(work, (rows, shared))

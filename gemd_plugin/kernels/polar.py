@@ -1,5 +1,8 @@
 """`maths.gaussians.polar_steps`, spending nothing on matrices of zeros. The host need not know which those are."""
 
+# Triton reads annotations as its own types, so the kernels' arguments have none.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import torch
 import triton
 import triton.language as tl

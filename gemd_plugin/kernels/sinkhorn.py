@@ -1,5 +1,8 @@
 """`maths.transport.sinkhorn` in one launch. Each program solves one pair, reading its costs in blocks of rows."""
 
+# Triton reads annotations as its own types, so the kernels' arguments have none.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

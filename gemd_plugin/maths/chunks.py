@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -61,7 +62,7 @@ def _chunked(work: Work, rows: Sequence[Tensor], size: int, kept: int) -> Tensor
 
 def _may_recompute() -> bool:
     """torch.func forbids it."""
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
 
 def _recomputed(work: Work, chunk: Sequence[Tensor]) -> Tensor:
@@ -74,24 +75,24 @@ def _recomputed(work: Work, chunk: Sequence[Tensor]) -> Tensor:
     return checkpoint(guarded, *chunk, use_reentrant=False, preserve_rng_state=False)
 
 
-def against_shared(work: Work, shared: Tensor, *rows: Tensor, cost: int) -> Tensor:
-    """`in_chunks` of `work(shared, *rows)`, for work whose gradients reach nothing but its arguments.
+def against_shared(work: Work, shared: Sequence[Tensor], *rows: Tensor, cost: int) -> Tensor:
+    """`in_chunks` of `work(*shared, *rows)`, for work whose gradients reach nothing but its arguments.
 
     The forward pass then needs no graph at all. Even an emptied graph leaves small nodes between the large
     temporaries, and for DeepEMD those fragmented a CPU's heap by 150 kB for each pair.
     """
     small = torch.compiler.is_compiling() or len(rows[0]) * cost <= GRAPH_BUDGET
     if small or not (torch.is_grad_enabled() and _may_recompute()):
-        return in_chunks(lambda *chunk: work(shared, *chunk), *rows, cost=cost)
-    return _Unrecorded.apply(work, cost, shared, *rows)
+        return in_chunks(partial(work, *shared), *rows, cost=cost)
+    return _Unrecorded.apply(work, cost, len(shared), *shared, *rows)
 
 
 class _Unrecorded(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, work: Work, cost: int, shared: Tensor, *rows: Tensor) -> Tensor:
-        ctx.work, ctx.cost = work, cost
-        ctx.save_for_backward(shared, *rows)
-        return in_chunks(lambda *chunk: work(shared, *chunk), *map(Tensor.detach, rows), cost=cost)
+    def forward(ctx: Any, work: Work, cost: int, shared: int, *tensors: Tensor) -> Tensor:
+        ctx.work, ctx.cost, ctx.shared = work, cost, shared
+        ctx.save_for_backward(*tensors)
+        return in_chunks(partial(work, *tensors[:shared]), *map(Tensor.detach, tensors[shared:]), cost=cost)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -99,13 +100,15 @@ class _Unrecorded(torch.autograd.Function):
         totals = [torch.zeros_like(tensor) for tensor in tensors]
         size = min(chunk_size(gradient.device, ctx.cost), max(1, GRAPH_BUDGET // ctx.cost))
         for first in range(0, len(gradient), size):
-            parts = [slice(None)] + [slice(first, first + size)] * (len(tensors) - 1)
+            parts = [slice(None)] * ctx.shared + [slice(first, first + size)] * (len(tensors) - ctx.shared)
             with torch.enable_grad(), full_precision(gradient.device):
                 inputs = [tensor[part].requires_grad_() for tensor, part in zip(tensors, parts, strict=True)]
-                slopes = torch.autograd.grad(ctx.work(*inputs), inputs, gradient[parts[1]], create_graph=second_order)
+                slopes = torch.autograd.grad(
+                    ctx.work(*inputs), inputs, gradient[parts[-1]], create_graph=second_order, materialize_grads=True
+                )
             for total, part, slope in zip(totals, parts, slopes, strict=True):
                 total[part] += slope
-        return None, None, *totals
+        return None, None, None, *totals
 
 
 def _filled(work: Work, chunks: Sequence[Sequence[Tensor]], first: Tensor, count: int) -> Tensor:
