@@ -244,3 +244,9 @@ def test_the_omniglot_examples_run(script, strokes, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [script, str(strokes), *flags])
     runpy.run_path(EXAMPLES / f"learn2learn_{script}.py", run_name="__main__")
     assert "test accuracy" in capsys.readouterr().out
+
+
+@pytest.mark.cuda
+def test_a_task_follows_the_model_to_cuda():
+    for model in (model_with("gemd_t"), gp.FewShotModel(nn.AvgPool2d(4), "protonet")):
+        assert fast_adapt(model.cuda(), task(), shots=2)[0].device.type == "cuda"
