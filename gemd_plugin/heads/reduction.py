@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +53,7 @@ class Convolution(nn.Sequential):
     """The papers' reduction. Like a backbone, it computes in its weights' dtype, which `.half()` may have changed."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        return super().forward(maps.to(self[0].weight.dtype)).to(maps.dtype)
+        return super().forward(maps.to(cast(Tensor, self[0].weight).dtype)).to(maps.dtype)
 
 
 def make_reduction(in_channels: int, dim: int | None, kind: ReductionKind = "orthogonal") -> nn.Module:

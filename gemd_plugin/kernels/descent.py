@@ -1,5 +1,8 @@
 """`maths.span.softmax_descent` in one launch. Each program takes all the steps of one episode."""
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -16,8 +16,9 @@ def full_precision(device: torch.device) -> Iterator[None]:
             restore.enter_context(torch.autocast(device.type, enabled=False))
         # Since torch 2.9 each backend has a flag too. The overall setter overwrites them, and its getter raises
         # where they contradict it, so they are put aside first and come back last.
-        if hasattr(torch.backends, "fp32_precision"):
-            for flags in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+        backends: Any = torch.backends
+        if hasattr(backends, "fp32_precision"):
+            for flags in (backends.cuda.matmul, backends.mkldnn.matmul):
                 restore.callback(_restore_flag, flags, flags.fp32_precision)
                 flags.fp32_precision = "ieee"
         restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
