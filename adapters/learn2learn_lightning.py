@@ -42,10 +42,11 @@ class _WithHead:
     """What the four share. `few_shot_model` is the whole model, to evaluate or to give to `save_checkpoint`."""
 
     hparams: Any
+    loss: Any
     own_settings: tuple[str, ...]
 
     def _assembled(
-        self, network: str | nn.Module, head: str | Head | None, image_size: int | None, settings: dict[str, Any]
+        self, network: str | nn.Module, head: Any, image_size: int | None, settings: dict[str, Any]
     ) -> tuple[FewShotModel, dict[str, Any]]:
         """The model, and the options of its head that are not among the original's `settings`."""
         if settings.get("data_parallel"):
@@ -65,7 +66,7 @@ class _WithHead:
                 if _AS_OPTIONS[key] not in known or typed.get(_AS_OPTIONS[key], settings[key]) != settings[key]:
                     raise ValueError(f"{key}={settings[key]!r} has no effect with the head {head}. Remove one of them.")
                 translated[_AS_OPTIONS[key]] = settings[key]
-        model = FewShotModel(network, head, image_size=image_size, **options | translated)  # type: ignore[arg-type]
+        model = FewShotModel(network, head, image_size=image_size, **options | translated)
         # As hyperparameters, they let load_from_checkpoint make the same head.
         return model, ({"head": head, "image_size": image_size} | options if name else {})
 
@@ -87,7 +88,7 @@ class _WithHead:
 class LightningPrototypicalNetworks(_WithHead, originals.LightningPrototypicalNetworks):
     """learn2learn's module of this name, with `head=`. `features` is a backbone's name or a module."""
 
-    own_settings = ("distance_metric",)
+    own_settings: tuple[str, ...] = ("distance_metric",)
 
     def __init__(
         self,

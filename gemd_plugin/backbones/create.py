@@ -166,7 +166,7 @@ def _timm_options(
 def _network(name: str, pretrained: bool, local: LocalWeights | None, options: dict[str, Any]) -> Any:
     architecture = dinov2.ARCHITECTURES.get(name, name)
     if local or not pretrained:
-        network = timm.create_model(architecture, **options)
+        network: Any = timm.create_model(architecture, **options)
         if local and pretrained:
             classifier = network.pretrained_cfg.get("classifier") or "classifier"
             layers = tuple(f"{layer}." for layer in ([classifier] if isinstance(classifier, str) else classifier))

@@ -50,7 +50,7 @@ def _stages(network: Any, images: Tensor, final_layers: bool) -> dict[Stage, Ten
         widths = network.feature_info.channels()
         return {stage: _channels_first(maps, widths[stage]) for stage, maps in stages.items()}
     options = {"norm": not isinstance(network, Hiera | HieraDet), "output_fmt": "NCHW"}  # they have no such norm
-    if _has_tokens(type(network)) and hasattr(network, "blocks"):
+    if _has_tokens(type(network).forward_intermediates) and hasattr(network, "blocks"):
         return _token_stages(network, images, intermediates_only=True, **options)
     options["indices"] = min(DEPTH, len(network.feature_info))
     if not final_layers:
@@ -64,8 +64,8 @@ def _stages(network: Any, images: Tensor, final_layers: bool) -> dict[Stage, Ten
 
 
 @cache
-def _has_tokens(kind: Any) -> bool:
-    return "return_prefix_tokens" in inspect.signature(kind.forward_intermediates).parameters
+def _has_tokens(forward_intermediates: Any) -> bool:
+    return "return_prefix_tokens" in inspect.signature(forward_intermediates).parameters
 
 
 def _token_stages(network: Any, images: Tensor, **options: Any) -> dict[Stage, Tensor]:

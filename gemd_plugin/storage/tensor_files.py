@@ -31,9 +31,10 @@ def write_tensor_file(
     except TypeError as error:
         raise ValueError(f"Cannot write {path}: its description must be plain JSON values. {error}.") from error
     # safetensors refuses tensors that share memory or are channels-last, so only those are copied.
+    tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
     users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
     plain = {
-        name: tensor.detach().to("cpu", copy=users[tensor.untyped_storage().data_ptr()] > 1).contiguous()
+        name: tensor.to("cpu", copy=users[tensor.untyped_storage().data_ptr()] > 1).contiguous()
         for name, tensor in tensors.items()
     }
     entries |= {"kind": kind, "format_version": str(version), "checksum": _checksum(plain, entries)}
