@@ -80,7 +80,8 @@ def resolved(
     corrections: Sequence[Correction], entries: Sequence[Entry], classes: Sequence[Label], among: str
 ) -> tuple[dict[Entry, Label | None], list[Correction]]:
     """The new label of each entry that is meant, or None to remove it, and the corrections that add a photo."""
-    finder, changes, additions, gone = _Finder(entries), {}, [], []
+    changes: dict[Entry, Label | None] = {}
+    finder, additions, gone = _Finder(entries), [], []
     for correction in corrections:
         try:
             label = None if correction.label is None else _checked_label(correction.label, classes)

@@ -73,7 +73,8 @@ def decide(head: Head, support: Tensor, targets: Tensor, folds: int, pool: Tenso
             return Decision({}, 0.0, held_out, familiarity)
         if _is_sharded(head, targets):
             # The mean of the shards' states gives the mean of their logits, and each shard tests the others' photos.
-            masks, state, leads, sums = partitions.shard_masks(targets), {}, [], torch.zeros_like(held_out)
+            state: State = {}
+            masks, leads, sums = partitions.shard_masks(targets), [], torch.zeros_like(held_out)
             for mask in masks:
                 own, lead = fit(mask)
                 state = {name: value / len(masks) + state.get(name, 0) for name, value in own.items()}

@@ -75,7 +75,8 @@ def file_place(name: str) -> str:
 
 def read_entries(photos: Iterable[Photo], labels: Iterable[Label]) -> tuple[list[Entry], dict[str, Photo]]:
     """Each photo's entry, and the photos by their keys. One error names all that cannot be read."""
-    entries, sources, faults = [], {}, []
+    sources: dict[str, Photo] = {}
+    entries, faults = [], []
     for photo, label in zip(photos, labels, strict=False):
         try:
             entries.append(Entry(label, key := photo.key(), photo.name, file_place(photo.name)))

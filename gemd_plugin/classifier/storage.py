@@ -45,7 +45,7 @@ def write_classifier(path: PathLike, fitted: Fitted, settings: Mapping[str, Any]
         "distance_between_classes": familiarity.between,
         "settings": dict(settings),
     }
-    write_tensor_file(path, KIND, FORMAT_VERSION, tensors, description)
+    write_tensor_file(path, KIND, FORMAT_VERSION, {name: own.cpu() for name, own in tensors.items()}, description)
 
 
 def read_classifier(

@@ -45,7 +45,8 @@ def most_useful(candidates: Tensor, doubt: Tensor, labelled: Tensor, count: int)
     cosines = (candidates @ candidates.T).fill_diagonal_(-1)
     cosines.diagonal().copy_(cosines.amax(1))
     covered = torch.cat([(chunk @ labelled.T).amax(1) for chunk in candidates.split(256)])
-    doubt, chosen = doubt.to(cosines), []
+    doubt = doubt.to(cosines)
+    chosen: list[int] = []
     for _ in range(min(count, len(candidates))):
         gains = (cosines - covered).clamp_min_(0) @ doubt * doubt.sqrt()
         gains = gains if gains.any() else doubt.clone()
