@@ -25,11 +25,14 @@ def traced(module: nn.Module, picture: Tensor, source: str, results: Sequence[st
     model = program.model_proto  # type: ignore[union-attr]
     onnx.compose.add_prefix_graph(model.graph, "each/", inplace=True)
     body = model.graph
-    for item in (body, *body.node, *body.input, *body.output, *body.value_info, *body.initializer):
+    for item in (body, *body.node, *body.input, *body.output, *body.initializer):
         del item.metadata_props[:]  # stack traces, with the paths of this machine
+    # The weights go outside the loop: onnxruntime keeps a second copy of those inside one.
+    weights = list(body.initializer)
+    del body.initializer[:], body.value_info[:]
     scan = helper.make_node("Scan", [source], results, body=body, num_scan_inputs=1)
     inputs, outputs = [_batched(body.input[0], source)], list(map(_batched, body.output, results))
-    graph = helper.make_graph([scan], "classifier", inputs, outputs)
+    graph = helper.make_graph([scan], "classifier", inputs, outputs, weights)
     return helper.make_model(graph, opset_imports=model.opset_import, ir_version=10, functions=model.functions)
 
 
