@@ -9,6 +9,7 @@ import torch
 import gemd_plugin as gp
 from gemd_plugin.specs import parse_spec
 from gemd_plugin.training import metatrain, pretrain
+from gemd_plugin.training.job import _stage_recipes
 from gemd_plugin.training.logs import Logs
 from gemd_plugin.training.recipe_files import list_recipes, load_recipe
 from tests.training_helpers import logged, new_model, write_patterns
@@ -156,6 +157,12 @@ def test_a_bad_recipe_is_refused(text, message, gemd, tmp_path):
     status, _, errors = gemd("pretrain", "--recipe", tmp_path / "mine.yaml", "--print-recipe")
     assert status == 1
     assert message in errors
+
+
+@pytest.mark.parametrize(("first_release", "reduction"), [(False, "conv_bn"), (True, "conv_bn_relu")])
+def test_a_revised_recipe_is_as_it_was_for_a_run_of_the_first_release(first_release, reduction):
+    recipes = _stage_recipes("pretrain", "cub-gemd-t", {}, first_release=first_release)
+    assert [recipe.reduction for recipe in recipes.values()] == [reduction] * 2
 
 
 def test_values_are_read_from_text_aliases_and_python(tmp_path):

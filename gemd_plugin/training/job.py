@@ -87,7 +87,7 @@ class Job:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Hold the run's folder. Afterwards torch's generators are as they were."""
-        digest = self.start and tensors_digest(assemble(self.start).state_dict())
+        digest = None if self.start is None else tensors_digest(assemble(self.start).state_dict())
         identity = Identity(self.command, self.recipes, self.sets, self.validation, digest)
         device = self.run.fabric.device
         forked = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)

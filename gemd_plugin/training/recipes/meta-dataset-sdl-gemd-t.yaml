@@ -1,3 +1,4 @@
 # GEMD-T on Meta-Dataset.
 extends: _meta-dataset-sdl
 head: gemd_t:dim=192
+reduction: conv_bn
