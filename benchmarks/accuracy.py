@@ -13,6 +13,8 @@ import torch
 
 import gemd_plugin as gp
 from benchmarks.measure import print_table
+from gemd_plugin.data.source import ImageId
+from gemd_plugin.data.subset import limit_images
 from gemd_plugin.describing.cache import MapCache
 from gemd_plugin.describing.embedder import Embedder
 from gemd_plugin.evaluation.results import mean_and_interval
@@ -24,12 +26,12 @@ POOL_PER_CLASS = 12
 
 
 def describer(folder, classes, per_class):
-    """spec -> (head, descriptions [classes, per_class, ...]) of the first images of some test classes."""
-    images = gp.open_dataset(folder)
+    """spec -> (head, descriptions [classes, per_class, ...]) of some test classes."""
+    images = limit_images(gp.open_dataset(folder), per_class)
     labels = random.Random(0).sample(range(len(images.class_sizes)), classes)
     backbone = gp.create_backbone(BACKBONE, image_size=128).eval()
     backbone.place(torch.device("cpu"))
-    photos = [images.photo((label, index)) for label in labels for index in range(per_class)]
+    photos = [images.photo(ImageId(label, index)) for label in labels for index in range(per_class)]
     maps = Embedder(backbone, cache=MapCache()).maps(photos, (-2, -1))
 
     def describe(spec):
@@ -103,7 +105,7 @@ if __name__ == "__main__":
     parser.add_argument("study", choices=studies)
     parser.add_argument("data", nargs="+")
     parser.add_argument("--head", nargs="+", default=["gemd_multi"])
-    parser.add_argument("--episodes", type=int, default=15, help="for each dataset")
+    parser.add_argument("--episodes", type=int, default=10, help="for each dataset")
     parser.add_argument("--ways", type=int, default=10, help="of the pool study")
     arguments = vars(parser.parse_args())
     with torch.no_grad():
