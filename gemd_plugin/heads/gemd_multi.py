@@ -89,7 +89,8 @@ class StageParts(nn.Module):
 
     def forward(self, maps: Tensor | list[Tensor]) -> Tensor:
         stages = [maps] if isinstance(maps, Tensor) else maps
-        return in_chunks(self._describe, *stages, cost=sum(self.sizes))  # or a large pool is held several times over
+        # In chunks, or a large pool is held several times over. Autograd keeps far more than the result.
+        return in_chunks(self._describe, *stages, cost=sum(self.sizes) * (8 if stages[-1].requires_grad else 1))
 
     def _describe(self, *stages: Tensor) -> Tensor:
         last = stages[len(self.reductions) - 1]
