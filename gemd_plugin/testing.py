@@ -23,7 +23,8 @@ def check_head(name: str, in_channels: int | Sequence[int] = 12, *, device: str 
         case = _Case(create_head(name, in_channels, **options).eval().to(device), device)
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*maps of one position")  # which the check gives on purpose
+                warnings.filterwarnings("ignore", ".*maps of one position")  # the check gives them on purpose
+                warnings.filterwarnings("ignore", ".*has no effect")  # and maps too narrow for a reduction
                 rule(case)
         except Exception as error:
             raise AssertionError(f"The head {name!r} breaks the rule: {rule.__doc__}\n{error!r}") from error

@@ -46,7 +46,7 @@ def saved(tmp_path):
 
 @pytest.mark.parametrize("head", gp.list_heads())
 def test_every_head_comes_back_with_the_same_logits(head, tmp_path):
-    quick = [f"{option}=1" for option in ("steps", "refine_steps") if option in head_options(head)]
+    quick = [f"{option}=2" for option in ("steps", "refine_steps") if option in head_options(head)]
     model = small_model(f"{head}:{','.join(quick)}")
     for parameter in model.head.parameters():
         parameter.data += 0.1

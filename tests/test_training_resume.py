@@ -23,15 +23,16 @@ SETTINGS = flags(steps=4, generations=1, save_every=0, nesterov=True, standardis
 
 # Dies by SIGKILL in the middle of its tenth write of a checkpoint, which is in the second stage.
 KILLED_WHILE_SAVING = """
-import itertools, os, pathlib, signal, sys
+import itertools, os, signal, sys
 from gemd_plugin.cli import main
-count, write = itertools.count(1), pathlib.Path.write_bytes
-def write_half(path, data):
-    if path.suffix == ".safetensors" and next(count) == 10:
-        write(path, data[: len(data) // 2])
+from gemd_plugin.storage import tensor_files
+count, write = itertools.count(1), tensor_files.save_file
+def write_half(tensors, path, entries):
+    write(tensors, path, entries)
+    if next(count) == 10:
+        os.truncate(path, path.stat().st_size // 2)
         os.kill(os.getpid(), signal.SIGKILL)
-    return write(path, data)
-pathlib.Path.write_bytes = write_half
+tensor_files.save_file = write_half
 main(sys.argv[1:])
 """
 

@@ -90,6 +90,7 @@ class SoftmaxClassifier(LinearClassifier):
         states = []
         for (vectors, _, ways), found in zip(episodes, coefficients, strict=True):
             own = found[:ways, : len(vectors)] / len(vectors)
+            own = own - own.mean(0)  # they sum to zero over the classes, but the softmax never corrects rounding there
             states.append(self._state(own @ vectors, own.sum(1)))
         return states
 
