@@ -9,27 +9,25 @@ import sysconfig
 from pathlib import Path
 
 PIP = [sys.executable, "-I", "-m", "pip", "install", "--no-compile"]
-
-
-def requirements() -> str:
-    setup = configparser.ConfigParser()
-    setup.read(Path(__file__).parents[1] / "setup.cfg")
-    return setup["options"]["install_requires"]
+SETUP = configparser.ConfigParser()
+SETUP.read(Path(__file__).parents[1] / "setup.cfg")
+REQUIRED = SETUP["options"]["install_requires"]
+SHARED = REQUIRED + SETUP["options.extras_require"]["test"]
 
 
 def share_dependencies(work_dir: str) -> None:
-    wanted = hashlib.sha256(requirements().encode()).hexdigest()[:8]
+    wanted = hashlib.sha256(SHARED.encode()).hexdigest()[:8]
     shared = Path(work_dir) / f".shared-{sys.implementation.cache_tag}-{wanted}"
     if not shared.exists():
         scratch = shared.with_name(f"{shared.name}.{os.getpid()}")
-        subprocess.run([*PIP, "--target", scratch, *requirements().split()], check=True)
+        subprocess.run([*PIP, "--target", scratch, *SHARED.split()], check=True)
         scratch.rename(shared)
     (Path(sysconfig.get_path("purelib")) / "shared_dependencies.pth").write_text(f"{shared}\n")
 
 
 def lower_bounds() -> Path:
     constraints = Path(sys.prefix) / "oldest.txt"
-    constraints.write_text(requirements().replace(">=", "=="))
+    constraints.write_text(REQUIRED.replace(">=", "=="))
     return constraints
 
 

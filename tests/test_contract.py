@@ -17,6 +17,7 @@ QUICK = {
     "baseline_pp": {"steps": 5},
     "metaoptnet": {"steps": 20},
     "deepemd": {"refine_steps": 2},
+    "gemd_m": {"refine_steps": 3},
     "gemd_t": {"steps": 60},
 }
 VARIANTS = [
