@@ -1,7 +1,6 @@
 """A picture of a dataset: a row of images for each class."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
@@ -28,7 +27,7 @@ def write_contact_sheet(sets: Sequence[ImageSet], path: PathLike) -> None:
     ]
     width, height = _PER_CLASS * (_TILE + _GAP) + 4 * _GAP, _CAPTION + _TILE + _GAP
     sheet = Image.new("RGB", (-(-len(rows) // _ROWS) * width, min(len(rows), _ROWS) * height + _GAP), "white")
-    draw, font = ImageDraw.Draw(sheet), ImageFont.truetype(Path(findfont("DejaVu Sans")), 13)
+    draw, font = ImageDraw.Draw(sheet), ImageFont.truetype(str(findfont("DejaVu Sans")), 13)
     for number, (images, label) in enumerate(rows):
         left, top = number // _ROWS * width + 2 * _GAP, number % _ROWS * height
         size, split = int(images.class_sizes[label]), "" if images.unsplit else f"{images.split}: "
