@@ -32,6 +32,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no GPU")
+    if item.get_closest_marker("exports") and torch.__version__ < "2.7":
+        pytest.skip("exporting needs a newer torch")
 
 
 @pytest.fixture(autouse=True)

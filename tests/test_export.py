@@ -36,6 +36,7 @@ def rows(text):
     return list(csv.reader(text.splitlines()))
 
 
+@pytest.mark.exports
 def test_the_script_gives_the_commands_table_without_torch(tmp_path, monkeypatch, gemd):
     monkeypatch.chdir(tmp_path)
     class_folders(tmp_path / "photos", count=4)
@@ -71,6 +72,7 @@ def test_the_script_gives_the_commands_table_without_torch(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("head", ["gemd_t", "gemd_m"])
+@pytest.mark.exports
 def test_a_released_classifier_exports_for_any_batch(head, tmp_path, gemd):
     model = shutil.copy(FOLDER / "classifiers" / f"{head}.safetensors", tmp_path)
     assert gemd("export", model)[0] == 0
@@ -95,6 +97,7 @@ class TwoFaced(PrototypeClassifier):
         return logits.flip(1) if torch.compiler.is_compiling() else logits
 
 
+@pytest.mark.exports
 def test_an_export_that_answers_otherwise_is_not_written(tmp_path):
     class_folders(tmp_path / "photos", count=2)
     head = gp.Head(4, MeanPool(), TwoFaced(VectorMetric()))

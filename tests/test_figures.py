@@ -145,6 +145,10 @@ def test_every_head_heats_the_part_that_shows_the_class(head):
     ]
     model = patchwise(head).eval()
     model.fit_(torch.stack([model.preprocessing(picture) for picture in pictures[:2]]), [4, 9])
+    if head == "dn4":  # its cosines do not change with a position's strength, so x . d/dx is zero
+        with pytest.raises(ValueError, match="dn4 has no heat map"):
+            heat_map(model, pictures[2])
+        return
     first, second = (heat_map(model, pictures[2], label).values for label in (4, 9))
     assert first[:24, 24:].mean() > max(0, first[24:, :24].mean())
     assert second[24:, :24].mean() > max(0, second[:24, 24:].mean())

@@ -55,6 +55,7 @@ def test_a_built_vit_resizes_its_positions_as_timm_does():
     assert_close(gp.create_backbone(fixed)(images).flatten(2).mT, dynamic.forward_features(images)[:, 1:])
 
 
+@pytest.mark.skipif(not timm.is_model("test_vit_relpos"), reason="needs a newer timm")
 def test_a_network_of_one_size_names_the_remedy():
     with pytest.raises(ValueError, match="image_size=32"):
         gp.create_backbone("test_vit_relpos")(torch.rand(1, 3, 32, 32))

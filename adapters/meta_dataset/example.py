@@ -54,9 +54,11 @@ def _written_example() -> Any:
 
 
 def serialise_example(image: bytes, label: int) -> bytes:
-    features = {"image": {"bytes_list": {"value": [image]}}, "label": {"int64_list": {"value": [label]}}}
+    example = _written_example()()
+    example.features.feature["image"].bytes_list.value.append(image)
+    example.features.feature["label"].int64_list.value.append(label)
     # Otherwise the order of the two keys, and with it the file, changes from run to run.
-    return _written_example()(features={"feature": features}).SerializeToString(deterministic=True)
+    return example.SerializeToString(deterministic=True)
 
 
 def parse_example(payload: bytes) -> tuple[bytes, int]:

@@ -58,6 +58,8 @@ def export_classifier(classifier: ImageClassifier, path: PathLike) -> float:
     remedy = "Fit with a head such as gemd_multi or gemd_t, or serve this one with gemd predict."
     if not head.abilities.exportable:
         raise GemdError(f"The head {name} cannot be exported: ONNX lacks the operations that it needs. {remedy}")
+    if torch.__version__ < "2.7":
+        raise GemdError(f"The exporter of torch {torch.__version__} is too old. Upgrade it: pip install -U torch")
     if fitted.awaited:
         raise ValueError("Some declared classes have no photos yet. Add photos of them before exporting.")
     rate = USUAL_REJECTION if classifier.reject is None else classifier.reject

@@ -90,10 +90,13 @@ def class_activations(head: Head, maps: Maps, label: int | None = None) -> tuple
         raise UndefinedFigureError(
             f"{head_label(head)} has no heat map, because its logits have no gradient for the query's maps."
         )
-    return [
-        (stage.detach() * (0 if slope is None else slope)).sum(1)[0].float().cpu()
-        for stage, slope in zip(stages, slopes, strict=True)
-    ], classes[column]
+    terms = [stage.detach() * (0 if slope is None else slope) for stage, slope in zip(stages, slopes, strict=True)]
+    if all(each.sum(1).abs().max() < 1e-4 * each.abs().sum(1).max() for each in terms):  # only rounding is left
+        raise UndefinedFigureError(
+            f"{head_label(head)} has no heat map, because its logits ignore how strong each position's features "
+            "are. Use a head such as gemd_multi or gemd_t."
+        )
+    return [each.sum(1)[0].float().cpu() for each in terms], classes[column]
 
 
 def _listed(maps: Maps) -> list[Tensor]:
