@@ -16,8 +16,7 @@ from gemd_plugin.plugins import head_options
 from tests.released import EVALUATION, FOLDER, TRAINING, flags, lookup, parameters, queries
 
 SURFACE, ANSWERS = (json.loads((FOLDER / f"{name}.json").read_bytes()) for name in ("surface", "answers"))
-# The files were trained with torch 2.14. Under torch 2.6, that release itself ends 3e-3 away from them.
-WEIGHT_TOLERANCE = 1e-4 if torch.__version__.startswith("2.14") else 1e-2
+same_training = pytest.mark.skipif(torch.__version__ < "2.7", reason="the release itself trains otherwise on torch 2.6")
 _WIDER_COUNTS = {None: (None, "?", "+", "*"), "+": ("+", "*"), "?": ("?", "*")}
 
 
@@ -95,18 +94,20 @@ def test_a_stored_checkpoint_keeps_its_function():
     torch.testing.assert_close(logits, torch.tensor(ANSWERS["checkpoint"]), atol=2e-3, rtol=0)
 
 
+@same_training
 def test_a_stopped_run_resumes_to_the_same_weights(stored, gemd):
     status, _, said = gemd("pretrain", *TRAINING, "--out", "stopped")
     assert status == 0 and "at step 2 of 4" in said
     torch.testing.assert_close(
-        load_file("stopped/model.safetensors"), load_file("checkpoint.safetensors"), atol=WEIGHT_TOLERANCE, rtol=1e-3
+        load_file("stopped/model.safetensors"), load_file("checkpoint.safetensors"), atol=1e-4, rtol=1e-3
     )
 
 
+@same_training
 def test_a_stored_recipe_trains_the_same_weights(stored, gemd):
     assert gemd("pretrain", *TRAINING, "--out", "fresh")[0] == 0
     before, now = load_file("checkpoint.safetensors"), load_file("fresh/last.safetensors")
-    torch.testing.assert_close({name: now[name] for name in before}, before, atol=WEIGHT_TOLERANCE, rtol=1e-3)
+    torch.testing.assert_close({name: now[name] for name in before}, before, atol=1e-4, rtol=1e-3)
 
 
 def test_stored_results_report_alike_and_come_out_again(stored, gemd):
