@@ -1,9 +1,12 @@
 """The two promises: programs written against a release keep working, and what it stored opens whole."""
 
 import csv
+import inspect
 import json
+import runpy
 import shutil
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,26 +16,33 @@ from safetensors.torch import load_file
 import gemd_plugin as gp
 from gemd_plugin import errors
 from gemd_plugin.plugins import head_options
-from tests.released import EVALUATION, FOLDER, TRAINING, flags, lookup, parameters, queries
+from tests import released
+from tests.released import EVALUATION, TRAINING, fbe2b3e, flags, lookup, parameters, queries
 
-SURFACE, ANSWERS = (json.loads((FOLDER / f"{name}.json").read_bytes()) for name in ("surface", "answers"))
+FOLDERS = {"8a6d41d": released.FOLDER, "fbe2b3e": fbe2b3e.FOLDER}
+SURFACES = {release: json.loads((folder / "surface.json").read_bytes()) for release, folder in FOLDERS.items()}
+ANSWERS = {release: json.loads((folder / "answers.json").read_bytes()) for release, folder in FOLDERS.items()}
+every_release = pytest.mark.parametrize("release", FOLDERS)
 same_training = pytest.mark.skipif(torch.__version__ < "2.7", reason="the release itself trains otherwise on torch 2.6")
 _WIDER_COUNTS = {None: (None, "?", "+", "*"), "+": ("+", "*"), "?": ("?", "*")}
 
 
+def every(part):
+    return [(release, name) for release, surface in SURFACES.items() for name in surface[part]]
+
+
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
-    """Works in a copy of the stored files."""
-    monkeypatch.chdir(shutil.copytree(FOLDER, tmp_path / "released"))
-    return tmp_path / "released"
+def stored(release, tmp_path, monkeypatch):
+    """Works in a copy of the release's files. All releases share the photos and the recipe."""
+    folder = shutil.copytree(FOLDERS[release], tmp_path / "released")
+    shutil.copytree(released.FOLDER / "tiles", folder / "tiles", dirs_exist_ok=True)
+    shutil.copy(released.FOLDER / "recipe.yaml", folder)
+    monkeypatch.chdir(folder)
+    return folder
 
 
-@pytest.mark.parametrize("name", SURFACE["names"])
-def test_every_released_call_still_binds(name):
-    found, before = lookup(name), SURFACE["names"][name]
-    if before is None:
-        return
-    now = parameters(found)
+def assert_calls_still_bind(function, before):
+    now = parameters(function)
     for place, (argument, kind, default) in enumerate(before):
         if kind.startswith("VAR_"):
             assert kind in [each[1] for each in now]
@@ -46,21 +56,35 @@ def test_every_released_call_still_binds(name):
     assert set(required[0]) <= set(required[1])
 
 
-@pytest.mark.parametrize("head", SURFACE["heads"])
-def test_every_head_keeps_its_options_and_defaults(head):
-    assert SURFACE["heads"][head].items() <= {key: repr(value) for key, value in head_options(head).items()}.items()
+@pytest.mark.parametrize(("release", "name"), every("names"))
+def test_every_released_call_still_binds(release, name):
+    found, before = lookup(name), SURFACES[release]["names"][name]
+    if before is not None:
+        assert_calls_still_bind(found, before)
 
 
-@pytest.mark.parametrize("command", SURFACE["commands"])
-def test_every_flag_remains(command):
+@pytest.mark.parametrize("name", SURFACES["fbe2b3e"]["fields"])
+def test_what_the_classifier_returns_keeps_its_fields(name):
+    assert set(SURFACES["fbe2b3e"]["fields"][name]) <= set(inspect.get_annotations(lookup(name)))
+
+
+@pytest.mark.parametrize(("release", "head"), every("heads"))
+def test_every_head_keeps_its_options_and_defaults(release, head):
+    now = {key: repr(value) for key, value in head_options(head).items()}
+    assert SURFACES[release]["heads"][head].items() <= now.items()
+
+
+@pytest.mark.parametrize(("release", "command"), every("commands"))
+def test_every_flag_remains(release, command):
     now = flags(command)
-    for flag, before in SURFACE["commands"][command].items():
+    for flag, before in SURFACES[release]["commands"][command].items():
         assert now[flag]["nargs"] in _WIDER_COUNTS.get(before["nargs"], [before["nargs"]]), flag
         assert now[flag]["choices"] is None or set(before["choices"]) <= set(now[flag]["choices"]), flag
 
 
 def test_every_shipped_recipe_remains(gemd):
-    assert [name for name in SURFACE["recipes"] if gemd("pretrain", "--recipe", name, "--print-recipe")[0]] == []
+    names = {name for _, name in every("recipes")}
+    assert [name for name in names if gemd("pretrain", "--recipe", name, "--print-recipe")[0]] == []
 
 
 def test_the_errors_keep_their_kinds():
@@ -69,32 +93,62 @@ def test_the_errors_keep_their_kinds():
     assert issubclass(errors.DownloadError, errors.GemdError) and issubclass(errors.DownloadError, OSError)
 
 
+@pytest.mark.learn2learn
 @pytest.mark.skipif(not find_spec("learn2learn"), reason="needs learn2learn")
-def test_the_lightning_module_remains():
+def test_the_lightning_modules_remain():
+    for name, before in SURFACES["fbe2b3e"]["lightning"].items():
+        assert_calls_still_bind(lookup(f"gemd_plugin.adapters.learn2learn:{name}"), before)
     module = lookup("gemd_plugin.adapters.learn2learn:LightningPrototypicalNetworks")
     assert module(torch.nn.Conv2d(3, 4, 3), head="gemd_t").classifier.name == "gemd_t"
 
 
-@pytest.mark.parametrize("head", SURFACE["heads"])
-def test_a_stored_classifier_keeps_its_answers(head, stored):
-    labels, probabilities = ANSWERS[head]
-    classifier = gp.ImageClassifier.load(f"classifiers/{head}.safetensors", verbose=False)
+def assert_keeps_its_answers(release, name, **modules):
+    """As it is loaded, and after it was saved again."""
+    labels, probabilities = ANSWERS[release][name]
+    classifier = gp.ImageClassifier.load(f"classifiers/{name}.safetensors", verbose=False, **modules)
     classifier.save("again.safetensors")
-    for each in (classifier, gp.ImageClassifier.load("again.safetensors")):
+    for each in (classifier, gp.ImageClassifier.load("again.safetensors", **modules)):
         assert each.predict(queries()).tolist() == labels
         np.testing.assert_allclose(each.predict_proba(queries()), probabilities, atol=1e-3)
+    return classifier
+
+
+@pytest.mark.parametrize(("release", "head"), [pair for pair in every("heads") if pair[1] in ANSWERS[pair[0]]])
+def test_a_stored_classifier_keeps_its_answers(release, head, stored):
+    classifier = assert_keeps_its_answers(release, head)
     classifier.partial_fit(sorted(stored.glob("tiles/tiles3/*"))[:2], ["new", "new"])
     assert classifier.classes_.tolist() == ["new", "tiles0", "tiles1", "tiles2"]
 
 
-def test_a_stored_checkpoint_keeps_its_function():
-    model = gp.load_checkpoint(FOLDER / "checkpoint.safetensors")
-    images = torch.arange(6 * 3 * 16 * 16).square().remainder(17).view(6, 3, 16, 16) / 17
+@pytest.mark.parametrize("release", ["fbe2b3e"])
+def test_a_stored_classifier_keeps_its_unlabelled_photos_and_awaited_classes(release, stored):
+    classifier = assert_keeps_its_answers(release, "unlabelled")
+    assert "awaited" in classifier.classes_.tolist()
+
+
+@pytest.mark.parametrize("release", ["fbe2b3e"])
+@pytest.mark.parametrize("name", fbe2b3e.OWN_MODULES)
+def test_a_stored_classifier_on_a_users_module_keeps_its_answers(release, name, stored):
+    assert_keeps_its_answers(release, name, backbone=fbe2b3e.own_module(name))
+
+
+@pytest.mark.skipif(not find_spec("onnxruntime"), reason="needs onnxruntime")
+def test_the_example_script_reads_a_stored_export():
+    script = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "predict_onnx.py"))
+    classifier = script["Classifier"](str(fbe2b3e.FOLDER / "exported.onnx"))
+    probabilities, _ = classifier([script["load"](str(path)) for path in queries()])
+    np.testing.assert_allclose(probabilities, ANSWERS["fbe2b3e"]["gemd_t"][1], atol=1e-3)
+
+
+@every_release
+def test_a_stored_checkpoint_keeps_its_function(release):
+    model, images = gp.load_checkpoint(FOLDERS[release] / "checkpoint.safetensors"), fbe2b3e.fixed_images()
     logits = model.fit_(images[:4], [0, 0, 1, 2])(images[4:])
-    torch.testing.assert_close(logits, torch.tensor(ANSWERS["checkpoint"]), atol=2e-3, rtol=0)
+    torch.testing.assert_close(logits, torch.tensor(ANSWERS[release]["checkpoint"]), atol=2e-3, rtol=0)
 
 
 @same_training
+@every_release
 def test_a_stopped_run_resumes_to_the_same_weights(stored, gemd):
     status, _, said = gemd("pretrain", *TRAINING, "--out", "stopped")
     assert status == 0 and "at step 2 of 4" in said
@@ -104,20 +158,33 @@ def test_a_stopped_run_resumes_to_the_same_weights(stored, gemd):
 
 
 @same_training
+@every_release
 def test_a_stored_recipe_trains_the_same_weights(stored, gemd):
     assert gemd("pretrain", *TRAINING, "--out", "fresh")[0] == 0
     before, now = load_file("checkpoint.safetensors"), load_file("fresh/last.safetensors")
     torch.testing.assert_close({name: now[name] for name in before}, before, atol=1e-4, rtol=1e-3)
 
 
+def assert_same_rows(before_file, now_file):
+    before, now = (json.loads(file.read_bytes())["results"] for file in (before_file, now_file))
+    for old, new in zip(before, now, strict=True):
+        assert old.keys() <= new.keys()
+        assert (new["head"], new["accuracies"]) == (old["head"], old["accuracies"])
+
+
+@every_release
 def test_stored_results_report_alike_and_come_out_again(stored, gemd):
     assert gemd("report", "results.json", "--out", "now.csv")[0] == 0
     before, now = (list(csv.DictReader((stored / name).read_text().splitlines())) for name in ("report.csv", "now.csv"))
     assert len(now) == len(before) and all(old.items() <= new.items() for old, new in zip(before, now, strict=True))
 
     assert gemd("eval", *EVALUATION, "--out", "now.json")[0] == 0
-    before, now = (json.loads((stored / name).read_bytes())["results"] for name in ("results.json", "now.json"))
-    for old, new in zip(before, now, strict=True):
-        assert old.keys() <= new.keys()
-        assert (new["head"], new["accuracies"]) == (old["head"], old["accuracies"])
+    assert_same_rows(stored / "results.json", stored / "now.json")
     assert gemd("report", "results.json", "now.json")[0] == 0
+
+
+@pytest.mark.parametrize("release", ["fbe2b3e"])
+def test_stored_tuned_results_come_out_again(stored, gemd):
+    assert gemd("eval", *fbe2b3e.TUNED_EVALUATION, "--out", "now.json")[0] == 0
+    assert_same_rows(stored / "tuned.json", stored / "now.json")
+    assert gemd("report", "tuned.json", "now.json")[0] == 0
