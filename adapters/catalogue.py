@@ -15,7 +15,7 @@ from gemd_plugin.adapters.tree import Folder, named_path
 from gemd_plugin.data.images import file_size, read_image_file
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.source import ImageId, ImageSet
-from gemd_plugin.errors import DataError, a_few
+from gemd_plugin.errors import DataError, DataWarning, a_few
 from gemd_plugin.files import digest
 
 UNSPLIT = ""
@@ -139,7 +139,11 @@ class Catalogue:
     def _warn_of_strays(self, first: str, later: str, origin: Path) -> None:
         known = set(map(plain_name, self.parts[first]))
         if new := [name for name in self.parts[later] if plain_name(name) not in known]:
-            warnings.warn(f"In {origin}, {later} has classes that {first} lacks: {a_few(new)}.", stacklevel=2)
+            warnings.warn(
+                f"In {origin}, {later} has classes that {first} lacks: {a_few(new)}.", DataWarning, stacklevel=2
+            )
         seen = {file for files in self.parts[first].values() for file in files}
         if both := [file for files in self.parts[later].values() for file in files if file in seen]:
-            warnings.warn(f"In {origin}, these images are in both {first} and {later}: {a_few(both)}.", stacklevel=2)
+            warnings.warn(
+                f"In {origin}, these images are in both {first} and {later}: {a_few(both)}.", DataWarning, stacklevel=2
+            )

@@ -9,7 +9,7 @@ from gemd_plugin.adapters.image_index import ImageIndex
 from gemd_plugin.adapters.names import split_in, split_name, splits_of
 from gemd_plugin.data.tables import Table, column_key, is_number
 from gemd_plugin.data.walk import is_image_name
-from gemd_plugin.errors import DataError, a_few
+from gemd_plugin.errors import DataError, DataWarning, a_few
 
 _SAMPLE = 200
 _TRUTH = {
@@ -63,7 +63,7 @@ def split_column(table: Table) -> tuple[int, list[str | None]] | None:
         if splits and (table.header or (len(splits) > 1 and all(map(split_name, names)))):
             if other := [name for name in names if name not in splits]:
                 message = f"{table.path} has rows in no split, which are left out: they say {a_few(other)}."
-                warnings.warn(message, stacklevel=2)
+                warnings.warn(message, DataWarning, stacklevel=2)
             return column, [splits.get(cell) for cell in cells]
     return None
 

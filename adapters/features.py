@@ -11,7 +11,7 @@ from gemd_plugin.abilities import Stage
 from gemd_plugin.adapters.names import SPLITS, split_of
 from gemd_plugin.adapters.splits import assign_classes, empty_split, find_split_file, refuse_split_file
 from gemd_plugin.data.features import FeatureSet
-from gemd_plugin.errors import DataError, a_few
+from gemd_plugin.errors import DataError, DataWarning, a_few
 
 MAX_NPZ_BYTES = 8 * 2**30
 
@@ -111,7 +111,7 @@ def _by_role(arrays: Arrays, path: Path) -> Arrays:
                 raise DataError(f"{path} holds no array that is clearly the {key}, among {a_few(arrays)}. {_REMEDY}")
             found[key] = found.pop(others[0])
     if unused := [name for name, own in found.items() if name not in known and own.ndim]:
-        warnings.warn(f"These arrays of {path} are not used: {a_few(unused)}.", stacklevel=2)
+        warnings.warn(f"These arrays of {path} are not used: {a_few(unused)}.", DataWarning, stacklevel=2)
     return found
 
 

@@ -6,7 +6,7 @@ from gemd_plugin.adapters.catalogue import UNSPLIT, Catalogue, Classes
 from gemd_plugin.adapters.names import is_container, split_name, split_of, splits_of
 from gemd_plugin.adapters.table_files import TABLE_SUFFIXES
 from gemd_plugin.adapters.tree import Folder
-from gemd_plugin.errors import DataError, a_few
+from gemd_plugin.errors import DataError, DataWarning, a_few
 
 _MAX_WRAPPERS = 3
 
@@ -62,19 +62,23 @@ def warn_of_odd_folders(data: Folder) -> None:
         classes = parent.filled
         if empty := [name for name, own in parent.folders.items() if name not in classes and not _holds_lists(own)]:
             warnings.warn(
-                f"These folders of {parent.path} hold no images and are not classes: {a_few(empty)}.", stacklevel=2
+                f"These folders of {parent.path} hold no images and are not classes: {a_few(empty)}.",
+                DataWarning,
+                stacklevel=2,
             )
         groups = [folder for folder in classes.values() if len(folder.filled) > 1 and not folder.listing.images]
         if groups and 2 * len(groups) >= len(classes):
             warnings.warn(
                 f"{parent.path} has two levels of folders. The upper ones ({a_few(classes)}) are read as the classes, "
                 f"so {a_few(groups[0].filled)} count as one. If the lower ones are the classes, move them up.",
+                DataWarning,
                 stacklevel=2,
             )
         elif sum(split_of(name) is not None for name in classes) > 1 or all(map(is_container, classes)):
             warnings.warn(
                 f"The folders of {parent.path} ({a_few(classes)}) are read as classes, though they are not named like "
                 "classes. If they are none, sort the images into class folders or add a table of labels.",
+                DataWarning,
                 stacklevel=2,
             )
 

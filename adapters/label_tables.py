@@ -14,7 +14,7 @@ from gemd_plugin.adapters.names import plain_name, split_in
 from gemd_plugin.adapters.table_files import Family, TableFiles, in_turn, is_standard_list
 from gemd_plugin.data.location import Columns
 from gemd_plugin.data.tables import Table
-from gemd_plugin.errors import DataError, a_few
+from gemd_plugin.errors import DataError, DataWarning, a_few
 
 
 class LabelTable(NamedTuple):
@@ -160,8 +160,10 @@ def warn_of_odd_labels(catalogue: Catalogue) -> None:
     for label in (label for classes in catalogue.parts.values() for label in classes):
         key = re.sub(r"[\s.]", "", unicodedata.normalize("NFKC", re.sub(r"(?<=\d)[.,]0+$", "", label)).casefold())
         if re.fullmatch(r"(?i:nan|null|n/a|#n/a)|NA|#[A-Z/0]+[!?]", label):
-            warnings.warn(f"The labels in {where} have {label!r}, which counts as a class.", stacklevel=2)
+            warnings.warn(f"The labels in {where} have {label!r}, which counts as a class.", DataWarning, stacklevel=2)
         if (twin := first.setdefault(key, label)) != label:
             warnings.warn(
-                f"The labels in {where} have {twin!r} and {label!r}, which count as two classes.", stacklevel=2
+                f"The labels in {where} have {twin!r} and {label!r}, which count as two classes.",
+                DataWarning,
+                stacklevel=2,
             )

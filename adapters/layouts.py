@@ -18,7 +18,7 @@ from gemd_plugin.adapters.table_files import TABLE_SUFFIXES, TableFiles, chosen_
 from gemd_plugin.adapters.tree import Folder, named_path, read_tree
 from gemd_plugin.data.location import DETECTED, Columns
 from gemd_plugin.data.source import ImageSet
-from gemd_plugin.errors import DataError, a_few
+from gemd_plugin.errors import DataError, DataWarning, a_few
 from gemd_plugin.files import user_path
 
 _BENCHMARKS = (read_omniglot, fine_grained.read_aircraft, fine_grained.read_cars, fine_grained.read_cub)
@@ -105,6 +105,7 @@ def _overrules(table: LabelTable, folders: Catalogue, files: TableFiles) -> bool
     warnings.warn(
         f"The classes of {files.index.top.path} are its {table.catalogue.layout}, and not its folders "
         f"({a_few(sorted(names))}). To read the folders as classes, move the table elsewhere.",
+        DataWarning,
         stacklevel=2,
     )
     return True

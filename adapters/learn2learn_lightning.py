@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from gemd_plugin.adapters.learn2learn import adaptable, fast_adapt
 from gemd_plugin.contract import Head, learning
-from gemd_plugin.errors import unknown
+from gemd_plugin.errors import ModelWarning, unknown
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.plugins import head_options
 from gemd_plugin.specs import parse_spec
@@ -182,7 +182,9 @@ class LightningANIL(_WithHead, originals.LightningANIL):
             head, classifier = classifier, None
         if head is not None or isinstance(features, FewShotModel):
             if classifier is not None:
-                warnings.warn("The head takes the place of `classifier`, which is not used.", stacklevel=2)
+                warnings.warn(
+                    "The head takes the place of `classifier`, which is not used.", ModelWarning, stacklevel=2
+                )
             model, remembered = self._assembled(features, head, image_size, kwargs)
             features, classifier = model.backbone, adaptable(model.head)
         elif classifier is None:

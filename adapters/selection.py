@@ -11,7 +11,7 @@ from gemd_plugin.adapters.splits import find_split_file, refuse_split_file, refu
 from gemd_plugin.adapters.table_files import TableFiles, is_about_splits
 from gemd_plugin.adapters.tree import Folder, named_path
 from gemd_plugin.data.source import ImageSet
-from gemd_plugin.errors import a_few
+from gemd_plugin.errors import DataWarning, a_few
 
 
 def open_split(
@@ -75,7 +75,9 @@ def _warn_of_images_left_out(root: Folder, placed: set[str]) -> None:
         count = f"{len(left):,} images are" if len(left) > 1 else "1 image is"
         names = a_few(file.removeprefix(root.prefix) for file in left)
         warnings.warn(
-            f"In {root.path}, {count} in no class folder, table or list, and left out: {names}.", stacklevel=2
+            f"In {root.path}, {count} in no class folder, table or list, and left out: {names}.",
+            DataWarning,
+            stacklevel=2,
         )
 
 
@@ -89,5 +91,6 @@ def _warn_of_links(origin: Path, classes: Classes) -> None:
         warnings.warn(
             f"In {origin}, links make {len(twice):,} image(s) count more than once, such as {a_few(twice[0])}. "
             "Remove the links.",
+            DataWarning,
             stacklevel=2,
         )

@@ -9,7 +9,7 @@ from gemd_plugin.adapters.names import SPLITS, plain_name, splits_of
 from gemd_plugin.adapters.tree import named_path
 from gemd_plugin.data.source import EmptySplitError, ImageSet
 from gemd_plugin.data.text import read_json_object
-from gemd_plugin.errors import DataError, a_few
+from gemd_plugin.errors import DataError, DataWarning, a_few
 
 
 def select_classes(classes: Mapping[str, Iterable[str]], split: str, origin: Path, remedy: str = "") -> list[str]:
@@ -84,7 +84,11 @@ def listed_classes(
     if missing := [key for key in wanted if key not in present]:
         raise DataError(f"{source} names classes that {origin} lacks: {a_few(missing)}. Correct or remove them.")
     if unlisted:
-        warnings.warn(f"{source} puts these classes in no split, so they are unused: {a_few(unlisted)}.", stacklevel=2)
+        warnings.warn(
+            f"{source} puts these classes in no split, so they are unused: {a_few(unlisted)}.",
+            DataWarning,
+            stacklevel=2,
+        )
     return [present[key] for key in wanted]
 
 

@@ -13,7 +13,7 @@ from gemd_plugin.adapters.tree import Folder, named_path
 from gemd_plugin.data.tables import Table, read_table
 from gemd_plugin.data.text import read_text
 from gemd_plugin.data.walk import IMAGE_SUFFIXES, is_image_name
-from gemd_plugin.errors import DataError, a_few
+from gemd_plugin.errors import DataError, DataWarning, a_few
 
 _JSON, _TABLES, _TEXTS = (".json", ".jsonl"), (".csv", ".tsv"), (".txt", ".lst", ".list")
 _UNREAD = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".mat")
@@ -111,7 +111,7 @@ class TableFiles:
             )
             names = a_few(map(self.name, unused))
             message = f"{self.index.top.path} is read as {instead}, without {names}. {cause or remedy}"
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(message, DataWarning, stacklevel=2)
 
     def _read(self, path: Path) -> Table:
         if (suffix := path.suffix.lower()) in _UNREAD:

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from gemd_plugin.data.walk import Listing, walk
-from gemd_plugin.errors import DataError, a_few
+from gemd_plugin.errors import DataError, DataWarning, a_few
 
 
 @dataclass(eq=False)
@@ -61,5 +61,7 @@ def read_tree(root: Path) -> Folder:
         if listing.parts:
             folders[listing.parts[:-1]].folders[folder.name] = folder
     for fault, paths in skipped.items():
-        warnings.warn(f"In {root}, each of these is left out, since it {fault}: {a_few(paths)}.", stacklevel=2)
+        warnings.warn(
+            f"In {root}, each of these is left out, since it {fault}: {a_few(paths)}.", DataWarning, stacklevel=2
+        )
     return folders[()]

@@ -10,7 +10,7 @@ from gemd_plugin.maths.chunks import in_chunks
 from gemd_plugin.maths.symmetric import to_triangle
 
 
-@declares(local_features=True, tunable={"dim": (None, 128, 256)})
+@declares(local_features=True, shared_reduction=True, tunable={"dim": (None, 128, 256)})
 def covnet(
     in_channels: int, *, dim: int | None = None, scale: float = 1.0, reduction: ReductionKind = "orthogonal"
 ) -> Head:

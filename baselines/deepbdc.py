@@ -18,6 +18,7 @@ from gemd_plugin.maths.symmetric import to_triangle
 
 @declares(
     local_features=True,
+    shared_reduction=True,
     temperatures=("descriptor.log_temperature_offset",),
     tunable={"similarity": ("auto", "cosine", "euclidean", "inner")},
 )
@@ -41,6 +42,7 @@ def deepbdc(
 
 @declares(
     local_features=True,
+    shared_reduction=True,
     temperatures=("descriptor.log_temperature_offset",),
     batches=True,
     linear=True,

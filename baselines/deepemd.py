@@ -27,6 +27,7 @@ _WEIGHT_FLOOR = 1e-3 + 1e-5
 
 @declares(
     local_features=True,
+    shared_reduction=True,
     flows=True,
     batches=True,
     shortcuts=("refine_steps=20,lr=500", "refine_steps=0"),

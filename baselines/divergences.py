@@ -20,7 +20,7 @@ from gemd_plugin.maths.precision import in_float64
 _RIDGES = (0.01, 1.0, 10.0, 100.0, 1000.0)
 
 
-@declares(local_features=True, exportable=False, tunable={"ridge": _RIDGES})
+@declares(local_features=True, shared_reduction=True, exportable=False, tunable={"ridge": _RIDGES})
 def adm(
     in_channels: int,
     *,
@@ -42,7 +42,9 @@ def adm(
     )
 
 
-@declares(local_features=True, exportable=False, tunable={"ridge": _RIDGES}, shortcuts=("dim=128",))
+@declares(
+    local_features=True, shared_reduction=True, exportable=False, tunable={"ridge": _RIDGES}, shortcuts=("dim=128",)
+)
 def gjsd(
     in_channels: int,
     *,

@@ -12,7 +12,7 @@ from gemd_plugin.maths.chunks import in_chunks
 from gemd_plugin.maths.moments import by_class, unit_norm
 
 
-@declares(local_features=True, tunable={"neighbours": (1, 3, 5, 7)}, shortcuts=("dim=128",))
+@declares(local_features=True, shared_reduction=True, tunable={"neighbours": (1, 3, 5, 7)}, shortcuts=("dim=128",))
 def dn4(
     in_channels: int,
     *,

@@ -15,7 +15,7 @@ from gemd_plugin.maths.precision import in_float64
 from gemd_plugin.maths.roots import trace
 
 
-@declares(local_features=True, tunable={"normalise": (True, False)})
+@declares(local_features=True, shared_reduction=True, tunable={"normalise": (True, False)})
 def frn(
     in_channels: int, *, dim: int | None = None, normalise: bool = True, reduction: ReductionKind = "orthogonal"
 ) -> Head:

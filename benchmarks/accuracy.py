@@ -13,12 +13,13 @@ import torch
 
 import gemd_plugin as gp
 from benchmarks.measure import print_table
+from gemd_plugin.assembly import assemble_head
 from gemd_plugin.data.source import ImageId
 from gemd_plugin.data.subset import limit_images
 from gemd_plugin.describing.cache import MapCache
 from gemd_plugin.describing.embedder import Embedder
 from gemd_plugin.evaluation.results import mean_and_interval
-from gemd_plugin.models.heads import build_head, maps_for
+from gemd_plugin.models.heads import maps_for
 
 BACKBONE = "resnet18.a1_in1k"
 LARGE_SHOTS = (1, 10, 50)
@@ -35,7 +36,7 @@ def describer(folder, classes, per_class):
     maps = Embedder(backbone, cache=MapCache()).maps(photos, (-2, -1))
 
     def describe(spec):
-        head = build_head(spec, backbone).eval()
+        head = assemble_head(spec, backbone).eval()
         return head, head.describe(maps_for(head, maps)).unflatten(0, (classes, per_class))
 
     return describe

@@ -30,7 +30,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from gemd_plugin.assembly import Base, assemble
+from gemd_plugin.assembly import LoadedBackbone, assemble
 from gemd_plugin.classifier import partitions
 from gemd_plugin.classifier.calibration import finite_logits, support_lead
 from gemd_plugin.classifier.decision import decide
@@ -94,7 +94,7 @@ def tasks(pool: Tensor, ways: int, shots: int, count: int) -> Iterator[Task]:
 
 def models(arguments: argparse.Namespace, backbones: Sequence[str], heads: Sequence[str]) -> Iterator[FewShotModel]:
     for backbone in arguments.backbone or backbones:
-        base = Base(photo_model(backbone, image_size=arguments.image_size, device="cpu").backbone)
+        base = LoadedBackbone(photo_model(backbone, image_size=arguments.image_size, device="cpu").backbone)
         yield from (assemble(base, head) for head in arguments.head or heads)
 
 
@@ -162,7 +162,7 @@ def framing(arguments: argparse.Namespace) -> None:
         cropping = photo_model(backbone, image_size=arguments.image_size, crop=True, device="cpu").backbone
         own = cropping.preprocessing
         for way in (own, *(replace(own, resize=mode, crop_fraction=1.0) for mode in ("squash", "border"))):  # type: ignore[arg-type]
-            model, figures = assemble(Base(cropping.with_preprocessing(way)), PHOTO_HEAD), []
+            model, figures = assemble(LoadedBackbone(cropping.with_preprocessing(way)), PHOTO_HEAD), []
             for scene in (None, at_edge):
                 pools = [sample(model, location, arguments.split, scene) for location in arguments.data]
                 for shots in (1, 5):

@@ -16,7 +16,7 @@ from PIL import Image
 
 import gemd_plugin as gp
 from benchmarks.measure import print_table, resident_megabytes
-from gemd_plugin.models.heads import inherit_head
+from gemd_plugin.assembly import assemble_head
 
 # Memory does not depend on the number of epochs, and a hundred would take half an hour.
 SHORTENED = {"deepemd": "deepemd:refine_steps=1"}
@@ -25,7 +25,7 @@ SHORTENED = {"deepemd": "deepemd:refine_steps=1"}
 def largest_episode(spec):
     """50 ways, 500 support images, 500 queries, random 11x11 maps of ResNet-18's widths."""
     backbone = gp.create_backbone("resnet18")
-    head, centres = inherit_head(spec, backbone, None).eval(), torch.rand(50, 512, 1, 1).repeat(10, 1, 1, 1)
+    head, centres = assemble_head(spec, backbone).eval(), torch.rand(50, 512, 1, 1).repeat(10, 1, 1, 1)
 
     def maps():
         widths = [backbone.channels[stage] for stage in head.stages]

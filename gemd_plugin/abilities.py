@@ -1,24 +1,33 @@
-"""What a head can do, declared in one record, so that nothing outside a head needs to know which head it is."""
+"""What a head needs and what it can do. Other code reads this record, and never asks which head it holds."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 Stage = int | Literal["token", "vector"]
-"""A backbone's output: -1 is its last map and -2 the one before. As 1x1 maps, "token" is a ViT's class token and
-"vector" is what a module returns after its own pooling or flattening."""
+"""One output of a backbone.
+
+-1 is its last feature maps, and -2 is the maps before those. "token" is a ViT's class token. "vector" is what a
+user's module returns after its own pooling or flattening. Both of those are given as 1x1 maps.
+"""
 
 _Factory = TypeVar("_Factory", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """The SGD that fine-tunes a head with its backbone, unless the user says otherwise. These are GEMD-M's values.
+    """The default settings of the SGD that fine-tunes a head with its backbone. The defaults are GEMD-M's.
 
     Attributes:
-        steps: passes over the support set.
-        batch_size: images in one update; `None` is the whole support set.
-        dropout: on the descriptions.
+        steps: The number of passes over the support set.
+        lr: The learning rate.
+        batch_size: The number of images in one update. `None` means the whole support set.
+        dropout: The dropout rate on the descriptions.
+
+    Example:
+        >>> from gemd_plugin.abilities import Schedule
+        >>> gp.create_head("gemd_t", 256).abilities.finetuning == Schedule(70, 0.005, None, dropout=0.7)
+        True
     """
 
     steps: int = 50
@@ -29,27 +38,37 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Abilities:
-    """What a head needs and offers. `@declares` puts it on the head's function, and `head.abilities` holds it.
+    """What a head needs and what it can do. Set it with `@declares`, and read it from `head.abilities`.
 
     Attributes:
-        stages: the backbone's outputs that it reads, where the backbone has them. Its function then takes a
-            sequence as `in_channels`. `None` is the last map alone, with one number as `in_channels`.
-        local_features: it looks at how features vary over positions, so 1x1 maps defeat it.
-        pooled: it reads one vector an image. On a user's own module it takes the vector that the module returns.
-        max_positions: the largest map, H x W, that it takes.
-        transductive: a query's logits depend on the other queries that are scored with it.
-        unlabelled: it learns from a pool of unlabelled images, through `Classifier.fit_unlabelled`.
-        metatrainable: gradients reach the support through its fit.
-        flows: it matches two images' patches, through `Classifier.flow`.
-        batches: it is faster when given many episodes at once, through `Classifier.fit_batch`.
-        linear: its logits are linear in its state, so the states of several fits may be averaged.
-        exportable: its description and scoring can be traced into an ONNX graph.
-        finetuning: how it is fine-tuned by default.
-        tunable: the options worth choosing on validation classes, each with the values to try.
-        shortcuts: options that shorten a long run, mildest first, such as "refine_steps=20,lr=500".
-        temperatures: the names of its parameters that train at a recipe's `temperature_lr`.
-        sharpness: the usual s in the calibrated probabilities softmax(s * logits / their lead on the support).
-            It is a prior, which held-out photos overrule.
+        stages: The backbone's outputs that the head reads, such as (-2, -1). Those that the backbone lacks are left
+            out. The head's function then gets a sequence as `in_channels`. With `None`, the head reads the last maps
+            and gets one number.
+        local_features: The head uses how features vary over an image, so it needs maps larger than 1x1.
+        pooled: The head reads one vector for each image. On a user's module, that is the vector the module returns.
+        max_positions: The largest H x W of the maps that the head accepts.
+        transductive: A query's logits depend on the other queries that are scored with it.
+        unlabelled: The head can learn from unlabelled images, in `Classifier.fit_unlabelled`.
+        metatrainable: Gradients flow from the logits, through `fit`, back to the support images.
+        flows: The head matches the patches of two images, in `Classifier.flow`.
+        batches: The head is faster when it fits many episodes at once, in `Classifier.fit_batch`.
+        linear: The logits are linear in the fitted state, so the states of several fits may be averaged.
+        exportable: Describing and scoring can be traced into an ONNX graph.
+        finetuning: How the head is fine-tuned by default.
+        tunable: The options that `--tune` chooses on validation classes, each with the values to try.
+        shortcuts: Options to suggest when a run is slow, such as "refine_steps=20,lr=500". The mildest comes first.
+        temperatures: The names of the parameters that train at a recipe's `temperature_lr`.
+        sharpness: The first guess of s, when `ImageClassifier` makes probabilities as softmax(s * logits / lead).
+            The lead is how far the right class is ahead on the support. Held-out photos correct the guess.
+        shared_reduction: The head's options `dim` and `reduction` set the same 1x1 convolution as in the built-in
+            heads. Training may then make it trainable, and it passes from a checkpoint to other such heads.
+        class_token: The head's function takes the option `class_token`. A model sets that option to whether the last
+            of the stages is a ViT's class token.
+
+    Example:
+        >>> abilities = gp.create_head("gemd_t", 256).abilities
+        >>> abilities.local_features, abilities.transductive
+        (True, False)
     """
 
     stages: tuple[Stage, ...] | None = None
@@ -68,12 +87,29 @@ class Abilities:
     shortcuts: tuple[str, ...] = ()
     temperatures: tuple[str, ...] = ()
     sharpness: float = 14.0
+    shared_reduction: bool = False
+    class_token: bool = False
 
 
 def declares(**abilities: Any) -> Callable[[_Factory], _Factory]:
-    """Decorate a head's function with fields of `Abilities`: `@declares(local_features=True)`.
+    """Declare the abilities of the head that a function makes.
 
-    An ability that follows an option is given to the head instead: `Head(..., transductive=transductive)`.
+    If an ability depends on an option, pass it to the head instead: `Head(..., transductive=transductive)`.
+
+    Args:
+        **abilities: Fields of `Abilities`.
+
+    Returns:
+        A decorator for the head's function.
+
+    Raises:
+        TypeError: If a keyword is not a field of `Abilities`.
+
+    Example:
+        >>> @gp.declares(local_features=True, tunable={"temperature": (0.1, 0.3)})
+        ... def my_head(in_channels, *, temperature=0.1): ...
+        >>> my_head.abilities.local_features
+        True
     """
     record = Abilities(**abilities)
 

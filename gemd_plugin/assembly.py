@@ -1,4 +1,8 @@
-"""The one way from what a user names (a backbone, a checkpoint, a head) to a model. Modules passed in are copied."""
+"""From what a user names (a backbone, a checkpoint, a head) to a model. Every command builds its model here.
+
+There are two steps, because one backbone often serves several heads: `load_backbone`, and then `assemble`.
+Modules that the user passes in are copied, so they stay as they are.
+"""
 
 import copy
 import os
@@ -12,103 +16,165 @@ import torch
 from torch import nn
 
 from gemd_plugin.backbones.backbone import Backbone
-from gemd_plugin.backbones.create import DEFAULT_BACKBONE, create_backbone, has_weights
+from gemd_plugin.backbones.create import DEFAULT_BACKBONE, create_backbone
+from gemd_plugin.backbones.names import has_weights
 from gemd_plugin.contract import Head
+from gemd_plugin.errors import ModelWarning, a_few
 from gemd_plugin.files import PathLike
 from gemd_plugin.models.few_shot import FewShotModel
-from gemd_plugin.models.heads import inherit_head, inherits_reduction
+from gemd_plugin.models.heads import StageSource
+from gemd_plugin.models.inheritance import inherit_head, inherits_reduction
 from gemd_plugin.models.provenance import Provenance
-from gemd_plugin.plugins import head_options
-from gemd_plugin.specs import parse_spec
-from gemd_plugin.storage.checkpoints import checkpoint_file, load_checkpoint
+from gemd_plugin.plugins import head_abilities, head_options
+from gemd_plugin.specs import Spec, parse_spec
+from gemd_plugin.storage.checkpoints import checkpoint_file, load_backbone_alone, load_checkpoint
+from gemd_plugin.storage.description import MissingHeadError
 from gemd_plugin.storage.tensor_files import file_kind
 
 
 @dataclass(frozen=True)
-class Base:
-    """A backbone that heads are put on, the head that was trained with it if any, and its checkpoint's metadata."""
+class LoadedBackbone:
+    """A backbone, and what its checkpoint holds besides.
+
+    Attributes:
+        trained_head: The head that was trained with it, if there is one.
+        missing_head: If the checkpoint's head cannot be built here, the reason. Other heads can still be used.
+    """
 
     backbone: Backbone
-    trained: Head | None = None
+    trained_head: Head | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    missing_head: str | None = None
 
     @property
     def provenance(self) -> Provenance:
         return Provenance.parse(self.metadata)
 
+    def default_head(self) -> Head | None:
+        """The head to use when the user names none: the trained one. It is an error if that cannot be built."""
+        if self.missing_head is not None:
+            raise ValueError(self.missing_head)
+        return self.trained_head
 
-def open_base(
+
+def load_backbone(
     backbone: PathLike | nn.Module | None = None,
     checkpoint: PathLike | None = None,
     *,
-    trained: Head | None = None,
+    trained_head: Head | None = None,
     default: str = DEFAULT_BACKBONE,
     training: bool = False,
     **options: Any,
-) -> Base:
-    """The backbone that is named, or the checkpoint's, or `default`. `options` go to `create_backbone`.
+) -> LoadedBackbone:
+    """Load the backbone that is named, or the one in the checkpoint, or else `default`.
 
-    A name gets its pretrained weights wherever some exist, and otherwise seeded ones and a warning. For `training`
-    it gets them only where the name picks them, and otherwise draws from torch's generator.
+    Args:
+        backbone: A name, a path or a module. With a checkpoint that holds only weights, it names their architecture.
+        trained_head: A head that was trained with `backbone`.
+        training: Whether the backbone is about to be trained. A bare name such as "resnet18" then means random
+            weights from torch's generator. Otherwise it means timm's default weights, where there are any.
+        options: For `create_backbone`.
     """
     metadata: dict[str, Any] = {}
+    missing_head = None
     if checkpoint is None:
         backbone = default if backbone is None else copy.deepcopy(backbone)
-    elif backbone is None:
-        model = load_checkpoint(checkpoint)
-        backbone, metadata = model.backbone, model.metadata
-        trained = None if metadata.get("source") == "timm" else model.head
-    elif isinstance(backbone, str) and not file_kind(checkpoint_file(checkpoint)):
-        options["checkpoint_path"] = os.fspath(checkpoint_file(checkpoint))  # bare weights, for that architecture
+    elif backbone is not None:
+        file = checkpoint_file(checkpoint)
+        if not isinstance(backbone, str) or file_kind(file):
+            raise ValueError("Give a backbone or a checkpoint, not both: a checkpoint holds its own backbone.")
+        options |= {"checkpoint_path": os.fspath(file), "pretrained": True}
     else:
-        raise ValueError("Give a backbone or a checkpoint, not both: a checkpoint holds its own.")
+        try:
+            model = load_checkpoint(checkpoint)
+            backbone, metadata = model.backbone, model.metadata
+            trained_head = None if metadata.get("source") == "timm" else model.head
+        except MissingHeadError as error:
+            backbone, metadata = load_backbone_alone(checkpoint)
+            trained_head, missing_head = None, str(error)
 
     if isinstance(backbone, str) and not training and options.get("pretrained") is None:
-        options["pretrained"] = "checkpoint_path" in options or has_weights(backbone)
+        options["pretrained"] = has_weights(backbone)
         if not options["pretrained"]:
-            warnings.warn(
-                f"{backbone} has no pretrained weights, so its features are random. Give a checkpoint.", stacklevel=2
-            )
+            message = f"{backbone} has no pretrained weights, so its features are random. Give a checkpoint."
+            warnings.warn(message, ModelWarning, stacklevel=2)
     with _seeded(not training):
         network = create_backbone(backbone, **options)
     network.warn_of_unknown_inputs()
-    return Base(network, trained, metadata)
+    return LoadedBackbone(network, trained_head, metadata, missing_head)
 
 
 def assemble(
-    base: Base,
-    head: str | Head | None = None,
+    loaded: LoadedBackbone,
+    head: str | Spec | Head | None = None,
     *,
     default: str = "gemd_t",
     training: bool = False,
+    new_reduction: str | None = None,
     device: torch.device | None = None,
 ) -> FewShotModel:
-    """A model on `base.backbone` itself, in evaluation mode, with `head`, or else the trained one, or `default`.
+    """Put a head on `loaded.backbone`, which is not copied. The model is in evaluation mode, unless for `training`.
 
-    A head given by name inherits from the trained one, and its random weights are seeded. For `training` they come
-    from torch's generator, a new reduction is one that learns, and every module stays in the mode that it has.
+    Without `head`, the model gets the trained head, or else `default`. See `assemble_head` for the other arguments.
     """
     if head is None:
-        head = default if base.trained is None else base.trained
-    if isinstance(head, str):
-        name, typed = parse_spec(head)
-        new_reduction = "reduction" in head_options(name).keys() - typed and not inherits_reduction(head, base.trained)
-        options = {"reduction": "conv_bn_relu"} if training and new_reduction else {}
-        with _seeded(not training):
-            head = inherit_head(head, base.backbone, base.trained, **options)
-    else:
-        head = copy.deepcopy(head)
-    model = FewShotModel(base.backbone, head)
-    model.metadata = dict(base.metadata)
+        head = loaded.default_head() or default
+    head = assemble_head(head, loaded.backbone, loaded.trained_head, training=training, new_reduction=new_reduction)
+    model = FewShotModel(loaded.backbone, head)
+    model.metadata = dict(loaded.metadata)
     if device is not None:
         model.backbone.place(device)
     model.head.to(model.backbone.like)
     return model if training else model.eval()
 
 
+def assemble_head(
+    head: str | Spec | Head,
+    source: StageSource,
+    trained_head: Head | None = None,
+    *,
+    training: bool = False,
+    new_reduction: str | None = None,
+) -> Head:
+    """Make the head for `source`, with what it inherits from `trained_head`, and warn if weights stay untrained.
+
+    Args:
+        head: A name with options, or a module, which is copied.
+        training: Whether the head is about to be trained. New weights then come from torch's generator. Otherwise
+            they are the same in every run.
+        new_reduction: The kind of reduction for a head that declares `shared_reduction`, such as "conv_bn". It
+            applies only if the head inherits no reduction and the user has chosen none.
+    """
+    if isinstance(head, Head):
+        return copy.deepcopy(head)
+    spec = parse_spec(head) if isinstance(head, str) else head
+    if new_reduction is not None and _needs_new_reduction(spec, trained_head):
+        spec = spec.with_options({"reduction": new_reduction})
+    with _seeded(not training):
+        made = inherit_head(spec, source, trained_head)
+
+    changes_trained_head = trained_head is not None and trained_head.name == spec.name
+    if made.untrained_weights and (changes_trained_head or not training):
+        if changes_trained_head:
+            advice = "The checkpoint's weights do not fit these options. To use them, leave the options out."
+        else:
+            advice = "Give a checkpoint that was trained with this head."
+        message = f"These weights of {spec} are untrained: {a_few(made.untrained_weights)}. {advice}"
+        warnings.warn(message, ModelWarning, stacklevel=2)
+    return made
+
+
+def _needs_new_reduction(spec: Spec, trained_head: Head | None) -> bool:
+    if not head_abilities(spec.name).shared_reduction or inherits_reduction(spec, trained_head):
+        return False
+    dim = spec.options.get("dim", head_options(spec.name)["dim"])
+    return dim is not None and "reduction" not in spec.options
+
+
 @contextmanager
 def _seeded(enabled: bool) -> Iterator[None]:
+    """Draw the same random weights in every run, and leave torch's generator as it was."""
     with torch.random.fork_rng(devices=[], enabled=enabled):
         if enabled:
-            torch.default_generator.manual_seed(0)  # torch.manual_seed would reseed the GPUs' too
+            torch.default_generator.manual_seed(0)  # torch.manual_seed would reseed the GPUs too
         yield

@@ -1,4 +1,4 @@
-"""The errors that users see, and the argument checks that raise them."""
+"""The errors and warnings that users see, and the argument checks that raise them."""
 
 import math
 from collections.abc import Iterable
@@ -8,31 +8,98 @@ from numbers import Integral, Real
 
 
 class GemdError(Exception):
-    """A failure whose message tells the user what to do. The command line prints it without a traceback."""
+    """A failure whose message tells the user what to do. The command line prints it without a traceback.
+
+    Example:
+        >>> try:
+        ...     gp.open_dataset("no-such-folder")
+        ... except gp.errors.GemdError as error:
+        ...     print(type(error).__name__)
+        DataError
+    """
 
 
 class DataError(GemdError, ValueError):
-    """A file is damaged, too large or not of the expected kind. The message names it."""
+    """A file is missing, damaged, too large or not of the expected kind. The message names it.
+
+    Example:
+        >>> gp.load_checkpoint("missing.safetensors")
+        Traceback (most recent call last):
+        gemd_plugin.errors.DataError: missing.safetensors does not exist.
+    """
 
 
 class NotFittedError(GemdError, ValueError, RuntimeError):
-    """Queries were scored before any support set was fitted."""
+    """Queries were scored before any support set was fitted.
+
+    Example:
+        >>> gp.create_head("protonet", 8)(torch.rand(2, 8, 3, 3))
+        Traceback (most recent call last):
+        gemd_plugin.errors.NotFittedError: The head is not fitted. ...
+    """
 
 
 class NonFiniteError(GemdError, ValueError):
-    """Feature maps hold NaN or infinite values, as they do once training has diverged."""
+    """Feature maps hold NaN or infinite values, as they do after training has diverged."""
 
 
 class PluginError(GemdError, ValueError):
-    """An installed plugin is broken, or two of them claim one name."""
+    """An installed plugin is broken, or two plugins use the same name for a head.
+
+    Example:
+        >>> try:
+        ...     head = gp.create_head("protonet", 8)
+        ... except gp.errors.PluginError as error:
+        ...     print(f"Check the installed plugins: {error}")
+    """
 
 
 class DownloadError(GemdError, OSError):
-    """Pretrained weights could not be fetched."""
+    """Pretrained weights could not be downloaded.
+
+    Example:
+        >>> try:
+        ...     backbone = gp.create_backbone("resnet18.a1_in1k")
+        ... except gp.errors.DownloadError:
+        ...     backbone = gp.create_backbone("weights/resnet18")  # a copy on disk
+    """
+
+
+class GemdWarning(UserWarning):
+    """The base class of all our warnings. Filter it, or one of its kinds, with Python's `warnings` module.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", gp.errors.GemdWarning)
+        ...     gp.create_head("gemd_t", 8, dim=16)
+        Traceback (most recent call last):
+        gemd_plugin.errors.ModelWarning: ...dim=16 has no effect...
+    """
+
+
+class DataWarning(GemdWarning):
+    """Some of the data is left out, or is read in a way that you may not have meant."""
+
+
+class ModelWarning(GemdWarning):
+    """The model differs from the one that you asked for: a layer is skipped, or weights are untrained."""
+
+
+class ResultWarning(GemdWarning):
+    """An accuracy may mislead: test classes were seen in training, or a run is unfinished."""
+
+
+class SpeedWarning(GemdWarning):
+    """The work takes long, or longer than it needs to. The answers are the same."""
+
+
+class PluginWarning(GemdWarning, RuntimeWarning):
+    """An installed plugin is broken and was skipped."""
 
 
 def unknown(kind: str, name: object, choices: Iterable[object]) -> ValueError:
-    """The error for a name that is not among `choices`: it lists them and suggests the nearest."""
+    """Make the error for a name that is not among `choices`. It lists them and suggests the nearest."""
     names = [str(choice) for choice in choices]
     nearest = get_close_matches(str(name), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -40,9 +107,9 @@ def unknown(kind: str, name: object, choices: Iterable[object]) -> ValueError:
 
 
 def a_few(names: Iterable[object]) -> str:
-    """The first names of a long list, for a message."""
+    """List the first five names, for a message."""
     first = [repr(str(name)) for name in islice(names, 6)]
-    return ", ".join(first[:5]) + (" and more" if first[5:] else "")
+    return ", ".join(first[:5]) + (" and more" if len(first) > 5 else "")
 
 
 def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
@@ -58,8 +125,9 @@ def check_integer(name: str, value: object, low: int = 1, high: float = math.inf
 
 
 def check_number(name: str, value: object, *, zero: bool = False, below: float = math.inf) -> None:
-    """Require a finite number that is positive (or `zero`) and less than `below`."""
-    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    if not (0 < number < below or (zero and number == 0)):
-        bounds = ("zero or more" if zero else "above zero") + (f" and below {below}" if below < math.inf else "")
-        raise ValueError(f"{name} must be a number {bounds}, not {value!r}.")
+    """Require a finite number that is above zero and less than `below`. With `zero`, 0 is allowed too."""
+    if isinstance(value, Real) and not isinstance(value, bool) and (0 < float(value) < below or (zero and value == 0)):
+        return
+    lower = "zero or more" if zero else "above zero"
+    upper = f" and below {below}" if below < math.inf else ""
+    raise ValueError(f"{name} must be a number {lower}{upper}, not {value!r}.")

@@ -16,7 +16,7 @@ import pluggy
 
 from gemd_plugin.abilities import Abilities, Stage
 from gemd_plugin.data.location import Columns, Location
-from gemd_plugin.errors import DataError, PluginError, check_integer, unknown
+from gemd_plugin.errors import DataError, PluginError, PluginWarning, check_integer, unknown
 from gemd_plugin.files import PathLike, user_path
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class _Registry:
 
     def report(self, fault: str) -> None:
         self.faults.append(fault)
-        warnings.warn(fault, RuntimeWarning, stacklevel=2)
+        warnings.warn(fault, PluginWarning, stacklevel=2)
 
 
 @cache

@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from gemd_plugin.maths import chunks
+from gemd_plugin import budgets
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -50,7 +50,7 @@ def threaded_chunks(monkeypatch):
     def context():
         threads = torch.get_num_threads()
         with monkeypatch.context() as patch:
-            patch.setattr(chunks, "CPU_BUDGET", 1)
+            patch.setattr(budgets, "CHUNK_ELEMENTS", budgets.CHUNK_ELEMENTS._replace(cpu=1))
             torch.set_num_threads(2)
             try:
                 yield

@@ -5,10 +5,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import gemd_plugin as gp
-from gemd_plugin.assembly import Base, assemble, open_base
+from gemd_plugin.assembly import LoadedBackbone, assemble, assemble_head, load_backbone
 from gemd_plugin.devices import choose_device
 from gemd_plugin.errors import DownloadError
-from gemd_plugin.models.heads import build_head, inherit_head
 from gemd_plugin.specs import parse_spec
 
 
@@ -100,7 +99,7 @@ def test_a_failed_download_names_the_model_and_the_remedy(name, monkeypatch):
         (lambda: gp.FewShotModel(tiny(), "rfs:stages=token"), "Unknown stage"),
         (lambda: gp.FewShotModel(tiny(), "gemd_t:dim"), "option=value"),
         (lambda: gp.FewShotModel("test_vit", "deepemd", image_size=2048), "at most"),
-        (lambda: open_base(tiny(), "model.safetensors"), "not both"),
+        (lambda: load_backbone(tiny(), "model.safetensors"), "not both"),
         (lambda: tiny().preprocessing.updated({"std": [1, 0, 1]}), "three numbers"),
         (lambda: choose_device("gpu"), "auto, cpu, cuda"),
         (lambda: choose_device("cuda:99"), "GPUs"),
@@ -118,7 +117,7 @@ def test_cuda_is_the_default_where_present(monkeypatch):
 
 def test_a_backbone_without_weights_is_seeded_and_announced():
     with pytest.warns(UserWarning, match="random"):
-        first, second = (open_base("resnet12", widths=(4, 4, 4, 4)).backbone for _ in range(2))
+        first, second = (load_backbone("resnet12", widths=(4, 4, 4, 4)).backbone for _ in range(2))
     assert_close(first.state_dict(), second.state_dict())
 
 
@@ -143,26 +142,26 @@ def test_specs():
 
 def test_a_trained_reduction_passes_to_other_heads():
     backbone = tiny()
-    trained = build_head("gemd_t:dim=6,reduction=conv_bn,iterations=3", backbone)
+    trained = assemble_head("gemd_t:dim=6,reduction=conv_bn,iterations=3", backbone, training=True)
     for spec in ("gemd_t", "gemd_m", "deepbdc:dim=6"):
-        assert_close(inherit_head(spec, backbone, trained).reduction.state_dict(), trained.reduction.state_dict())
-    assert inherit_head("gemd_t", backbone, trained).options["iterations"] == 3
-    assert inherit_head("gemd_t:dim=8", backbone, trained).options["reduction"] == "orthogonal"
+        assert_close(assemble_head(spec, backbone, trained).reduction.state_dict(), trained.reduction.state_dict())
+    assert assemble_head("gemd_t", backbone, trained).options["iterations"] == 3
+    assert assemble_head("gemd_t:dim=8", backbone, trained).options["reduction"] == "orthogonal"
 
 
 def test_arguments_stay_as_they_were():
     backbone, head = tiny(), gp.create_head("gemd_t", 16, dim=4, reduction="conv_bn")
     generator = torch.get_rng_state()
     assert gp.FewShotModel(backbone, "protonet", image_size=32).preprocessing.size == 32
-    model = assemble(open_base(backbone, image_size=16), head).double()
+    model = assemble(load_backbone(backbone, image_size=16), head).double()
     assert (model.preprocessing.size, backbone.preprocessing.size) == (16, 24)
     assert backbone.training and head.training and backbone.like.dtype == torch.float32
-    assemble(open_base(backbone), "gemd_t:reduction=conv_bn")
+    assemble(load_backbone(backbone), "gemd_t:reduction=conv_bn")
     assert torch.equal(torch.get_rng_state(), generator)
 
 
 def test_a_model_for_training_learns_its_reduction():
-    first = assemble(Base(tiny()), "gemd_t:dim=4", training=True)
+    first = assemble(LoadedBackbone(tiny()), "gemd_t:dim=4", training=True, new_reduction="conv_bn_relu")
     assert first.head.options["reduction"] == "conv_bn_relu"
-    later = assemble(Base(first.backbone, first.head), "gemd_m", training=True)
+    later = assemble(LoadedBackbone(first.backbone, first.head), "gemd_m", training=True)
     assert_close(later.head.reduction.state_dict(), first.head.reduction.state_dict())

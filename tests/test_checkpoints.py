@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import gemd_plugin as gp
-from gemd_plugin.assembly import assemble, open_base
+from gemd_plugin.assembly import assemble, load_backbone
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.errors import DataError
 from gemd_plugin.finetuning.finetune import FineTuning
@@ -73,7 +73,7 @@ def test_a_model_adapted_by_tsa_is_saved_whole(tmp_path):
     model.finetune = FineTuning("tsa", steps=2)
     tuned = model.fit_(torch.randn(4, 3, 32, 32), LABELS).fitted
     gp.save_checkpoint(tuned, tmp_path / "m.safetensors")
-    base = open_base(checkpoint=tmp_path / "m.safetensors")
+    base = load_backbone(checkpoint=tmp_path / "m.safetensors")
     for head in (None, "gemd_t"):
         assert torch.equal(logits(assemble(base, head)), logits(tuned))
 

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import gemd_plugin as gp
+from gemd_plugin import budgets
 from gemd_plugin.maths import chunks
 
 PAIRWISE = {
@@ -18,7 +19,12 @@ PAIRWISE = {
 @pytest.fixture
 def recomputing(monkeypatch):
     """From its call on, work goes row by row and only the first row's graph is kept."""
-    return lambda: [monkeypatch.setattr(chunks, name, 1) for name in ("CPU_BUDGET", "GPU_BUDGET", "GRAPH_BUDGET")]
+
+    def shrink():
+        monkeypatch.setattr(budgets, "CHUNK_ELEMENTS", budgets.Budget(1, 1))
+        monkeypatch.setattr(budgets, "GRAPH_ELEMENTS", 1)
+
+    return shrink
 
 
 @pytest.mark.parametrize("closure", [True, False])

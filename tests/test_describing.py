@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import gemd_plugin as gp
+from gemd_plugin.budgets import Batcher, images_per_batch
 from gemd_plugin.data.photo import Photo
-from gemd_plugin.describing.batches import Batches, images_per_batch
 from gemd_plugin.describing.cache import MapCache
 from gemd_plugin.describing.describer import describe
 from gemd_plugin.describing.disk_cache import DiskCache
@@ -128,7 +128,7 @@ def test_batches_halve_when_memory_runs_out():
             raise torch.OutOfMemoryError
         return batch
 
-    batches = Batches(16)
+    batches = Batcher(16)
     assert list(batches.map(work, range(7))) == [[0, 1, 2], [3, 4, 5], [6]] and batches.size == 3
     with pytest.raises(GemdError, match="One image does not fit"):
         list(batches.map(lambda batch: work(batch, 0), range(7)))

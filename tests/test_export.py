@@ -15,10 +15,10 @@ import torch
 from PIL import Image
 
 import gemd_plugin as gp
+from gemd_plugin.classifier.export import EXPORT, export_classifier
 from gemd_plugin.data.images import load_image
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.errors import GemdError
-from gemd_plugin.exporting.classifier import EXPORT, export_classifier
 from gemd_plugin.heads.descriptors import MeanPool
 from gemd_plugin.heads.prototypes import PrototypeClassifier, VectorMetric
 from tests.photo_helpers import class_folders

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gemd_plugin.data.tables import read_rows
-from gemd_plugin.datasets import open_photos
 from gemd_plugin.errors import DataError
+from gemd_plugin.opening import open_photos
 from gemd_plugin.plugins import open_dataset
 
 LOOSE = "images/1.jpg images/2.jpg images/3.jpg"

@@ -13,7 +13,7 @@ from timm.data import create_transform
 from torch.testing import assert_close
 
 import gemd_plugin as gp
-from gemd_plugin.assembly import open_base
+from gemd_plugin.assembly import load_backbone
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.errors import DataError
 from tests.released import backbones as released
@@ -107,7 +107,7 @@ def test_local_weights_load_in_every_form_and_need_no_folder_once_saved(folder, 
     monkeypatch.setenv("HOME", str(tmp_path))
     file = path / "model.safetensors"
     backbones = [gp.create_backbone(name) for name in (path, f"local-dir:{path}", "~/weights", str(file))]
-    backbones += [open_base(checkpoint=path).backbone, open_base(str(path), training=True).backbone]
+    backbones += [load_backbone(checkpoint=path).backbone, load_backbone(str(path), training=True).backbone]
     gp.save_checkpoint(gp.FewShotModel(backbones[1]), "~/saved.safetensors")
     path.rename(tmp_path / "gone")
     for backbone in [*backbones, gp.load_checkpoint(tmp_path / "saved.safetensors").backbone]:
@@ -121,10 +121,10 @@ def test_a_bare_weights_file_needs_its_architecture(tmp_path):
     torch.save(network.state_dict(), tmp_path / "test_resnet_epoch9.pth")
     with pytest.warns(UserWarning, match="fit test_resnet"):
         recognised = gp.load_checkpoint(tmp_path / "test_resnet_epoch9.pth").backbone
-    for backbone in (recognised, open_base("test_resnet", tmp_path / "last.pth").backbone):
+    for backbone in (recognised, load_backbone("test_resnet", tmp_path / "last.pth").backbone):
         assert torch.equal(backbone.network.conv1[0].weight, network.conv1[0].weight)
     with pytest.raises(DataError, match=r"last.pth do not fit"):
-        open_base("resnet10t", tmp_path / "last.pth")
+        load_backbone("resnet10t", tmp_path / "last.pth")
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from gemd_plugin.backbones.own_modules import own_stages, returned_stages
 from gemd_plugin.backbones.timm_models import is_timm_model, timm_stages
 from gemd_plugin.contract import evaluating
 from gemd_plugin.data.preprocessing import Preprocessing
+from gemd_plugin.errors import ModelWarning
 
 REVISION = 2
 """Which maps a network gives. Files keep the revision that wrote them, so that what they hold stays comparable.
@@ -225,6 +226,7 @@ class Backbone(nn.Module):
                 f"{own.size} px as (x - {own.mean}) / {own.std}, for x from 0 to 1, and accuracy suffers if it saw "
                 "anything else. Say what it saw, as for inverted images from 0 to 1: save_checkpoint(model, path, "
                 f'preprocessing={{"size": {max(self.unknown_inputs)}, "mean": 1, "std": -1}}).',
+                ModelWarning,
                 stacklevel=3,
             )
 

@@ -4,8 +4,6 @@ import inspect
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from difflib import get_close_matches
-from pathlib import Path
 from typing import Any
 
 import timm
@@ -15,14 +13,21 @@ from torch import nn
 
 from gemd_plugin.backbones import dinov2, resnets
 from gemd_plugin.backbones.backbone import REVISION, Backbone
+from gemd_plugin.backbones.names import (
+    DINOV2_ARCHITECTURES,
+    HUB_PREFIXES,
+    check_name,
+    has_weights,
+    local_path,
+    names_weights,
+)
 from gemd_plugin.backbones.timm_models import fixed_size, is_timm_model
-from gemd_plugin.backbones.weight_files import SUFFIXES, LocalWeights, load_strictly, open_weights
+from gemd_plugin.backbones.weight_files import LocalWeights, load_strictly, open_weights
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.errors import DownloadError, check_choice, check_integer
 from gemd_plugin.files import PathLike, user_path
 
 DEFAULT_BACKBONE = "resnet18.a1_in1k"
-_HUB = ("hf-hub:", "hf_hub:")
 
 
 def create_backbone(
@@ -58,13 +63,14 @@ def create_backbone(
     label = name = os.fspath(name) if isinstance(name, os.PathLike) else name
     local, file = None, timm_options.pop("checkpoint_path", None)
     file = file or timm_options.get("pretrained_cfg_overlay", {}).get("file")
-    if (path := _local_path(name)) or file:
+    check_name(name)
+    if (path := local_path(name)) or file:
         local = open_weights(user_path(file), name) if file else open_weights(path)  # type: ignore[arg-type]
         name, timm_options = local.architecture, _options_of(local) | timm_options
         pretrained = pretrained is not False or bool(file)
-        _local_path(name)
+        check_name(name)
     elif pretrained is None:
-        pretrained = "." in name or "/" in name
+        pretrained = names_weights(name)
     elif pretrained and not has_weights(name):
         raise ValueError(
             f"No pretrained weights exist for {name!r}. Train it with `gemd pretrain`, or use {DEFAULT_BACKBONE}."
@@ -74,13 +80,13 @@ def create_backbone(
     network = _network(name, pretrained, local, options)
     if downsample == "remove" and isinstance(network, ResNet):
         resnets.remove_last_stride(network)
-    if name in dinov2.ARCHITECTURES and revision > 1:
+    if name in DINOV2_ARCHITECTURES and revision > 1:
         network.__class__ = dinov2.Dinov2
 
-    settings = dinov2.SETTINGS if name in dinov2.ARCHITECTURES else local.settings if local else {}
+    settings = dinov2.SETTINGS if name in DINOV2_ARCHITECTURES else local.settings if local else {}
     preprocessing = _preprocessing(network, settings, revision)
     # What is kept must rebuild the network without its source.
-    name = network.pretrained_cfg["architecture"] if name.startswith(_HUB) else name
+    name = network.pretrained_cfg["architecture"] if name.startswith(HUB_PREFIXES) else name
     kept = {key: value for key, value in timm_options.items() if not key.startswith(("pretrained", "cache_dir"))}
     config = {"name": name, "image_size": image_size, "downsample": downsample, **kept}
     preprocessing = replace(preprocessing, size=image_size or preprocessing.size)
@@ -96,30 +102,6 @@ def _from_module(module: nn.Module, image_size: int | None, revision: int) -> Ba
     return module if image_size is None else module.with_preprocessing(replace(module.preprocessing, size=image_size))
 
 
-def has_weights(name: str) -> bool:
-    """Whether weights can be had for the backbone `name`."""
-    if _local_path(name) or "/" in name:
-        return True
-    settings = timm.models.get_pretrained_cfg(name)
-    return settings is not None and bool(settings.has_weights)
-
-
-def _local_path(name: str) -> Path | None:
-    """The folder or file that `name` stands for; None for a model's name. Anything else is refused."""
-    if not isinstance(name, str):
-        raise ValueError(f"backbone must be a name, a path or a torch.nn.Module, not {type(name).__name__}.")
-    if name in dinov2.ARCHITECTURES or name.startswith(_HUB):
-        return None
-    if timm.is_model(name) and ("." not in name or name in timm.list_models(name, include_tags=True)):
-        return None
-    path = user_path(name.removeprefix("local-dir:"))
-    if name.startswith("local-dir:") or name.endswith(SUFFIXES) or (name and os.path.exists(path)):  # noqa: PTH110
-        return path
-    near = get_close_matches(name, [*timm.list_models(), *timm.list_pretrained(), *dinov2.ARCHITECTURES])
-    hint = f" Did you mean {' or '.join(near)}?" if near else ""
-    raise ValueError(f"Unknown backbone {name!r}, and no such folder.{hint} timm.list_models() gives the names.")
-
-
 def _options_of(local: LocalWeights) -> dict[str, Any]:
     """timm sizes position embeddings by the weights' own input size."""
     usual = timm.is_model(local.architecture) and timm.models.get_pretrained_cfg(local.architecture)
@@ -132,14 +114,14 @@ def _timm_options(
     name: str, pretrained: bool, image_size: int | None, downsample: str | None, given: dict[str, Any], revision: int
 ) -> tuple[dict[str, Any], str]:
     """The arguments of `timm.create_model`, and the `downsample` that they stand for."""
-    architecture, options = dinov2.ARCHITECTURES.get(name, name), {"num_classes": 0, **given}
+    architecture, options = DINOV2_ARCHITECTURES.get(name, name), {"num_classes": 0, **given}
     try:
         with torch.device("meta"):  # a weightless copy tells which options this architecture takes
             outline = timm.create_model(architecture, **options)
     except TypeError as error:
         raise ValueError(f"The backbone {name} does not take these options: {error}") from error
     except Exception as error:
-        if name.startswith(_HUB):
+        if name.startswith(HUB_PREFIXES):
             raise _download_error(name, error) from error
         outline = timm.create_model(architecture, **options)  # some constructors read their tensors
 
@@ -164,7 +146,7 @@ def _timm_options(
 
 
 def _network(name: str, pretrained: bool, local: LocalWeights | None, options: dict[str, Any]) -> Any:
-    architecture = dinov2.ARCHITECTURES.get(name, name)
+    architecture = DINOV2_ARCHITECTURES.get(name, name)
     if local or not pretrained:
         network: Any = timm.create_model(architecture, **options)
         if local and pretrained:

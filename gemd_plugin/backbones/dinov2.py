@@ -7,8 +7,9 @@ from timm.layers import resample_abs_pos_embed
 from timm.models import VisionTransformer
 from torch import Tensor
 
-ARCHITECTURES = {f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")}
-NAMES_BY_WIDTH = dict(zip((384, 768, 1024), ARCHITECTURES, strict=True))
+from gemd_plugin.backbones.names import DINOV2_ARCHITECTURES
+
+NAMES_BY_WIDTH = dict(zip((384, 768, 1024), DINOV2_ARCHITECTURES, strict=True))
 
 # Their default size is 518 px; their own evaluation uses 224 of 256.
 SETTINGS = {"input_size": (3, 224, 224), "crop_pct": 0.875}

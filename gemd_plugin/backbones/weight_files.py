@@ -14,11 +14,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from gemd_plugin.backbones import dinov2
-from gemd_plugin.errors import DataError
+from gemd_plugin.backbones.names import DINOV2_ARCHITECTURES, WEIGHTS_SUFFIXES
+from gemd_plugin.errors import DataError, ModelWarning
 
 Weights = dict[str, Tensor]
 
-SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".tar", ".ckpt")
 _WRAPPERS = ("state", "params", "model", "state_dict", "")
 _OPTIONS_THAT_READ_FILES = ("pretrained", "checkpoint", "cache_dir")
 _SETTINGS = ("input_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
@@ -45,7 +45,7 @@ def open_weights(path: Path, architecture: str | None = None) -> LocalWeights:
     """The weights in a file or folder. Unless it is given, a config.json beside them names the architecture."""
     file = weights_file(path)
     if file is None:
-        found = f"holds no weights ({', '.join(SUFFIXES)})" if path.is_dir() else "does not exist"
+        found = f"holds no weights ({', '.join(WEIGHTS_SUFFIXES)})" if path.is_dir() else "does not exist"
         raise DataError(f"{path} {found}. Give a folder with timm's config.json and its weights, or a weights file.")
     weights, described = read_weights(file)[1], file.with_name("config.json")
     if any(name.startswith("backbone.network.") for name in weights):
@@ -73,7 +73,7 @@ def weights_file(path: Path) -> Path | None:
     if not path.is_dir():
         return path if path.is_file() else None
     usual = [path / name for name in ("model.safetensors", "pytorch_model.bin") if (path / name).is_file()]
-    found = usual[:1] or sorted(file for file in path.iterdir() if file.suffix in SUFFIXES)
+    found = usual[:1] or sorted(file for file in path.iterdir() if file.suffix in WEIGHTS_SUFFIXES)
     if len(found) > 1:
         raise DataError(f"{path} holds several weights files, such as {found[0].name} and {found[1].name}. Give one.")
     return found[0] if found else None
@@ -81,7 +81,7 @@ def weights_file(path: Path) -> Path | None:
 
 def check_self_contained(name: str, options: Mapping[str, Any]) -> None:
     """Refuse a description, read from a file, that would send timm to other files or to the network."""
-    if name not in dinov2.ARCHITECTURES and (set(name) & set(":/\\") or not timm.is_model(name)):
+    if name not in DINOV2_ARCHITECTURES and (set(name) & set(":/\\") or not timm.is_model(name)):
         raise ValueError(f"the backbone {name!r} is unknown to timm, or would be fetched from elsewhere")
     if risky := [option for option in options if option.startswith(_OPTIONS_THAT_READ_FILES)]:
         raise ValueError(f"the backbone's option {risky[0]} could read other files")
@@ -98,6 +98,7 @@ def _recognised(file: Path, weights: Weights) -> str:
             warnings.warn(
                 f"{file} names no architecture. Its tensors fit {name}, so it is read as that, with timm's "
                 f"preprocessing for it. For another, give both: --backbone NAME --checkpoint {file}.",
+                ModelWarning,
                 stacklevel=2,
             )
             return name

@@ -12,7 +12,7 @@ from gemd_plugin.classifier.labels import Label, as_classes
 from gemd_plugin.data.given import file_photo
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.tables import is_number, read_rows
-from gemd_plugin.errors import DataError, a_few, unknown
+from gemd_plugin.errors import DataError, DataWarning, a_few, unknown
 from gemd_plugin.files import PathLike, user_path
 
 _ACTIONS = {"remove": "remove", "delete": "remove", "relabel": "relabel", "add": "add", "keep": "keep", "": "add"}
@@ -71,6 +71,7 @@ def fitted_rows(path: PathLike) -> list[Correction]:
         warnings.warn(
             f"{len(tests)} row(s) of {path} correct test photos, which the classifier does not hold. "
             "`gemd score --corrections` applies those.",
+            DataWarning,
             stacklevel=3,
         )
     return fitted
@@ -101,7 +102,9 @@ def resolved(
         except ValueError as error:
             raise DataError(f"{correction.origin}{error}") from None
     if gone:
-        warnings.warn(f"These are not among the {among} photos, and are passed over: {a_few(gone)}.", stacklevel=4)
+        warnings.warn(
+            f"These are not among the {among} photos, and are passed over: {a_few(gone)}.", DataWarning, stacklevel=4
+        )
     return changes, additions
 
 

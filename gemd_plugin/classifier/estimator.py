@@ -25,7 +25,7 @@ from gemd_plugin.contract import Head, check_support_size
 from gemd_plugin.data.given import find_photos, listed_photos
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.devices import choose_device
-from gemd_plugin.errors import DataError, NotFittedError, check_integer, check_number
+from gemd_plugin.errors import DataError, DataWarning, NotFittedError, check_integer, check_number
 from gemd_plugin.files import PathLike, user_path
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.outputs import Output, check_outputs
@@ -154,7 +154,9 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         photos, labels = labelled_photos(X, y, "score", bool(self.verbose))
         if table is not None:
             if not table[1]:
-                warnings.warn(f'{corrections} corrects no test photo: no row has the set "test".', stacklevel=2)
+                warnings.warn(
+                    f'{corrections} corrects no test photo: no row has the set "test".', DataWarning, stacklevel=2
+                )
             photos, labels = with_corrections(photos, labels, table[1])
         return score_photos(fitted, photos, labels, self.reject, bool(self.verbose))
 

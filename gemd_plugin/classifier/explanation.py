@@ -6,7 +6,7 @@ from pathlib import Path
 from gemd_plugin.classifier.estimator import ImageClassifier
 from gemd_plugin.classifier.neighbours import Neighbours, sketches
 from gemd_plugin.data.photo import Photo
-from gemd_plugin.errors import DataError, unknown
+from gemd_plugin.errors import DataError, DataWarning, unknown
 from gemd_plugin.figures.drawing import Panel
 from gemd_plugin.figures.heat import heat_map
 from gemd_plugin.figures.layout import head_label
@@ -42,7 +42,7 @@ def answer_panels(
         except DataError as error:
             if draw != "auto":
                 raise
-            warnings.warn(f"{error} A heat map is drawn instead.", stacklevel=2)
+            warnings.warn(f"{error} A heat map is drawn instead.", DataWarning, stacklevel=2)
     if draw in ("heat", "both") or not panels:
         panels.append(Panel(heat_map(model, picture, column).draw(), f"{title}: {answer}\n{_short(query)}"))
     return panels

@@ -14,6 +14,7 @@ from gemd_plugin.classifier.labels import Label, check_one_kind
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.describing.describer import describe
 from gemd_plugin.describing.embedder import Reading
+from gemd_plugin.errors import DataWarning
 from gemd_plugin.models.few_shot import FewShotModel
 
 MAX_POOL = 2_000
@@ -89,7 +90,9 @@ def learn(model: FewShotModel, contents: Contents, before: Fitted | None, folds:
     pooled = sorted(entry for entry in pooled if entry.key not in labelled)  # by their hashes, so at random
     check_head(model.head, torch.tensor([index[entry.label] for entry in entries], device="cpu"), bool(pooled))
     if len(pooled) > MAX_POOL:
-        warnings.warn(f"A sample of {MAX_POOL:,} of the {len(pooled):,} unlabelled photos is used.", stacklevel=4)
+        warnings.warn(
+            f"A sample of {MAX_POOL:,} of the {len(pooled):,} unlabelled photos is used.", DataWarning, stacklevel=4
+        )
 
     held = [gallery for gallery in (before.gallery, before.pool) if gallery] if before else []
     pool = gather(model, pooled[:MAX_POOL], held, sources, show) if pooled else None

@@ -14,7 +14,7 @@ from gemd_plugin.classifier.labels import Label
 from gemd_plugin.data.given import file_photo
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.describing.describer import describe
-from gemd_plugin.errors import DataError, a_few
+from gemd_plugin.errors import DataError, DataWarning, a_few
 from gemd_plugin.files import user_path
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.progress import progress_bar
@@ -108,7 +108,7 @@ def merged(before: Sequence[Entry], given: Sequence[Entry]) -> list[Entry]:
         ([entry.name for entry in others if entry.place in places], "have changed, and replace their old versions"),
     ):
         if names:
-            warnings.warn(f"These photos {remark}: {a_few(names)}.", stacklevel=5)
+            warnings.warn(f"These photos {remark}: {a_few(names)}.", DataWarning, stacklevel=5)
     return [*(entry for entry in others if entry.place not in places), *distinct.values()]
 
 
@@ -119,7 +119,9 @@ def without_pool(entries: list[Entry], pooled: Sequence[Entry]) -> list[Entry]:
     others = [entry for entry in entries if entry.path not in places]
     if len(inside) != 1 or not others or any(entry.label in inside for entry in others):
         return entries
-    warnings.warn(f"The photos of {inside.pop()!r} are given as unlabelled too, so it is not a class.", stacklevel=4)
+    warnings.warn(
+        f"The photos of {inside.pop()!r} are given as unlabelled too, so it is not a class.", DataWarning, stacklevel=4
+    )
     return others
 
 

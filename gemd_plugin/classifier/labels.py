@@ -16,9 +16,9 @@ from gemd_plugin.data.given import listed_photos
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.source import ImageSet, photo_of
 from gemd_plugin.data.walk import is_image_name
-from gemd_plugin.datasets import open_photos
 from gemd_plugin.errors import a_few
 from gemd_plugin.files import user_path
+from gemd_plugin.opening import open_photos
 from gemd_plugin.printing import note
 
 Label = str | int | float

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from gemd_plugin.assembly import assemble, open_base
+from gemd_plugin.assembly import assemble, load_backbone
 from gemd_plugin.contract import Head
 from gemd_plugin.devices import choose_device
 from gemd_plugin.files import PathLike
@@ -25,7 +25,7 @@ def photo_model(
 ) -> FewShotModel:
     """A model of our own that sees the whole photo, unless `crop` leaves it the backbone's own preprocessing."""
     place = choose_device(device)
-    base = open_base(backbone, checkpoint, default=PHOTO_BACKBONE, image_size=image_size)
+    base = load_backbone(backbone, checkpoint, default=PHOTO_BACKBONE, image_size=image_size)
     own = base.backbone.preprocessing
     if not crop and own.resize != "stretch":
         whole = replace(own, resize="squash" if own.resize == "crop" else own.resize, crop_fraction=1.0)

@@ -19,7 +19,7 @@ from gemd_plugin.classifier.neighbours import Neighbours
 from gemd_plugin.classifier.scoring import NEAREST, THRESHOLDS, Outcome, ScoreReport, between, percent
 from gemd_plugin.data.given import find_photos
 from gemd_plugin.data.photo import Photo
-from gemd_plugin.errors import DataError
+from gemd_plugin.errors import DataError, DataWarning
 from gemd_plugin.figures.heat import heat_map
 from gemd_plugin.figures.layout import UndefinedFigureError
 from gemd_plugin.files import PathLike, digest, write_text
@@ -95,7 +95,7 @@ def _data(report: ScoreReport, fitted: Fitted, title: str, sources: Any, show: b
             f"{missing:,} fitted photo(s) are shown by name only, because no such file is where they were fitted from. "
             "Say where they are with --fitted, or with fitted= in Python."
         )
-        warnings.warn(notes[-1], stacklevel=4)
+        warnings.warn(notes[-1], DataWarning, stacklevel=4)
 
     doubted = [
         place

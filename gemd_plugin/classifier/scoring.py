@@ -19,7 +19,7 @@ from gemd_plugin.classifier.labels import NONE_OF_THESE, Label, as_classes
 from gemd_plugin.classifier.neighbours import Neighbours, sketches
 from gemd_plugin.classifier.novelty import CHUNK
 from gemd_plugin.data.photo import Photo
-from gemd_plugin.errors import DataError, a_few
+from gemd_plugin.errors import DataError, DataWarning, a_few
 from gemd_plugin.files import PathLike
 from gemd_plugin.printing import plain_text
 from gemd_plugin.progress import progress_bar
@@ -249,7 +249,7 @@ def score_photos(
     if not report._known:
         raise DataError(f"No test photo of the classifier's classes can be read. {unreadable[0]}")
     for remark in (*map(str, unreadable[:20]), *report.notes):
-        warnings.warn(remark, stacklevel=3)
+        warnings.warn(remark, DataWarning, stacklevel=3)
     return report
 
 

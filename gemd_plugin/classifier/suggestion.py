@@ -12,7 +12,7 @@ from gemd_plugin.classifier.fitted import Fitted
 from gemd_plugin.classifier.labels import Label
 from gemd_plugin.classifier.neighbours import sketches
 from gemd_plugin.data.photo import Photo
-from gemd_plugin.errors import check_integer
+from gemd_plugin.errors import DataWarning, check_integer
 from gemd_plugin.progress import progress_bar
 
 MAX_SUGGESTIONS = 1_000
@@ -65,7 +65,7 @@ def suggest(fitted: Fitted, photos: Iterable[Photo], count: int, show: bool) -> 
         for index, ((photo, key, fault), row, _, description) in enumerate(fitted.answers(photos)):
             bar.update()
             if key is None or description is None:
-                warnings.warn(f"{fault} It is passed over.", stacklevel=2)
+                warnings.warn(f"{fault} It is passed over.", DataWarning, stacklevel=2)
             elif key not in seen:
                 seen.add(key)
                 guess = Suggestion(photo.name, index, classes[row.argmax()], float(row.max()))

@@ -14,8 +14,8 @@ from gemd_plugin.outputs import Output, check_outputs
 from gemd_plugin.printing import note, plain_text, say
 
 if TYPE_CHECKING:
-    from gemd_plugin.data.copies import Member
     from gemd_plugin.data.source import ImageSet
+    from gemd_plugin.inspection.copies import Member
 
 _MOST_LINES = 20
 
@@ -33,9 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from gemd_plugin.data.contact_sheet import CONTACT_SHEET, write_contact_sheet
-    from gemd_plugin.data.copies import check_images
     from gemd_plugin.data.subset import limit_images
+    from gemd_plugin.inspection.contact_sheet import CONTACT_SHEET, write_contact_sheet
+    from gemd_plugin.inspection.copies import check_images
 
     if arguments.out and not arguments.out.lower().endswith(".png"):
         raise ValueError(f"The contact sheet is a PNG, so --out must end in .png, unlike {arguments.out}.")

@@ -12,6 +12,10 @@ def add_table_arguments(group: Any) -> None:
         group.add_argument(f"--{name}-column", metavar="COLUMN", help=text)
 
 
+def chosen_columns(arguments: argparse.Namespace) -> Columns:
+    return Columns(arguments.image_column, arguments.label_column)
+
+
 def located(arguments: argparse.Namespace, data: Any) -> Any:
     """A path or a list of paths, carrying the columns that the flags picked."""
     columns = Columns(arguments.image_column, arguments.label_column)

@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
             f"Exporting needs {', '.join(missing)}. Install gemd-plugin's extra onnx: pip install '.[onnx]' in the "
             f"checkout, or pip install {' '.join(missing)}"
         )
-    from gemd_plugin.exporting.classifier import EXPORT, export_classifier
+    from gemd_plugin.classifier.export import EXPORT, export_classifier
 
     out = arguments.out or f"{user_path(arguments.words[0])}".removesuffix(".safetensors") + ".onnx"
     check_outputs(Output(out, EXPORT), inputs=arguments.words)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from gemd_plugin.cli.data_options import add_table_arguments, located
 from gemd_plugin.cli.fit import add_device_argument
 from gemd_plugin.cli.predict import add_model_and_data, load_rejecting
+from gemd_plugin.errors import DataWarning
 from gemd_plugin.files import user_path
 from gemd_plugin.outputs import Output, check_outputs
 from gemd_plugin.printing import note, say
@@ -57,4 +58,4 @@ def _fitted_photos(data: Any) -> Iterator["Photo"]:
     try:
         yield from labelled_photos(data, None, "fit")[0]
     except ValueError as error:
-        warnings.warn(str(error), stacklevel=2)
+        warnings.warn(str(error), DataWarning, stacklevel=2)

@@ -8,7 +8,7 @@ from typing import Any
 
 from bs4 import UnicodeDammit
 
-from gemd_plugin.errors import DataError
+from gemd_plugin.errors import DataError, DataWarning
 
 _MAX_BYTES = 512 * 2**20
 
@@ -25,7 +25,9 @@ def read_text(path: Path) -> str:
         raise DataError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
     if not encoding.startswith("utf"):
         warnings.warn(
-            f"{path} is not UTF-8 and was read as {encoding}. If names look wrong, save it as UTF-8.", stacklevel=2
+            f"{path} is not UTF-8 and was read as {encoding}. If names look wrong, save it as UTF-8.",
+            DataWarning,
+            stacklevel=2,
         )
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

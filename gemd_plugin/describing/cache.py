@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gemd_plugin.describing.disk_cache import DEFAULT_DISK_GB, DEFAULT_MEMORY_GB, DiskCache
 from gemd_plugin.describing.fingerprints import raw_bytes
+from gemd_plugin.errors import SpeedWarning
 
 _OVERHEAD_BYTES = 512  # a small tensor costs far more than its elements
 _TOLERATED_REPEATS = 64
@@ -53,6 +54,7 @@ class Repeats:
             warnings.warn(
                 f"Images {self._work} again and again, because the cache is too small: the {len(self._done):,} met so "
                 f"far take {self._bytes / 2**30:.2g} GB. Raise {flag}, or lower --images-per-class or --image-size.",
+                SpeedWarning,
                 stacklevel=2,
             )
 

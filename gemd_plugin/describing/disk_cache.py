@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from gemd_plugin.errors import SpeedWarning
 from gemd_plugin.files import atomic_path, cache_root
 
 DEFAULT_DISK_GB = 20.0
@@ -57,7 +58,9 @@ class DiskCache:
             pass  # cleared by another process meanwhile
         except (OSError, ValueError) as error:
             self.writable = False
-            warnings.warn(f"Going on without the disk cache: {error}. Set GEMD_CACHE to move it.", stacklevel=2)
+            warnings.warn(
+                f"Going on without the disk cache: {error}. Set GEMD_CACHE to move it.", SpeedWarning, stacklevel=2
+            )
 
     def usage(self) -> tuple[int, int]:
         """The number of entries, and their bytes."""

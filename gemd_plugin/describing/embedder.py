@@ -16,14 +16,14 @@ from torch import Tensor, nn
 
 from gemd_plugin.abilities import Stage
 from gemd_plugin.backbones.backbone import Backbone
+from gemd_plugin.budgets import Batcher, images_per_batch
 from gemd_plugin.contract import evaluating
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.preprocessing import Preprocessing
-from gemd_plugin.describing.batches import Batches, images_per_batch
 from gemd_plugin.describing.cache import MapCache, Repeats
 from gemd_plugin.describing.fingerprints import fingerprint, raw_bytes
 from gemd_plugin.describing.views import viewed
-from gemd_plugin.errors import DataError, check_integer
+from gemd_plugin.errors import DataError, SpeedWarning, check_integer
 from gemd_plugin.files import digest
 from gemd_plugin.maths.precision import full_precision
 from gemd_plugin.models.heads import run_backbone
@@ -86,7 +86,7 @@ class Embedder:
         self.batch_size = batch_size or images_per_batch(self.device, self.preprocessing.size)
         self.wanted: set[Stage] = set()
         """The stages that this run reads, which are worth memory where the disk cannot take them."""
-        self._batches: dict[bool, Batches] = {}
+        self._batches: dict[bool, Batcher] = {}
         self._shelves: dict[nn.Module | None, _Shelf] = {}
         self._repeats = Repeats("pass the backbone")
 
@@ -102,7 +102,7 @@ class Embedder:
         `crops` is a head's `views`. Each thread holds one photo at a time at its full size.
         """
         size = self.batch_size if crops is None else max(1, self.batch_size // _CROPS_PER_IMAGE)
-        batches = self._batches.setdefault(crops is None, Batches(size))
+        batches = self._batches.setdefault(crops is None, Batcher(size))
         self.wanted.update(stages)
         if self.cache is not None:
             self._shelf(crops)  # before any thread asks for it
@@ -210,6 +210,7 @@ class Embedder:
                 warnings.warn(
                     "The backbone, or the head's views, is random or holds something that cannot be pickled. No key "
                     "can stand for it, so its maps are not kept on disk.",
+                    SpeedWarning,
                     stacklevel=2,
                 )
             key = digest(seen or uuid.uuid4().hex, asdict(self.preprocessing), _settings(self.device))

@@ -9,17 +9,17 @@ from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
-from gemd_plugin.assembly import Base
+from gemd_plugin.assembly import LoadedBackbone
 from gemd_plugin.data.features import FeatureSet
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.data.source import ImageId, ImageSet, photo_of
 from gemd_plugin.data.subset import limit_images
-from gemd_plugin.datasets import as_image_set
 from gemd_plugin.describing.cache import MapCache
 from gemd_plugin.describing.embedder import Embedder
-from gemd_plugin.errors import DataError
+from gemd_plugin.errors import DataError, ResultWarning
 from gemd_plugin.evaluation.settings import Machine, Sampling
-from gemd_plugin.models.heads import Stages
+from gemd_plugin.models.heads import StageSource
+from gemd_plugin.opening import as_image_set
 
 _REMEMBERED_KEYS = 200_000
 _SEARCHED_AT_ONCE = 1_000  # a larger set is searched for copies as its images are drawn
@@ -52,7 +52,7 @@ class Dataset:
         return self.images.fingerprint(), self.images.released_fingerprint()
 
     @property
-    def source(self) -> Stages:
+    def source(self) -> StageSource:
         """What the heads are sized for."""
         if isinstance(self.whole, FeatureSet):
             return self.whole.origin
@@ -73,11 +73,12 @@ class Dataset:
             warnings.warn(
                 f"{self.images.name} holds copies of one image, such as {name(first)} and {name(image)}. Duplicates "
                 "can meet as support and query, which inflates the accuracy. Remove them; `gemd data` lists them.",
+                ResultWarning,
                 stacklevel=2,
             )
 
 
-def embedders(base: Callable[[], Base], decoding: str, machine: Machine) -> Callable[[ImageSet], Embedder]:
+def embedders(base: Callable[[], LoadedBackbone], decoding: str, machine: Machine) -> Callable[[ImageSet], Embedder]:
     """What gives each set its embedder. Sets that are preprocessed alike share one, and ready features need no base."""
     maps = MapCache(machine.disk_gb, machine.cache_gb)
 
@@ -94,12 +95,16 @@ def embedders(base: Callable[[], Base], decoding: str, machine: Machine) -> Call
     return embed
 
 
-def _preprocessing(base: Base, images: ImageSet, decoding: str) -> Preprocessing:
+def _preprocessing(base: LoadedBackbone, images: ImageSet, decoding: str) -> Preprocessing:
     own = base.backbone.preprocessing
-    if decoding == "official" or (decoding == "auto" and images.official and base.trained is None):
+    if decoding == "official" or (decoding == "auto" and images.official and base.trained_head is None):
         own = replace(own, resize="stretch", crop_fraction=1.0, interpolation="bilinear")
     if {base.provenance.omniglot_strokes, images.omniglot_strokes} == {"black", "white"}:
-        warnings.warn(f"The checkpoint was trained on negatives of {images.name}; inverting it to match.", stacklevel=3)
+        warnings.warn(
+            f"The checkpoint was trained on negatives of {images.name}; inverting it to match.",
+            ResultWarning,
+            stacklevel=3,
+        )
         return own.negative()
     return own
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gemd_plugin.budgets import Batcher, episodes_per_batch
 from gemd_plugin.contract import Support
 from gemd_plugin.data.episodes import Episode
 from gemd_plugin.data.source import photo_of
-from gemd_plugin.describing.batches import Batches, spare_bytes
 from gemd_plugin.describing.views import named_views
 from gemd_plugin.errors import NonFiniteError
 from gemd_plugin.evaluation.descriptions import Descriptions, Shown, describer_key
@@ -22,8 +22,6 @@ from gemd_plugin.evaluation.journal import Outcome
 from gemd_plugin.files import digest
 from gemd_plugin.models.few_shot import FewShotModel
 
-_MOST_EPISODES = 64  # in one batch
-_CPU_BYTES = 2**28
 _CPU_SECONDS = 10  # of work in one batch, which an interruption would lose
 _CPU_WORK_PER_SECOND = 2e10  # multiply-adds on one thread
 
@@ -47,7 +45,7 @@ class EpisodeLoop:
         self.job, self._descriptions = job, descriptions
         self._device, self._views = job.dataset.embedder.device, named_views(job.entrant.views)
         self._describer = describer_key(job.head)
-        self.batches = Batches(self._batch_size(), "episode", "Ask for fewer ways or shots, or lower --memory-gb.")
+        self.batches = Batcher(self._batch_size(), "episode", "Ask for fewer ways or shots, or lower --memory-gb.")
 
     def outcomes(self, indices: Iterable[int]) -> Iterator[Outcome]:
         return chain.from_iterable(self.batches.map(self._run, indices))
@@ -73,9 +71,9 @@ class EpisodeLoop:
         sample = [self.job.sampler[index] for index in range(8)]
         size = self._example.nbytes * fmean(len(own.support) * len(self._views) + len(own.query) for own in sample)
         if self._device.type == "cuda":
-            return max(1, int(min(_MOST_EPISODES, spare_bytes(self._device) / size)))
+            return episodes_per_batch(self._device, size)
         seconds = fmean(map(self.expected_seconds, sample)) * torch.get_num_threads()
-        return max(1, int(min(_MOST_EPISODES, _CPU_BYTES / size, _CPU_SECONDS / (seconds or 1e-9))))
+        return max(1, int(min(episodes_per_batch(self._device, size), _CPU_SECONDS / (seconds or 1e-9))))
 
     def _run(self, indices: list[int]) -> list[Outcome]:
         episodes = [self.job.sampler[index] for index in indices]
@@ -128,7 +126,7 @@ class EpisodeLoop:
         model = FewShotModel(embedder.backbone, self.job.head, finetune=self.job.finetune)
         tuned = model.fit_(support, episode.support_targets * len(self._views)).fitted
         # Described in parts and scored whole, since a transductive head learns from the queries together.
-        parts = Batches(embedder.batch_size).map(lambda part: tuned.describe(query[part]), range(len(query)))
+        parts = Batcher(embedder.batch_size).map(lambda part: tuned.describe(query[part]), range(len(query)))
         logits = tuned.head.score_described(torch.cat(list(parts))).cpu()
         return [_Answer(logits, keys)], time.perf_counter() - started
 

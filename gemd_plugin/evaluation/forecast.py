@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from gemd_plugin.data.episodes import Episode
+from gemd_plugin.errors import SpeedWarning
 from gemd_plugin.evaluation.jobs import Job
 from gemd_plugin.evaluation.runner import Runner
 
@@ -102,7 +103,7 @@ def _warn(estimate: str, runner: Runner, slowest: Job | None = None) -> None:
         )
     remedies.append("or use --device cuda" if runner.machine.device.type == "cpu" else "or use more --devices")
     resumes = " If you stop it, the same command resumes it." if runner.journal else ""
-    warnings.warn(f"{estimate} To shorten it, {'; '.join(remedies)}.{resumes}", stacklevel=2)
+    warnings.warn(f"{estimate} To shorten it, {'; '.join(remedies)}.{resumes}", SpeedWarning, stacklevel=2)
 
 
 def _duration(seconds: float) -> str:

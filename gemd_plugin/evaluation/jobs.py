@@ -8,8 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from gemd_plugin.assembly import assemble_head
 from gemd_plugin.contract import Head
 from gemd_plugin.data.episodes import EpisodeSampler
 from gemd_plugin.describing.fingerprints import fingerprint
@@ -18,7 +17,6 @@ from gemd_plugin.evaluation.datasets import Dataset
 from gemd_plugin.evaluation.settings import listed
 from gemd_plugin.files import digest
 from gemd_plugin.finetuning.finetune import FineTuning, parse_finetuning
-from gemd_plugin.models.heads import inherit_head
 from gemd_plugin.version import __version__
 
 
@@ -39,13 +37,11 @@ class Entrant:
 
     def job(self, dataset: Dataset, sampler: EpisodeSampler) -> "Job":
         """Its work on these episodes, with a head of its own."""
-        if isinstance(self.head, str):
-            source = dataset.source
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(0)  # for heads that start from random weights
-                head = inherit_head(self.head, source, self.trained)
-        else:
-            head = copy.deepcopy(self.head)
+        head = (
+            copy.deepcopy(self.head)
+            if isinstance(self.head, Head)
+            else assemble_head(self.head, dataset.source, self.trained)
+        )
         dataset.embedder.wanted.update(head.stages)
         return Job(self, dataset, sampler, head.to(dataset.embedder.device).eval())
 

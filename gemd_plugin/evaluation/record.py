@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gemd_plugin.assembly import Base
+from gemd_plugin.assembly import LoadedBackbone
 from gemd_plugin.data.features import FeatureSet
 from gemd_plugin.describing.fingerprints import weights_fingerprint
 from gemd_plugin.evaluation.jobs import Job
@@ -20,7 +20,7 @@ from gemd_plugin.version import __version__
 _NO_BACKBONE = dict.fromkeys(("backbone", "backbone_config", "weights", "checkpoint", "image_size"))
 
 
-def model_settings(base: Base | None, checkpoint: PathLike | None) -> dict[str, Any]:
+def model_settings(base: LoadedBackbone | None, checkpoint: PathLike | None) -> dict[str, Any]:
     if base is None:
         return _NO_BACKBONE
     metadata = {key: value for key, value in base.metadata.items() if key != "training_classes"}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gemd_plugin.data.episodes import Protocol
-from gemd_plugin.errors import DataError
+from gemd_plugin.errors import DataError, ResultWarning
 from gemd_plugin.files import PathLike, check_format_version, user_path, write_text
 from gemd_plugin.outputs import Kind
 
@@ -130,6 +130,7 @@ def parse_results(content: object, origin: str) -> list[Result]:
             warnings.warn(
                 f"{origin}: result {number} states the mean {entry['mean']!r}, but its accuracies give "
                 f"{result.mean:.2f}, which is used.",
+                ResultWarning,
                 stacklevel=2,
             )
     return results
@@ -151,11 +152,13 @@ def read_results(path: PathLike) -> list[Result]:
     if file.is_dir() or (not file.exists() and partial.is_dir()):
         if not (rows := finished_rows(folder := file if file.is_dir() else partial)):
             raise DataError(f"{folder} holds no finished row of an evaluation. {_REMEDY}")
-        warnings.warn(f"The run of {folder} is unfinished; these are its finished rows.", stacklevel=2)
+        warnings.warn(f"The run of {folder} is unfinished; these are its finished rows.", ResultWarning, stacklevel=2)
         return [result for row in rows for result in _read(row)]
     results = _read(file)
     if any(row.stat().st_mtime > file.stat().st_mtime for row in finished_rows(partial)):
-        warnings.warn(f"A later run into {path} is unfinished. To see its rows, give {partial}.", stacklevel=2)
+        warnings.warn(
+            f"A later run into {path} is unfinished. To see its rows, give {partial}.", ResultWarning, stacklevel=2
+        )
     return results
 
 

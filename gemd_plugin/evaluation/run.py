@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import nn
 
-from gemd_plugin.assembly import open_base
+from gemd_plugin.assembly import load_backbone
 from gemd_plugin.contract import Head
 from gemd_plugin.data.features import FeatureSet
 from gemd_plugin.data.source import ImageSet
@@ -105,7 +105,7 @@ def evaluate(
         pictures = [images for images in sets if not isinstance(images, FeatureSet)]
         if not pictures and (idle := [name for name, value in model.items() if value is not None]):
             raise ValueError(f"Ready features pass no backbone, so {idle[0]} would change nothing. Leave it out.")
-        base = functools.cache(lambda: open_base(trained=trained, **model))
+        base = functools.cache(lambda: load_backbone(trained_head=trained, **model))
         embed = embedders(base, decoding, machine)
         tested = [Dataset(images, sampling, embed) for images in sets]
         validation = [] if tuning is None else _validation(given, sets, tuning, sampling, embed)
@@ -114,7 +114,9 @@ def evaluate(
         for images in pictures:
             base().provenance.warn_if_trained_on(images)
 
-        lineup = entrants(heads, finetune, listed(views), base().trained if pictures else trained)
+        if pictures:
+            trained = base().trained_head if heads else base().default_head()
+        lineup = entrants(heads, finetune, listed(views), trained)
         _require_distinct("head", [entrant.label for entrant in lineup])
         _require_distinct("protocol", [sampler.protocol.title for sampler in tested[0].samplers])
         jobs = [entrant.job(own, sampler) for own in tested for entrant in lineup for sampler in own.samplers]

@@ -10,13 +10,13 @@ from typing import Any
 
 from gemd_plugin.data.episodes import EpisodeSampler
 from gemd_plugin.data.source import EmptySplitError, ImageSet
-from gemd_plugin.datasets import as_image_set
-from gemd_plugin.errors import DataError, GemdError, NonFiniteError, a_few
+from gemd_plugin.errors import DataError, GemdError, NonFiniteError, ResultWarning, a_few
 from gemd_plugin.evaluation.datasets import Dataset
 from gemd_plugin.evaluation.jobs import Entrant, Job
 from gemd_plugin.evaluation.runner import Runner
 from gemd_plugin.evaluation.settings import Tuning
 from gemd_plugin.files import PathLike
+from gemd_plugin.opening import as_image_set
 from gemd_plugin.printing import plain_text
 from gemd_plugin.progress import progress_bar
 from gemd_plugin.specs import parse_spec
@@ -42,7 +42,7 @@ def validation_set(data: Any, split_file: PathLike | None, tested: Sequence[Imag
             message = f"The classes {a_few(shared)} of {images.name} would serve both for tuning and for testing"
             if not named or images.name == other.name or len(shared) == len(other.class_names):
                 raise DataError(f"{message}, so it has no validation classes of its own. {_REMEDY}")
-            warnings.warn(f"{message} {other.name}, if equal names mean equal classes.", stacklevel=2)
+            warnings.warn(f"{message} {other.name}, if equal names mean equal classes.", ResultWarning, stacklevel=2)
     return images
 
 

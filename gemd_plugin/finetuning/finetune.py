@@ -15,7 +15,15 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parametrize
 
 from gemd_plugin.contract import Head, State, encode_labels
-from gemd_plugin.errors import GemdError, NonFiniteError, check_choice, check_integer, check_number, unknown
+from gemd_plugin.errors import (
+    GemdError,
+    ModelWarning,
+    NonFiniteError,
+    check_choice,
+    check_integer,
+    check_number,
+    unknown,
+)
 from gemd_plugin.finetuning.task_adapters import CentreTap, aligned, block_convolutions
 from gemd_plugin.maths.moments import class_means
 from gemd_plugin.maths.precision import full_precision
@@ -150,6 +158,7 @@ def _unless_collapsed(head: Head, trained: State, support: Tensor, targets: Tens
     warnings.warn(
         "Fine-tuning left the classifier wrong on much of its own support, so the head was fitted afresh on the "
         "tuned backbone. More steps or a higher lr would train it.",
+        ModelWarning,
         stacklevel=2,
     )
     return refitted
@@ -207,7 +216,11 @@ def _adapt(model: Tunable, images: Tensor, targets: Tensor, ways: int, settings:
     """TSA: Adadelta on the cross-entropy of 10 cos(image, class mean), over the head's descriptor vectors."""
     convolutions = block_convolutions(model.backbone)
     if not convolutions:
-        warnings.warn("The backbone has no 3x3 convolutions to adapt, so tsa trains its alignment only.", stacklevel=2)
+        warnings.warn(
+            "The backbone has no 3x3 convolutions to adapt, so tsa trains its alignment only.",
+            ModelWarning,
+            stacklevel=2,
+        )
     taps = [CentreTap(convolution.weight) for convolution in convolutions]
     for convolution, tap in zip(convolutions, taps, strict=True):
         parametrize.register_parametrization(convolution, "weight", tap)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemd_plugin.errors import ModelWarning
 from gemd_plugin.kernels.dispatch import Kernel
 from gemd_plugin.maths.precision import full_precision
 from gemd_plugin.maths.span import Padded, Sgd, pad_episodes, softmax_descent
@@ -41,6 +42,7 @@ def descend(episodes: Padded, sgd: Sgd, offsets: Tensor | None = None) -> Tensor
         warnings.warn(
             "The support is too large to differentiate through the descent, so its coefficients count as constants. "
             "Use fewer images or steps; or, if you are not training, fit under torch.no_grad().",
+            ModelWarning,
             stacklevel=2,
         )
     return DESCENT(episodes.gram.detach(), episodes.onehot, offsets, sgd, False)[0]

@@ -28,6 +28,7 @@ _NORMALISED_RATE = 10.0
 
 @declares(
     local_features=True,
+    shared_reduction=True,
     flows=True,
     batches=True,
     shortcuts=("refine_steps=0", "refine_steps=0,shortlist=3"),

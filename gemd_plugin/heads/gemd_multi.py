@@ -25,6 +25,7 @@ _TOKEN_RULE = SpreadRule(whole=1.5, pivot=0.8, power=3.0, least=0.5)
 
 @declares(
     stages=(-2, -1, "token"),
+    class_token=True,
     local_features=True,
     unlabelled=True,
     batches=True,

@@ -30,6 +30,7 @@ NORMALISED_LENGTH = 28.0  # chosen on training classes; at greater lengths SGD o
 
 @declares(
     local_features=True,
+    shared_reduction=True,
     batches=True,
     linear=True,
     finetuning=Schedule(70, 0.005, None, dropout=0.7),

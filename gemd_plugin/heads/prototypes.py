@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from gemd_plugin.budgets import chunk_size
 from gemd_plugin.contract import Classifier, State, Support
 from gemd_plugin.errors import check_choice, check_number
 from gemd_plugin.heads.structured import Gradients, Group, StructuredLayer
-from gemd_plugin.maths.chunks import chunk_size, in_chunks
+from gemd_plugin.maths.chunks import in_chunks
 from gemd_plugin.maths.moments import class_means, squared_distances, unit_norm
 
 _GPU_CHUNKS_IN_GROUP = 4  # a layer's steps are many and small, so a GPU gives their groups more room

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gemd_plugin.budgets import chunk_size
 from gemd_plugin.contract import Classifier, State, Support
 from gemd_plugin.errors import check_integer, check_number
 from gemd_plugin.maths import ridge
-from gemd_plugin.maths.chunks import chunk_size
 from gemd_plugin.maths.moments import gram, one_hot
 from gemd_plugin.maths.precision import in_float64
 from gemd_plugin.maths.roots import trace

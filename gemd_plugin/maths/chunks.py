@@ -9,23 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from gemd_plugin import budgets
+from gemd_plugin.budgets import chunk_size, halving
 from gemd_plugin.maths.precision import full_precision
-
-# Elements in the largest intermediate. A CPU is fastest inside its cache, a GPU with few launches.
-CPU_BUDGET = 2**20
-GPU_BUDGET = 2**26
-GRAPH_BUDGET = 2**24
-"""The work whose intermediates autograd may keep. They are some ten times the largest one, so under a gigabyte."""
 
 _MAX_WORKERS = 4  # more would queue for the interpreter lock
 
 Work = Callable[..., Tensor]
 Result = TypeVar("Result")
-
-
-def chunk_size(device: torch.device, cost: int) -> int:
-    """How many items of `cost` elements each to take at once."""
-    return max(1, (CPU_BUDGET if device.type == "cpu" else GPU_BUDGET) // max(cost, 1))
 
 
 def in_chunks(work: Work, *rows: Tensor, cost: int) -> Tensor:
@@ -36,16 +27,11 @@ def in_chunks(work: Work, *rows: Tensor, cost: int) -> Tensor:
     """
     if torch.compiler.is_compiling():
         return work(*rows)
-    size, kept = chunk_size(rows[0].device, cost), max(1, GRAPH_BUDGET // max(cost, 1))
+    size, kept = chunk_size(rows[0].device, cost), max(1, budgets.GRAPH_ELEMENTS // max(cost, 1))
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in rows):
         size = min(size, kept)
-    while True:
-        try:
-            return _chunked(work, rows, size, kept)
-        except torch.OutOfMemoryError:
-            size, kept = min(size, len(rows[0])) // 2, kept // 2
-            if not size:
-                raise
+    size = min(size, max(1, len(rows[0])))
+    return halving(lambda smaller: _chunked(work, rows, smaller, kept * smaller // size), size)[0]
 
 
 def _chunked(work: Work, rows: Sequence[Tensor], size: int, kept: int) -> Tensor:
@@ -81,7 +67,7 @@ def against_shared(work: Work, shared: Sequence[Tensor], *rows: Tensor, cost: in
     The forward pass then needs no graph at all. Even an emptied graph leaves small nodes between the large
     temporaries, and for DeepEMD those fragmented a CPU's heap by 150 kB for each pair.
     """
-    small = torch.compiler.is_compiling() or len(rows[0]) * cost <= GRAPH_BUDGET
+    small = torch.compiler.is_compiling() or len(rows[0]) * cost <= budgets.GRAPH_ELEMENTS
     if small or not (torch.is_grad_enabled() and _may_recompute()):
         return in_chunks(partial(work, *shared), *rows, cost=cost)
     return _Unrecorded.apply(work, cost, len(shared), *shared, *rows)
@@ -98,7 +84,7 @@ class _Unrecorded(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         tensors, second_order = ctx.saved_tensors, torch.is_grad_enabled()
         totals = [torch.zeros_like(tensor) for tensor in tensors]
-        size = min(chunk_size(gradient.device, ctx.cost), max(1, GRAPH_BUDGET // ctx.cost))
+        size = min(chunk_size(gradient.device, ctx.cost), max(1, budgets.GRAPH_ELEMENTS // ctx.cost))
         for first in range(0, len(gradient), size):
             parts = [slice(None)] * ctx.shared + [slice(first, first + size)] * (len(tensors) - ctx.shared)
             with torch.enable_grad(), full_precision(gradient.device):

@@ -13,6 +13,7 @@ from gemd_plugin.errors import NotFittedError
 from gemd_plugin.finetuning.finetune import FineTuning, finetune_, parse_finetuning
 from gemd_plugin.models.heads import build_head, choose_stage, maps_for, run_backbone
 from gemd_plugin.models.provenance import Provenance
+from gemd_plugin.specs import parse_spec
 
 
 class FewShotModel(nn.Module):
@@ -38,7 +39,7 @@ class FewShotModel(nn.Module):
         super().__init__()
         self.backbone = create_backbone(backbone, pretrained, image_size=image_size)
         if isinstance(head, str):
-            head = build_head(head, self.backbone, **head_options).to(self.backbone.like)
+            head = build_head(parse_spec(head).with_options(head_options), self.backbone).to(self.backbone.like)
         elif not isinstance(head, Head):
             raise ValueError(f"head must be a name or a gemd_plugin.Head, not {type(head).__name__}.")
         elif head_options:

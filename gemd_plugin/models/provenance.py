@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from gemd_plugin.data.source import ImageSet
+from gemd_plugin.errors import ResultWarning
 
 
 @dataclass(frozen=True)
@@ -49,5 +50,6 @@ class Provenance:
             warnings.warn(
                 f"The checkpoint was trained on {len(seen)} of the {len(evaluated)} classes of {images.name} "
                 f"({images.split} split), such as {min(seen)!r}, so this is not accuracy on new classes.",
+                ResultWarning,
                 stacklevel=2,
             )

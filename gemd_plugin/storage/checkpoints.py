@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gemd_plugin.backbones.backbone import Backbone
 from gemd_plugin.backbones.weight_files import load_strictly, weights_file
 from gemd_plugin.contract import Head
 from gemd_plugin.data.preprocessing import Preprocessing
-from gemd_plugin.errors import DataError
+from gemd_plugin.errors import DataError, ModelWarning
 from gemd_plugin.files import PathLike, user_path
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.models.provenance import Provenance
 from gemd_plugin.outputs import Output, check_outputs
 from gemd_plugin.storage.description import ModelDescription
-from gemd_plugin.storage.foreign import load_foreign
+from gemd_plugin.storage.foreign import is_from_known_program, load_foreign
 from gemd_plugin.storage.tensor_files import file_kind, read_tensor_file, tensor_file_kind, write_tensor_file
 
 KIND = "checkpoint"
@@ -72,6 +73,25 @@ def load_checkpoint(path: PathLike, *, backbone: nn.Module | None = None, head: 
     return load_foreign(file)
 
 
+def load_backbone_alone(path: PathLike) -> tuple[Backbone, dict[str, Any]]:
+    """Load the backbone and the metadata of one of our checkpoints, without its head."""
+    file = checkpoint_file(path)
+    tensors, entries = read_tensor_file(file, KIND, FORMAT_VERSION)
+    description = ModelDescription.parse(entries, file)
+    with torch.random.fork_rng(devices=[]):
+        backbone = description.build_backbone(file)
+    weights = {name.removeprefix("backbone."): value for name, value in tensors.items() if name.startswith("backbone.")}
+    if any(value.dtype == torch.float64 for value in weights.values()):
+        backbone.double()
+    load_strictly(backbone, weights, file)
+    return backbone.eval(), description.metadata
+
+
+def holds_only_weights(file: Path) -> bool:
+    """Whether the file is a plain state dict, which says neither its architecture nor its preprocessing."""
+    return not file_kind(file) and not is_from_known_program(file)
+
+
 def checkpoint_file(path: PathLike) -> Path:
     """`path` itself, or the weights in a run's folder or in timm's."""
     place = user_path(path)
@@ -80,7 +100,7 @@ def checkpoint_file(path: PathLike) -> Path:
     if (place / FINAL_FILE).is_file():
         return place / FINAL_FILE
     if (place / LATEST_FILE).is_file():
-        warnings.warn(f"The run in {place} is unfinished, so its latest weights are used.", stacklevel=3)
+        warnings.warn(f"The run in {place} is unfinished, so its latest weights are used.", ModelWarning, stacklevel=3)
         return place / LATEST_FILE
     if (place / "config.json").is_file() and (file := weights_file(place)):
         return file

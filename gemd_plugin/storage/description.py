@@ -17,8 +17,14 @@ from gemd_plugin.finetuning.task_adapters import aligned, has_alignment
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.models.heads import build_head
 from gemd_plugin.models.provenance import Provenance
+from gemd_plugin.plugins import list_heads
+from gemd_plugin.specs import Spec
 
 _UNUSABLE = (KeyError, TypeError, ValueError, AttributeError, AssertionError, RuntimeError)
+
+
+class MissingHeadError(DataError):
+    """A file's head cannot be built here, though its backbone can."""
 
 
 @dataclass(frozen=True)
@@ -87,12 +93,19 @@ class ModelDescription:
 
     def build(self, origin: PathLike, backbone: nn.Module | None = None, head: Head | None = None) -> FewShotModel:
         """The model with fresh weights from torch's generator. A user's own modules must be passed again."""
+        body = self.build_backbone(origin, backbone)
+        if head is None and self.head.name is None:
+            raise MissingHeadError(
+                f"The head in {origin} is a module of your own. Pass it: load_checkpoint(path, head=...)."
+            )
+        if head is None and self.head.name not in list_heads():
+            raise MissingHeadError(
+                f"{origin} was trained with the head {self.head.name!r}, which is not installed. "
+                "Install its plugin, or choose another head with --head."
+            )
         try:
-            body = self._backbone(backbone)
-            if head is None and self.head.name is not None:
-                head = build_head(self.head.name, body, **self.head.options)
             if head is None:
-                raise ValueError("its head is a module of your own. Pass it: load_checkpoint(path, head=...)")
+                head = build_head(Spec(str(self.head.name), self.head.options), body)
             model = FewShotModel(body, head)
             if self.head.aligned:
                 aligned(head)
@@ -100,6 +113,12 @@ class ModelDescription:
             raise _unusable(origin, error) from error
         model.metadata = dict(self.metadata)
         return model
+
+    def build_backbone(self, origin: PathLike, given: nn.Module | None = None) -> Backbone:
+        try:
+            return self._backbone(given)
+        except _UNUSABLE as error:
+            raise _unusable(origin, error) from error
 
     def _backbone(self, given: nn.Module | None) -> Backbone:
         if given is not None:

@@ -74,6 +74,14 @@ def load_foreign(path: Path) -> FewShotModel:
     return model.eval()
 
 
+def is_from_known_program(path: Path) -> bool:
+    """Whether DeepBDC, DeepEMD, RFS, URL or learn2learn wrote the file."""
+    wrapper, stored = read_weights(path)
+    source, prefix = _SOURCES[wrapper][:2]
+    weights = {_torchvision_name(name.removeprefix(prefix)): tensor for name, tensor in stored.items()}
+    return _architecture(weights, source) is not None
+
+
 def _architecture(weights: Weights, source: str) -> dict[str, Any] | None:
     if source == "URL" and "conv1.weight" in weights and weights["conv1.weight"].shape[2:] == (5, 5):
         return {"name": "resnet18_meta_dataset"}

@@ -3,26 +3,24 @@
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from gemd_plugin.assembly import Base, assemble, open_base
+from gemd_plugin.assembly import LoadedBackbone, assemble, load_backbone
 from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
 from gemd_plugin.data.source import EmptySplitError, ImageSet
 from gemd_plugin.data.subset import limit_images
-from gemd_plugin.datasets import as_image_set
-from gemd_plugin.errors import DataError
+from gemd_plugin.errors import DataError, ModelWarning
 from gemd_plugin.evaluation.run import evaluate
 from gemd_plugin.files import PathLike
 from gemd_plugin.models.few_shot import FewShotModel
-from gemd_plugin.models.heads import inherits_reduction
-from gemd_plugin.plugins import head_options
+from gemd_plugin.models.inheritance import inherits_reduction
+from gemd_plugin.opening import as_image_set
 from gemd_plugin.specs import parse_spec
-from gemd_plugin.storage.tensor_files import file_kind
+from gemd_plugin.storage.checkpoints import holds_only_weights
 from gemd_plugin.training.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -78,7 +76,7 @@ def validator(
             raise
         _check_episodes(sets, protocol := _fitted(sets, protocol), recipe)
     if recipe.validation_head:
-        assemble(Base(model.backbone, model.head), recipe.validation_head)
+        assemble(LoadedBackbone(model.backbone, model.head), recipe.validation_head)
 
     def validate(model: FewShotModel) -> float:
         results = evaluate(
@@ -116,34 +114,25 @@ def _fitted(sets: Sequence[ImageSet], protocol: dict[str, Any]) -> dict[str, Any
     return protocol | {"ways": ways, "shots": shots, "queries": queries}
 
 
-def open_start(checkpoint: Path, backbone: str | None) -> Base:
+def open_start(checkpoint: Path, backbone: str | None) -> LoadedBackbone:
     """What a checkpoint holds. Bare timm weights hold no architecture, so `backbone` names it."""
-    if backbone is not None and not file_kind(checkpoint):
-        with suppress(DataError):
-            return open_base(None, checkpoint)
-        return open_base(backbone, checkpoint)
-    return open_base(None, checkpoint)
+    return load_backbone(backbone if backbone is not None and holds_only_weights(checkpoint) else None, checkpoint)
 
 
-def new_base(recipe: Recipe) -> Base:
+def new_base(recipe: Recipe) -> LoadedBackbone:
     """The recipe's backbone. Weights that it does not load are drawn from torch's generator."""
     if taken := {"name", "pretrained", "image_size"} & recipe.backbone_options.keys():
         raise ValueError(f"backbone_options cannot hold {min(taken)}, which has a setting of its own.")
     options = {"pretrained": recipe.pretrained, "image_size": recipe.image_size, **recipe.backbone_options}
-    base = open_base(recipe.backbone, training=True, **options)
-    return Base(base.backbone.with_preprocessing(base.backbone.preprocessing.updated(recipe.preprocessing)))
+    base = load_backbone(recipe.backbone, training=True, **options)
+    return LoadedBackbone(base.backbone.with_preprocessing(base.backbone.preprocessing.updated(recipe.preprocessing)))
 
 
-def trainable_model(base: Base, recipe: Recipe) -> FewShotModel:
+def trainable_model(base: LoadedBackbone, recipe: Recipe) -> FewShotModel:
     """`base` under the recipe's head, which takes over all that fits of a trained one."""
-    spec, inherits = recipe.head, inherits_reduction(recipe.head, base.trained)
-    name, typed = parse_spec(spec)
-    if not inherits and "reduction" in (defaults := head_options(name)).keys() - typed:
-        learned = recipe.reduction != "fixed" and (defaults | typed).get("dim", 1) is not None
-        reduction = recipe.reduction if learned else defaults["reduction"]
-        spec += f"{',' if ':' in spec else ':'}reduction={reduction}"
-    model = assemble(base, spec, training=True)
-    return model if inherits else fix_gain(model, recipe)
+    spec = parse_spec(recipe.head)
+    model = assemble(base, spec, training=True, new_reduction=None if recipe.reduction == "fixed" else recipe.reduction)
+    return model if inherits_reduction(spec, base.trained_head) else fix_gain(model, recipe)
 
 
 def fix_gain(model: FewShotModel, recipe: Recipe) -> FewShotModel:
@@ -153,8 +142,10 @@ def fix_gain(model: FewShotModel, recipe: Recipe) -> FewShotModel:
     return model
 
 
-def note_ignored(start: Base, given: dict[str, Any], names: Sequence[str]) -> None:
+def note_ignored(start: LoadedBackbone, given: dict[str, Any], names: Sequence[str]) -> None:
     """Warn of explicit settings that a checkpoint overrules."""
     actual = {"backbone": start.backbone.name, "image_size": start.backbone.preprocessing.size}
     if ignored := [name for name in names if name in given and given[name] != actual.get(name)]:
-        warnings.warn(f"The checkpoint decides the model, so {', '.join(ignored)} changes nothing.", stacklevel=2)
+        warnings.warn(
+            f"The checkpoint decides the model, so {', '.join(ignored)} changes nothing.", ModelWarning, stacklevel=2
+        )

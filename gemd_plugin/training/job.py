@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gemd_plugin.assembly import assemble
 from gemd_plugin.devices import choose_device, launch
-from gemd_plugin.errors import DataError
+from gemd_plugin.errors import DataError, ModelWarning
 from gemd_plugin.files import PathLike, user_path
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.printing import note, plain_text
@@ -109,7 +109,7 @@ class Job:
     def class_feed(self, stage: str, model: FewShotModel, recipe: Recipe) -> ClassFeed:
         names = [images.name for images in self.sets]
         if absent := [name for name in recipe.batch_weights if name not in names]:
-            warnings.warn(f"batch_weights names {absent[0]}, but the datasets are {names}.", stacklevel=2)
+            warnings.warn(f"batch_weights names {absent[0]}, but the datasets are {names}.", ModelWarning, stacklevel=2)
         images = TrainingImages(self.sets, recipe, model.preprocessing)
         feed = ClassFeed(images, recipe, derived_seed(recipe.seed, stage))
         if feed.classes < 2:
@@ -154,7 +154,7 @@ class Job:
             if guarded and (validate := inputs.validator(self.sets, recipe, fabric, model, shots)):
                 outcome += ", unless they do worse than the first on the training classes"
         if self.run.position.stage == 0:
-            warnings.warn(f"No classes are set apart for validation, so {outcome}.", stacklevel=2)
+            warnings.warn(f"No classes are set apart for validation, so {outcome}.", ModelWarning, stacklevel=2)
         return validate
 
     def _pace(self, stage: str, feed: Feed) -> Pace:

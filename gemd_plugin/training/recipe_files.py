@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gemd_plugin.backbones.names import names_weights
 from gemd_plugin.errors import DataError, unknown
 from gemd_plugin.files import PathLike, check_format_version, user_path
 from gemd_plugin.training.recipe import BACKBONE_SETTINGS, Recipe
@@ -55,16 +56,8 @@ def default_recipe(overrides: Mapping[str, Any]) -> str | None:
 
 
 def starts_pretrained(backbone: str, pretrained: bool | None) -> bool:
-    """Unless told, whether the name picks weights: by a tag, as resnet18.a1_in1k does, a hub's name or a path."""
-    if pretrained is not None:
-        return pretrained
-    if set(backbone) & set("./\\:"):
-        return True
-    if not backbone or not Path(backbone).is_dir():
-        return False
-    import timm
-
-    return not timm.is_model(backbone)
+    """Whether training starts from pretrained weights: as `pretrained` says, or else as the name says."""
+    return names_weights(backbone) if pretrained is None else pretrained
 
 
 def _resolve(layers: list[Layer]) -> Recipe:

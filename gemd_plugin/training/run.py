@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torch import Tensor
 from tqdm import tqdm
 
-from gemd_plugin.errors import GemdError
+from gemd_plugin.errors import GemdError, ResultWarning
 from gemd_plugin.files import PathLike, atomic_path
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.printing import note
@@ -122,6 +122,7 @@ class Run:
             warnings.warn(
                 f"{stage} reached {done.best:.2f}% on validation episodes, below the {done.to_beat:.2f}% of "
                 f"{done.result}, which stays the result. Try a lower --lr; for pretrained weights, --recipe adapt.",
+                ResultWarning,
                 stacklevel=2,
             )
 

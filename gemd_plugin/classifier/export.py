@@ -12,8 +12,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from gemd_plugin.classifier.estimator import ImageClassifier
+from gemd_plugin.classifier.onnx_graph import traced
 from gemd_plugin.errors import GemdError, check_number
-from gemd_plugin.exporting.graph import traced
 from gemd_plugin.files import PathLike, atomic_path
 from gemd_plugin.outputs import Kind, starts_like
 from gemd_plugin.version import __version__

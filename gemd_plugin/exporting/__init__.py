@@ -1,1 +1,0 @@
-"""A fitted classifier as one ONNX file, which serves without torch."""

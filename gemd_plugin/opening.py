@@ -1,0 +1,36 @@
+"""The one place where a user's argument becomes an `ImageSet`."""
+
+import os
+from typing import Any, Literal
+
+from gemd_plugin.data.location import DETECTED, Columns
+from gemd_plugin.data.source import ImageSet
+from gemd_plugin.files import PathLike
+from gemd_plugin.plugins import open_dataset
+
+
+def as_image_set(
+    data: Any, split: str = "test", split_file: PathLike | None = None, columns: Columns = DETECTED
+) -> ImageSet:
+    """Open one split of a folder, a table or a built-in name. An `ImageSet` or a torch Dataset is taken whole."""
+    if isinstance(data, ImageSet):
+        return data
+    if isinstance(data, str | os.PathLike):
+        return open_dataset(data, split, split_file, image_column=columns.image, label_column=columns.label)
+    from gemd_plugin.data.torch_dataset import from_torch_dataset
+
+    return from_torch_dataset(data, split=split)
+
+
+def open_photos(
+    data: Any, purpose: Literal["fit", "score"], split_file: PathLike | None = None, columns: Columns = DETECTED
+) -> ImageSet:
+    """Open every class of the data, for a classifier.
+
+    If the splits divide each class's images, "fit" takes the first split and "score" takes the last.
+    """
+    whole = as_image_set(data, "all", split_file, columns)
+    if not whole.image_splits:
+        return whole
+    split = whole.image_splits[0] if purpose == "fit" else whole.image_splits[-1]
+    return as_image_set(data, split, split_file, columns)
