@@ -1,9 +1,18 @@
-"""Few-shot image classification: heads by name, on any timm backbone."""
+"""Few-shot image classification: heads by name, on any timm backbone.
+
+Example:
+    >>> import gemd_plugin as gp
+    >>> model = gp.FewShotModel(gp.create_backbone("resnet12", widths=(8, 8, 16, 16)), head="gemd_t")
+    >>> support, query = torch.rand(4, 3, 32, 32), torch.rand(5, 3, 32, 32)
+    >>> model.fit_(support, labels=[0, 0, 1, 1])(query).shape
+    torch.Size([5, 2])
+"""
 
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gemd_plugin import errors as errors
 from gemd_plugin.version import __version__
 
 # In a checkout, adapters/ and baselines/ lie beside this package, not inside it.
@@ -22,7 +31,7 @@ if TYPE_CHECKING:
     from gemd_plugin.plugins import create_head, hookimpl, list_heads, open_dataset
     from gemd_plugin.storage.checkpoints import load_checkpoint, save_checkpoint
 
-# Imported on first use, so that `gemd --help` does not wait for torch.
+# The module of each public name. It is imported on first use, so that `gemd --help` does not wait for torch.
 _HOMES = {
     "Abilities": "abilities",
     "declares": "abilities",

@@ -23,7 +23,7 @@ from gemd_plugin.errors import ModelWarning, a_few
 from gemd_plugin.files import PathLike
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.models.heads import StageSource
-from gemd_plugin.models.inheritance import inherit_head, inherits_reduction
+from gemd_plugin.models.inheritance import drops_reduction, inherit_head, inherits_reduction
 from gemd_plugin.models.provenance import Provenance
 from gemd_plugin.plugins import head_abilities, head_options
 from gemd_plugin.specs import Spec, parse_spec
@@ -85,12 +85,13 @@ def load_backbone(
             raise ValueError("Give a backbone or a checkpoint, not both: a checkpoint holds its own backbone.")
         options |= {"checkpoint_path": os.fspath(file), "pretrained": True}
     else:
+        file = checkpoint_file(checkpoint)
         try:
-            model = load_checkpoint(checkpoint)
+            model = load_checkpoint(file)
             backbone, metadata = model.backbone, model.metadata
             trained_head = None if metadata.get("source") == "timm" else model.head
         except MissingHeadError as error:
-            backbone, metadata = load_backbone_alone(checkpoint)
+            backbone, metadata = load_backbone_alone(file)
             trained_head, missing_head = None, str(error)
 
     if isinstance(backbone, str) and not training and options.get("pretrained") is None:
@@ -121,6 +122,7 @@ def assemble(
         head = loaded.default_head() or default
     head = assemble_head(head, loaded.backbone, loaded.trained_head, training=training, new_reduction=new_reduction)
     model = FewShotModel(loaded.backbone, head)
+    _check_vector(model.head, model.backbone)
     model.metadata = dict(loaded.metadata)
     if device is not None:
         model.backbone.place(device)
@@ -152,16 +154,33 @@ def assemble_head(
         spec = spec.with_options({"reduction": new_reduction})
     with _seeded(not training):
         made = inherit_head(spec, source, trained_head)
-
-    changes_trained_head = trained_head is not None and trained_head.name == spec.name
-    if made.untrained_weights and (changes_trained_head or not training):
-        if changes_trained_head:
-            advice = "The checkpoint's weights do not fit these options. To use them, leave the options out."
-        else:
-            advice = "Give a checkpoint that was trained with this head."
-        message = f"These weights of {spec} are untrained: {a_few(made.untrained_weights)}. {advice}"
-        warnings.warn(message, ModelWarning, stacklevel=2)
+    _check_vector(made, source)
+    _warn_of_untrained_weights(made, spec, trained_head, training)
     return made
+
+
+def _warn_of_untrained_weights(head: Head, spec: Spec, trained_head: Head | None, training: bool) -> None:
+    """New weights are expected in training. Trained ones that an option pushes aside are never expected."""
+    untrained = f"These weights of {spec} are untrained: {a_few(head.untrained_weights)}."
+    same_head = trained_head is not None and trained_head.name == spec.name
+    if drops_reduction(spec, trained_head):
+        message = (
+            f"{spec} does not use the checkpoint's trained reduction. To use it, leave out dim, reduction and stages."
+        )
+        message = f"{untrained} {message}" if head.untrained_weights else message
+    elif head.untrained_weights and same_head:
+        message = f"{untrained} The checkpoint's weights do not fit these options. To use them, leave the options out."
+    elif head.untrained_weights and not training:
+        message = f"{untrained} Give a checkpoint that was trained with this head."
+    else:
+        return
+    warnings.warn(message, ModelWarning, stacklevel=3)
+
+
+def _check_vector(head: Head, source: StageSource) -> None:
+    """Commands resize every picture to `preprocessing.size`, so a module that fails at that size is refused now."""
+    if "vector" in head.stages and isinstance(source, Backbone):
+        source.check_stages(["vector"])
 
 
 def _needs_new_reduction(spec: Spec, trained_head: Head | None) -> bool:

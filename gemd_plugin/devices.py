@@ -14,7 +14,7 @@ _MAX_DEVICES, _MAX_NODES = 64, 4096
 
 
 def choose_device(device: str | torch.device = "auto") -> torch.device:
-    """ "auto" is CUDA where present, else the CPU. Apple's GPU, "mps", is used only when it is named."""
+    """Check a device's name. "auto" means CUDA if there is a GPU, else the CPU. Apple's "mps" must be named."""
     if device == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -36,7 +36,7 @@ def is_distributed() -> bool:
 
 
 def launch(device: str | torch.device = "auto", devices: int = 1, nodes: int = 1, precision: Any = None) -> "Fabric":
-    """A launched Fabric with `devices` processes on each of `nodes` machines. Under torchrun, its counts hold."""
+    """Start `devices` processes on each of `nodes` machines. Under torchrun, torchrun's counts are used instead."""
     from lightning.fabric import Fabric
 
     chosen = choose_device(device)
@@ -47,7 +47,7 @@ def launch(device: str | torch.device = "auto", devices: int = 1, nodes: int = 1
         nodes = int(os.environ["WORLD_SIZE"]) // devices
     first = chosen.index or 0
     if chosen.type == "cuda":
-        choose_device(f"cuda:{first + devices - 1}")
+        choose_device(f"cuda:{first + devices - 1}")  # refuses more GPUs than there are
     fabric = Fabric(
         accelerator=chosen.type,
         devices=list(range(first, first + devices)) if chosen.type == "cuda" else devices,
@@ -61,9 +61,10 @@ def launch(device: str | torch.device = "auto", devices: int = 1, nodes: int = 1
 
 
 def _cluster(devices: int, nodes: int) -> Any:
-    """What starts the processes, or `None` to let Fabric decide.
+    """The Fabric plugin that starts the processes, or `None` to let Fabric decide.
 
-    Inside any SLURM job Fabric leaves that to srun, and so would go on alone where srun started only one.
+    Inside a SLURM job, Fabric expects srun to have started them all. If srun has started only one, Fabric would
+    train on one device in silence, so we let it start the others itself.
     """
     from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
 
@@ -74,7 +75,7 @@ def _cluster(devices: int, nodes: int) -> Any:
         return LightningEnvironment()
     if started != devices * nodes or "SLURM_NTASKS_PER_NODE" not in os.environ:
         raise ValueError(
-            f"SLURM started {started} of this command, which needs one task for each device. Start it as: "
+            f"SLURM started {started} task(s), but this command needs one for each device. Start it as: "
             f"srun --nodes {nodes} --ntasks-per-node {devices} gemd ... --nodes {nodes} --devices {devices}"
         )
     return None

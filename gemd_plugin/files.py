@@ -1,4 +1,4 @@
-"""Writing files safely, and the version that each of our formats carries."""
+"""Paths, atomic writes, locks, hashes, and the check of a file's format version."""
 
 import hashlib
 import json
@@ -17,13 +17,13 @@ PathLike = str | os.PathLike[str]
 
 
 def user_path(path: PathLike) -> Path:
-    """A path as a user gave it, with ~ for the home folder."""
+    """Turn a user's path into a `Path`, with ~ expanded to the home folder."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on a name such as ~draft.png)
 
 
 @contextmanager
 def locked(path: PathLike) -> Iterator[None]:
-    """Hold `path` from reading it to replacing it. Another process that wants to do the same waits its turn."""
+    """Lock `path` while it is read, changed and written again. Another process that wants the lock waits."""
     target = Path(os.path.realpath(user_path(path)))
     check_writable(target)
     lock = FileLock(target.with_name(f".{digest(target.name)[:8]}.lock"))
@@ -40,9 +40,9 @@ def locked(path: PathLike) -> Iterator[None]:
 
 @contextmanager
 def atomic_path(path: PathLike, *, durable: bool = True) -> Iterator[Path]:
-    """Yield a scratch path that replaces `path` if the block succeeds, and vanishes if it does not.
+    """Yield a scratch path that replaces `path` if the block succeeds, and is deleted if it does not.
 
-    `durable` waits for the disk first, so that a power cut cannot leave an empty file.
+    With `durable`, the data is flushed to the disk first, so that a power cut cannot leave an empty file.
     """
     target = Path(os.path.realpath(user_path(path)))
     check_writable(target)
@@ -54,7 +54,7 @@ def atomic_path(path: PathLike, *, durable: bool = True) -> Iterator[Path]:
                 os.fsync(written.fileno())
         scratch.replace(target)
     except OSError as error:
-        if error.errno and error.filename in (None, str(scratch)):
+        if error.errno and error.filename in (None, str(scratch)):  # name the user's file, not the scratch file
             raise OSError(error.errno, error.strerror, os.fspath(path)) from error
         raise
     finally:
@@ -62,7 +62,7 @@ def atomic_path(path: PathLike, *, durable: bool = True) -> Iterator[Path]:
 
 
 def check_writable(path: PathLike) -> None:
-    """Make the folder of an output file, and refuse an impossible one before any work is spent on it."""
+    """Create the folder of an output file, and raise a ValueError if the file could not be written there."""
     target = user_path(path)
     if target.exists() and not target.is_file():
         raise ValueError(f"{target} is not a regular file. Give the name of a file to write.")

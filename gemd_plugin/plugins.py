@@ -1,4 +1,4 @@
-"""The pluggy hooks, and the lookup of heads and datasets through them. Built-in ones use the same hooks."""
+"""Finding heads and data layouts through pluggy's hooks. The built-in ones use the same hooks as any plugin."""
 
 from __future__ import annotations
 
@@ -27,36 +27,204 @@ _GROUP = "gemd_plugin"
 _SPLITS = {"train": "train", "valid": "valid", "val": "valid", "validation": "valid", "test": "test", "all": "all"}
 
 hookimpl = pluggy.HookimplMarker(_GROUP)
+"""The decorator that marks a plugin's hook, such as `gemd_heads`. `Hooks` lists the hooks."""
+
 _hookspec = pluggy.HookspecMarker(_GROUP)
 
 HeadFactory = Callable[..., "Head"]
 
 
 class Hooks:
-    """What a plugin may implement."""
+    """The hooks that a plugin may implement. An implementation takes only the arguments that it needs.
+
+    Example:
+        >>> @gp.hookimpl
+        ... def gemd_heads():
+        ...     return {"cosine": lambda in_channels: gp.create_head("protonet", in_channels, similarity="cosine")}
+        >>> gemd_heads()["cosine"](8).options["similarity"]
+        'cosine'
+    """
 
     @_hookspec
     def gemd_heads(self) -> Mapping[str, HeadFactory] | None:
-        """Names to functions `(in_channels, **options) -> Head`. A docstring's first line describes the head."""
+        """Return heads by name, each as a function `(in_channels, **options) -> Head`.
+
+        `gemd heads` shows the first line of the function's docstring.
+        """
 
     @_hookspec(firstresult=True)
     def gemd_open_dataset(
         self, location: str, split: str, split_file: Path | None, columns: Columns
     ) -> ImageSet | None:
-        """One split ("train", "valid", "test" or "all") of the data at `location`; `None` for another's layout.
-
-        An implementation names only the arguments that it needs.
-        """
+        """Open one split ("train", "valid", "test" or "all") of the data, or return `None` for an unknown layout."""
 
     @_hookspec(firstresult=True)
     def gemd_write_records(self, source: str, destination: Path, options: dict[str, Any]) -> str | None:
         """Write the data at `source` as records, for `gemd convert`, and return a line that says what was done."""
 
 
+def list_heads() -> list[str]:
+    """List the installed heads: the built-in ones and those of plugins.
+
+    Returns:
+        Their names, sorted.
+
+    Example:
+        >>> [name for name in gp.list_heads() if name.startswith("gemd")]
+        ['gemd_m', 'gemd_multi', 'gemd_t']
+    """
+    return sorted(_registry().heads)
+
+
+def create_head(name: str, in_channels: int | Sequence[int], **options: Any) -> Head:
+    """Make a head by its name. To put one on a backbone, `FewShotModel` is shorter.
+
+    Args:
+        name: One of `list_heads()`.
+        in_channels: The number of channels of the feature maps. For a head that reads several stages, one for each.
+        **options: The head's options. `gemd heads NAME` lists them, with the head's paper.
+
+    Returns:
+        The head, not yet fitted.
+
+    Raises:
+        ValueError: If the name or an option is unknown, or an option has a bad value.
+        PluginError: If two plugins use the name.
+
+    Example:
+        >>> head = gp.create_head("gemd_t", in_channels=32, dim=16)
+        >>> support = torch.rand(3, 32, 5, 5)
+        >>> head.fit_(support, labels=[0, 1, 2])(support).argmax(1)
+        tensor([0, 1, 2])
+    """
+    factory = head_factory(name)
+    abilities, defaults = _declared(factory), head_options(name)
+    _check_options(name, options)
+    widths = list(in_channels) if isinstance(in_channels, list | tuple) else [in_channels]
+    if not widths:
+        raise ValueError("in_channels must hold at least one number.")
+    for width in widths:
+        check_integer("in_channels", width)
+    if abilities.stages is None and len(widths) > 1:
+        raise ValueError(f"{name} reads one stage, so in_channels must be one number, not {in_channels}.")
+
+    head = factory(widths[0] if abilities.stages is None else in_channels, **options)
+    head.name = name
+    head.options = defaults | options
+    head.declared = abilities
+    return head
+
+
+def _check_options(name: str, options: Mapping[str, Any]) -> None:
+    parameters, defaults = inspect.signature(head_factory(name)).parameters, head_options(name)
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    for option, value in options.items():
+        if option not in parameters and not takes_any:
+            raise unknown(f"option of {name}", option, list(parameters)[1:])
+        if isinstance(defaults.get(option), bool) and not isinstance(value, bool):
+            raise ValueError(f"{option} must be true or false, not {value!r}.")
+
+
+def head_factory(name: str) -> HeadFactory:
+    """The function that makes the head."""
+    registry = _registry()
+    if name not in registry.heads:  # a broken plugin may be the reason
+        raise ValueError(" ".join([str(unknown("head", name, list_heads())), *registry.faults]))
+    factories = registry.heads[name]
+    if len(factories) > 1:
+        raise PluginError(_name_clash(name, factories))
+    return next(iter(factories.values()))
+
+
+def head_summary(name: str) -> str:
+    """The first line of the head's docstring."""
+    summaries = [(inspect.getdoc(factory) or "").partition("\n")[0] for factory in _registry().heads[name].values()]
+    return " / ".join(summaries)
+
+
+def head_options(name: str) -> dict[str, Any]:
+    """The head's options and their defaults."""
+    parameters = list(inspect.signature(head_factory(name)).parameters.values())[1:]
+    return {option.name: option.default for option in parameters if option.default is not option.empty}
+
+
+def head_abilities(name: str) -> Abilities:
+    """What the head's function declares. Options may change some of it; `Head.abilities` includes those."""
+    return _declared(head_factory(name))
+
+
+def stages_in_use() -> set[Stage]:
+    """The stages that any installed head reads by default."""
+    stages: set[Stage] = set()
+    for factories in _registry().heads.values():
+        for factory in factories.values():
+            stages.update(_declared(factory).stages or (-1,))
+    return stages
+
+
+def _declared(factory: HeadFactory) -> Abilities:
+    abilities = getattr(factory, "abilities", Abilities())
+    if hasattr(factory, "stages"):  # the first release's way to declare them
+        return replace(abilities, stages=tuple(factory.stages))
+    return abilities
+
+
+def open_dataset(
+    location: PathLike,
+    split: str = "test",
+    split_file: PathLike | None = None,
+    *,
+    image_column: str | int | None = None,
+    label_column: str | int | None = None,
+) -> ImageSet:
+    """Open one split of a dataset. Its images are read only when they are needed.
+
+    Args:
+        location: A folder of images, a table of labels, a folder of Meta-Dataset's records, or the built-in "digits".
+        split: "train", "valid", "test" or "all". A dataset without splits is used whole for each of them.
+        split_file: A JSON file with the class names of each split, a list of one split, or a folder of such lists.
+        image_column: The column of a table that names the images, by its name or its number from 1.
+        label_column: The column of a table that holds the classes.
+
+    Returns:
+        The images of that split, by class.
+
+    Raises:
+        DataError: If the location does not exist, or its layout is not one that gemd or a plugin reads.
+
+    Example:
+        >>> list(gp.open_dataset("photos", "all").class_names)
+        ['blue', 'green', 'red']
+    """
+    images = hooks().gemd_open_dataset(
+        location=os.fspath(location),
+        split=split_name(split),
+        split_file=None if split_file is None else user_path(split_file),
+        columns=location.columns if isinstance(location, Location) else Columns(image_column, label_column),
+    )
+    if images is None:
+        reason = "holds no layout that gemd reads" if user_path(location).exists() else "does not exist"
+        raise DataError(f"{location} {reason}. Give a folder with one sub-folder of images per class, or 'digits'.")
+    return images
+
+
+def split_name(split: str) -> str:
+    """Turn any usual spelling of a split into "train", "valid", "test" or "all"."""
+    key = str(split).strip().lower()
+    if key not in _SPLITS:
+        raise unknown("split", split, dict.fromkeys(_SPLITS.values()))
+    return _SPLITS[key]
+
+
+def hooks() -> Any:
+    """The object on which hooks are called."""
+    return _registry().manager.hook
+
+
 @dataclass
 class _Registry:
     manager: pluggy.PluginManager
-    heads: dict[str, dict[str, HeadFactory]] = field(default_factory=dict)  # name -> plugin -> factory
+    heads: dict[str, dict[str, HeadFactory]] = field(default_factory=dict)  # by the head's name, then by plugin
     faults: list[str] = field(default_factory=list)
 
     def report(self, fault: str) -> None:
@@ -73,17 +241,7 @@ def _registry() -> _Registry:
     for entry in entry_points(group=_GROUP):
         label = f"{entry.name} ({entry.value}, from {entry.dist.name if entry.dist else 'an unknown package'})"
         try:
-            plugin = entry.load()
-            if manager.is_registered(plugin):
-                continue
-            manager.register(plugin, label)
-            manager.check_pending()
-            own: list[Any] = [hook for hook in manager.hook.gemd_heads.get_hookimpls() if hook.plugin is plugin]
-            heads = {name: factory for hook in own for name, factory in dict(hook.function() or {}).items()}
-            if not own and hasattr(plugin, "gemd_heads"):  # left unmarked
-                heads = dict(plugin.gemd_heads() or {})
-            if not all(isinstance(name, str) and callable(factory) for name, factory in heads.items()):
-                raise TypeError("gemd_heads must map names to functions")
+            heads = _register(manager, entry.load(), label)
         except Exception as error:
             if manager.has_plugin(label):
                 manager.unregister(name=label)
@@ -91,120 +249,30 @@ def _registry() -> _Registry:
             continue
         for name, factory in heads.items():
             registry.heads.setdefault(name, {})[label] = factory
-    for name, owners in registry.heads.items():
-        if len(owners) > 1:
-            registry.report(_duplicate(name, owners))
+    for name, factories in registry.heads.items():
+        if len(factories) > 1:
+            registry.report(_name_clash(name, factories))
     if not manager.get_plugins() and not registry.faults:
         raise PluginError("gemd-plugin's entry points are missing. Install it: pip install -e . in the checkout.")
     return registry
 
 
-def _duplicate(name: str, owners: Mapping[str, HeadFactory]) -> str:
-    return f"The head {name!r} is registered by {' and by '.join(owners)}. Rename or uninstall one."
+def _register(manager: pluggy.PluginManager, plugin: Any, label: str) -> dict[str, HeadFactory]:
+    """Register one plugin, and return its heads. Each is asked alone, so that a failure has a known cause."""
+    if manager.is_registered(plugin):
+        return {}
+    manager.register(plugin, label)
+    manager.check_pending()
+    functions: list[Any] = [hook.function for hook in manager.hook.gemd_heads.get_hookimpls() if hook.plugin is plugin]
+    if not functions and hasattr(plugin, "gemd_heads"):  # its author has left out @hookimpl
+        functions = [plugin.gemd_heads]
+    heads: dict[str, HeadFactory] = {}
+    for function in functions:
+        heads.update(function() or {})
+    if not all(isinstance(name, str) and callable(factory) for name, factory in heads.items()):
+        raise TypeError("gemd_heads must map names to functions")
+    return heads
 
 
-def hooks() -> Any:
-    return _registry().manager.hook
-
-
-def list_heads() -> list[str]:
-    """The names of all installed heads, sorted."""
-    return sorted(_registry().heads)
-
-
-def head_factory(name: str) -> HeadFactory:
-    registry = _registry()
-    if name not in registry.heads:
-        raise ValueError(" ".join([str(unknown("head", name, list_heads())), *registry.faults]))
-    owners = registry.heads[name]
-    if len(owners) > 1:
-        raise PluginError(_duplicate(name, owners))
-    return next(iter(owners.values()))
-
-
-def head_summary(name: str) -> str:
-    """The head in one line."""
-    summaries = [(inspect.getdoc(factory) or "").partition("\n")[0] for factory in _registry().heads[name].values()]
-    return " / ".join(summaries)
-
-
-def head_abilities(name: str) -> Abilities:
-    """What the head declares, before any option has a say."""
-    return _declared(head_factory(name))
-
-
-def _declared(factory: HeadFactory) -> Abilities:
-    """A function's `stages` attribute is short for declaring them."""
-    abilities = getattr(factory, "abilities", Abilities())
-    return replace(abilities, stages=tuple(factory.stages)) if hasattr(factory, "stages") else abilities
-
-
-def stages_in_use() -> set[Stage]:
-    """The backbone's outputs that installed heads read by default."""
-    factories = [factory for owners in _registry().heads.values() for factory in owners.values()]
-    return {stage for factory in factories for stage in _declared(factory).stages or (-1,)}
-
-
-def head_options(name: str) -> dict[str, Any]:
-    """The head's options and their defaults."""
-    parameters = list(inspect.signature(head_factory(name)).parameters.values())[1:]
-    return {option.name: option.default for option in parameters if option.default is not option.empty}
-
-
-def create_head(name: str, in_channels: int | Sequence[int], **options: Any) -> Head:
-    """Make the head `name` for maps with `in_channels` channels. `gemd heads NAME` lists its options."""
-    factory = head_factory(name)
-    parameters = inspect.signature(factory).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for option in options:
-            if option not in parameters:
-                raise unknown(f"option of {name}", option, list(parameters)[1:])
-    widths = list(in_channels) if isinstance(in_channels, list | tuple) else [in_channels]
-    for width in widths or [None]:
-        check_integer("in_channels", width)
-    if _declared(factory).stages is None:
-        if len(widths) > 1:
-            raise ValueError(f"{name} reads one stage, so in_channels must be one number, not {in_channels}.")
-        in_channels = widths[0]  # type: ignore[assignment]
-    defaults = head_options(name)
-    for option, value in options.items():
-        if isinstance(defaults.get(option), bool) and not isinstance(value, bool):
-            raise ValueError(f"{option} must be true or false, not {value!r}.")
-    head = factory(in_channels, **options)
-    head.name, head.options, head.declared = name, {**defaults, **options}, _declared(factory)
-    return head
-
-
-def split_name(split: str) -> str:
-    """The usual spellings of a split, as "train", "valid", "test" or "all"."""
-    if (key := str(split).strip().lower()) not in _SPLITS:
-        raise unknown("split", split, dict.fromkeys(_SPLITS.values()))
-    return _SPLITS[key]
-
-
-def open_dataset(
-    location: PathLike,
-    split: str = "test",
-    split_file: PathLike | None = None,
-    *,
-    image_column: str | int | None = None,
-    label_column: str | int | None = None,
-) -> ImageSet:
-    """One split of a folder, whose layout is detected, of a table of labels, or of the built-in "digits".
-
-    Args:
-        split: "train", "valid", "test" or "all".
-        split_file: a JSON file of each split's class names, or a split's list, or a folder of such lists.
-        image_column: the column of a table that names the images, by name or by number from 1.
-        label_column: the column that holds the classes.
-    """
-    images = hooks().gemd_open_dataset(
-        location=os.fspath(location),
-        split=split_name(split),
-        split_file=None if split_file is None else user_path(split_file),
-        columns=location.columns if isinstance(location, Location) else Columns(image_column, label_column),
-    )
-    if images is None:
-        found = "holds no layout that gemd reads" if user_path(location).exists() else "does not exist"
-        raise DataError(f"{location} {found}. Give a folder with one sub-folder of images per class, or 'digits'.")
-    return images
+def _name_clash(name: str, factories: Mapping[str, HeadFactory]) -> str:
+    return f"The head {name!r} is registered by {' and by '.join(factories)}. Rename or uninstall one."

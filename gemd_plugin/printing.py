@@ -1,4 +1,4 @@
-"""Users' names as plain text in each format, and printing that cannot fail."""
+"""Escaping users' text for each output format, and printing that cannot fail."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _LATEX = {
 
 
 def plain_text(name: object) -> str:
-    """A name on one line: a space stands for each control character and each byte that is no Unicode."""
+    """Put a name on one line. Control characters and bytes that are not valid Unicode become spaces."""
     return "".join(character if character.isprintable() else " " for character in str(name))
 
 
@@ -28,18 +28,18 @@ def latex_text(name: object) -> str:
 
 
 def spreadsheet_text(text: str) -> str:
-    """A CSV cell that a spreadsheet shows as text: an apostrophe goes before what would start a formula."""
+    """Put an apostrophe before a CSV cell that a spreadsheet would otherwise run as a formula."""
     risky = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{text}" if risky else text
 
 
 def encodable(text: str, encoding: str | None = "utf-8") -> str:
-    """`text` with backslash escapes for what `encoding` lacks. File names need not even be valid Unicode."""
+    """Replace the characters that `encoding` lacks by backslash escapes. File names may not be valid Unicode."""
     return text.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
 
 
 class Terminal:
-    """A stream whose writes never fail, so that no work is lost to a terminal's alphabet or a closed pipe."""
+    """A stream whose writes never fail, so that an unprintable character or a closed pipe loses no work."""
 
     def __init__(self, stream: TextIO | None) -> None:
         self._stream = stream
@@ -61,7 +61,7 @@ class Terminal:
 
 
 def discard(stream: TextIO) -> None:
-    """Send a broken stream nowhere, or Python's last flush of it would fail too."""
+    """Redirect a broken stream to the null device. Otherwise Python's flush at exit would fail too."""
     with suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
         os.dup2(nowhere.fileno(), stream.fileno())
 

@@ -8,23 +8,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemd_plugin.abilities import Abilities
 from gemd_plugin.contract import Head, Maps, Support
+from gemd_plugin.errors import ModelWarning
 from gemd_plugin.plugins import create_head
 
 __all__ = ["check_head"]
 
 _LABELS = (7, -2, 40, 7, 40, 7)  # ragged, unsorted and not contiguous
+_CLASSES = sorted(set(_LABELS))
 
 
 def check_head(name: str, in_channels: int | Sequence[int] = 12, *, device: str = "cpu", **options: Any) -> None:
-    """Raise AssertionError, naming the broken rule, unless the installed head `name` keeps the contract."""
+    """Check that an installed head keeps the contract on which evaluation, training and the classifier rely.
+
+    Args:
+        name: One of `list_heads()`.
+        in_channels: The number of channels of the test maps. For a head that reads several stages, one for each.
+        device: Where the check runs, such as "cuda".
+        **options: The head's options.
+
+    Raises:
+        AssertionError: If the head breaks a rule. The message states the rule and what was found.
+
+    Example:
+        >>> from gemd_plugin.testing import check_head
+        >>> check_head("protonet", similarity="cosine")
+    """
     for rule in _RULES:
         case = _Case(create_head(name, in_channels, **options).eval().to(device), device)
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*maps of one position")  # the check gives them on purpose
-                warnings.filterwarnings("ignore", ".*has no effect")  # and maps too narrow for a reduction
+                warnings.simplefilter("ignore", ModelWarning)  # the check gives 1x1 and narrow maps on purpose
                 rule(case)
         except Exception as error:
             raise AssertionError(f"The head {name!r} breaks the rule: {rule.__doc__}\n{error!r}") from error
@@ -37,29 +51,31 @@ class _Case:
         self.head, self.device = head.double(), device
         self.labels = torch.tensor(_LABELS, device=device)
         self._generator = torch.Generator().manual_seed(0)
-        self.support, self.query = self.maps(_LABELS), self.maps(sorted(set(_LABELS)))
+        self.support, self.query = self.maps(_LABELS), self.maps(_CLASSES)
 
     def maps(self, labels: Sequence[int], size: tuple[int, int] = (4, 3)) -> Maps:
-        """Each class is active in its own third of the channels."""
-        several = isinstance(self.head.in_channels, tuple)
-        stages = []
-        for width in self.head.in_channels if isinstance(self.head.in_channels, tuple) else [self.head.in_channels]:
-            shape = (len(labels), width, *size)
-            noise = torch.rand(shape, generator=self._generator, dtype=torch.float64, device="cpu")
-            thirds = torch.tensor([sorted(set(_LABELS)).index(label) for label in labels], device="cpu")
-            active = torch.arange(width, device="cpu") % 3 == thirds[:, None]
-            stages.append((noise * (0.1 + 2 * active[:, :, None, None])).to(self.device))
-        return stages if several else stages[0]
+        """Random maps for each label, in the form that the head takes."""
+        if isinstance(self.head.in_channels, tuple):
+            return [self._stage(labels, width, size) for width in self.head.in_channels]
+        return self._stage(labels, self.head.in_channels, size)
+
+    def _stage(self, labels: Sequence[int], width: int, size: tuple[int, int]) -> Tensor:
+        """Each of the three classes is strong in a different third of the channels."""
+        noise = torch.rand(len(labels), width, *size, generator=self._generator, dtype=torch.float64, device="cpu")
+        targets = torch.tensor([_CLASSES.index(label) for label in labels], device="cpu")
+        is_strong = torch.arange(width, device="cpu") % 3 == targets[:, None]
+        return (noise * torch.where(is_strong, 2.1, 0.1)[:, :, None, None]).to(self.device)
 
     def logits(self, change: Callable[[Tensor], Tensor] = lambda maps: maps) -> Tensor:
-        return self.head.fit_(_each(self.support, change), self.labels)(_each(self.query, change))
+        """Fit the support and score the queries, after applying `change` to the maps of both."""
+        return self.head.fit_(_map_stages(self.support, change), self.labels)(_map_stages(self.query, change))
 
     def episode(self, labels: Sequence[int]) -> Support:
         classes, targets = torch.tensor(labels, device=self.device).unique(return_inverse=True)
         return Support(self.head.describe(self.maps(labels)).detach(), targets, len(classes))
 
 
-def _each(maps: Maps, change: Callable[[Tensor], Tensor]) -> Maps:
+def _map_stages(maps: Maps, change: Callable[[Tensor], Tensor]) -> Maps:
     return change(maps) if isinstance(maps, Tensor) else [change(stage) for stage in maps]
 
 
@@ -75,21 +91,21 @@ def _same(first: Tensor, second: Tensor) -> None:
 def _classifies(case: _Case) -> None:
     """Logits are [Q, ways], their columns follow the sorted labels, and easy classes are told apart."""
     logits = case.logits()
-    _require(case.head.classes_.tolist() == sorted(set(_LABELS)), f"classes_ is {case.head.classes_}")
+    _require(case.head.classes_.tolist() == _CLASSES, f"classes_ is {case.head.classes_}")
     _require(logits.shape == (3, 3) and logits.argmax(1).tolist() == [0, 1, 2], f"the logits are {logits}")
 
 
 def _ignores_order(case: _Case) -> None:
     """Neither the order of the support nor the labels' values change the answer."""
     logits = case.logits()
-    case.head.fit_(_each(case.support, lambda maps: maps.flip(0)), -case.labels.flip(0))
+    case.head.fit_(_map_stages(case.support, lambda maps: maps.flip(0)), -case.labels.flip(0))
     _same(case.head(case.query).flip(1), logits)
 
 
 def _is_inductive(case: _Case) -> None:
     """A query scores the same alone as in a batch, unless the head declares that it is transductive."""
     logits = case.logits()
-    alone = case.head(_each(case.query, lambda maps: maps[1:2]))
+    alone = case.head(_map_stages(case.query, lambda maps: maps[1:2]))
     _require(alone.shape == (1, 3) and alone.isfinite().all(), f"a single query gave {alone}")
     if not case.head.transductive:
         _same(alone, logits[1:2])
@@ -98,7 +114,7 @@ def _is_inductive(case: _Case) -> None:
 def _ignores_the_queries_order(case: _Case) -> None:
     """The order of the queries changes no query's answer."""
     logits = case.logits()
-    _same(case.head(_each(case.query, lambda maps: maps.flip(0))).flip(0), logits)
+    _same(case.head(_map_stages(case.query, lambda maps: maps.flip(0))).flip(0), logits)
 
 
 def _forgets(case: _Case) -> None:
@@ -139,13 +155,13 @@ def _does_what_it_declares(case: _Case) -> None:
         first, second = head.describe(case.query)[:2]
         flow = head.flow(first, second)
         _require(flow.shape == (len(first), len(second)), f"the flow has shape {list(flow.shape)}")
-    if abilities.metatrainable and abilities != Abilities(stages=abilities.stages, flows=abilities.flows):
-        # A head that declares nothing has made no such claim.
+    if abilities.metatrainable:
         support, targets, ways = case.episode(_LABELS)
         logits = head.score(head.fit(support.requires_grad_(), targets, ways), head.describe(case.query).detach())
+        gradient = torch.autograd.grad(logits[0, 0], support, allow_unused=True)[0] if logits.requires_grad else None
         _require(
-            logits.requires_grad and torch.autograd.grad(logits[0, 0], support)[0].any(),
-            "no gradient reaches the support; declare metatrainable=False",
+            gradient is not None and gradient.any(),
+            "no gradient reaches the support. If that is intended, declare metatrainable=False",
         )
 
 
@@ -186,13 +202,21 @@ def _stays_finite(case: _Case) -> None:
         "huge": lambda maps: maps * 1e6,
     }
     for kind, change in changes.items():
-        maps = [_each(_each(part, change), lambda m: m.float().requires_grad_()) for part in (case.support, case.query)]
-        logits = case.head.fit_(maps[0], case.labels)(maps[1])
-        _require(logits.isfinite().all(), f"{kind} maps gave {logits}")
-        if logits.requires_grad:
-            leaves = [stage for part in maps for stage in ([part] if isinstance(part, Tensor) else part)]
-            gradients = torch.autograd.grad(logits.log_softmax(1)[:, 0].sum(), leaves, allow_unused=True)
-            _require(all(g is None or g.isfinite().all() for g in gradients), f"{kind} maps gave no finite gradient")
+        _check_finite_on(case, kind, change)
+
+
+def _check_finite_on(case: _Case, kind: str, change: Callable[[Tensor], Tensor]) -> None:
+    inputs = []
+
+    def as_input(maps: Tensor) -> Tensor:
+        inputs.append(change(maps).float().requires_grad_())
+        return inputs[-1]
+
+    logits = case.logits(as_input)
+    _require(logits.isfinite().all(), f"{kind} maps gave {logits}")
+    if logits.requires_grad:
+        for gradient in torch.autograd.grad(logits.log_softmax(1)[:, 0].sum(), inputs, allow_unused=True):
+            _require(gradient is None or gradient.isfinite().all(), f"{kind} maps gave no finite gradient")
 
 
 def _takes_any_size(case: _Case) -> None:

@@ -1,9 +1,9 @@
-"""Any network as a function from images to feature maps."""
+"""`Backbone` makes any network a function from images to feature maps."""
 
 import copy
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -13,41 +13,51 @@ import torch
 from torch import Tensor, nn
 
 from gemd_plugin.abilities import Stage
-from gemd_plugin.backbones.own_modules import own_stages, returned_stages
-from gemd_plugin.backbones.timm_models import is_timm_model, timm_stages
+from gemd_plugin.backbones.layers import check_layer_name, check_layer_runs_once, run_to_layer
+from gemd_plugin.backbones.stages import Outputs, returned_stages
+from gemd_plugin.backbones.timm_models import is_timm_model, run_timm_model, sized_for
+from gemd_plugin.backbones.tracing import trace_user_module
+from gemd_plugin.backbones.training_inputs import TrainingInputs
+from gemd_plugin.backbones.user_modules import run_user_module
 from gemd_plugin.contract import evaluating
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.errors import ModelWarning
 
 REVISION = 2
-"""Which maps a network gives. Files keep the revision that wrote them, so that what they hold stays comparable.
+"""Which maps a network gives. A file keeps the revision that wrote it, so that its descriptions stay comparable.
 
 Revision 1 stops before a timm model's final convolution, takes what a user's module returns as it is, resizes
 DINOv2's position embeddings with antialiasing, and ignores timm's `crop_mode`.
 """
 
 _USUAL_SIZES = (28, 32, 224)
-_LARGEST_REAL_PROBE = 512
+_MAX_REAL_PROBE_SIZE = 512  # above this, a ViT needs minutes for one image on a CPU
+_SHAPE_ERRORS = (RuntimeError, AssertionError, ValueError, ArithmeticError, IndexError)
 
 
 @dataclass(frozen=True)
 class _Probe:
-    """What one pass over blank images showed."""
+    """What one pass over blank images has shown. `caveats` and `vector_error` are as in `Outputs`."""
 
     in_channels: int
     channels: dict[Stage, int]
-    positions: int
+    grid: tuple[int, ...]
     has_maps: bool
+    origin: str
+    caveats: dict[Stage, str]
+    vector_error: str | None
 
 
 class Backbone(nn.Module):
-    """Images [N, 3, H, W] to the last feature maps [N, C, h, w].
+    """Turns images [N, 3, H, W] into the network's last feature maps [N, C, h, w]. `create_backbone` makes one.
 
     Attributes:
-        preprocessing: how a picture becomes this network's input.
-        config: the arguments that make `create_backbone` rebuild it; None for a user's module.
-        size_is_open: whether `preprocessing.size` is only a default, which gives way if the module refuses it.
-        unknown_inputs: the sizes of the tensors that it was trained on, if nobody said how those were prepared.
+        network: The timm model or the user's module.
+        config: The arguments with which `create_backbone` rebuilds it. It is `None` for a user's module.
+        layer: The name of the sub-module whose output is taken, if the user has chosen one.
+        size_is_default: Whether nobody chose `preprocessing.size`, so that it may change if the network fails on it.
+        mean_replaces_vector: Whether the mean of the maps stands in when a user's module cannot compute its vector.
+            Only files from earlier releases set this, because their descriptions were made that way.
     """
 
     _anchor: Tensor
@@ -60,183 +70,265 @@ class Backbone(nn.Module):
         *,
         name: str | None = None,
         revision: int = REVISION,
-        size_is_open: bool = False,
+        size_is_default: bool = False,
     ) -> None:
         super().__init__()
-        self.network, self.config, self.revision, self.size_is_open = network, config, revision, size_is_open
+        self.network = network
+        self.config = config
         self.name = name or type(network).__name__
-        self.unknown_inputs: set[int] = set()  # shared with shallow copies, as the weights are
-        self._preprocessing, self._preprocessing_stated = preprocessing, False
+        self.revision = revision
+        self.layer: str | None = None
+        self.size_is_default = size_is_default
+        self.mean_replaces_vector = False
+        self.training_inputs: TrainingInputs | None = TrainingInputs()  # None once the user states the preprocessing
+        self._preprocessing = preprocessing
         self._probe: _Probe | None = None
-        self._reached: dict[tuple[Stage, ...], set[str]] = {}
-        if next(network.parameters(), None) is None:  # something must follow .to(device)
+        if next(network.parameters(), None) is None:  # some tensor must follow .to(device); see `like`
             self.register_buffer("_anchor", torch.zeros(0, device="cpu"), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.stages(images, needed=[-1])[-1]
+
+    def stages(self, images: Tensor, needed: Sequence[Stage] = ()) -> dict[Stage, Tensor]:
+        """Return the maps of every stage that the network offers; see `Stage`.
+
+        If a `needed` stage cannot be computed for these images, that is an error. If it differs from what the
+        network itself computes, there is a warning.
+        """
+        outputs = self._run(self._checked_images(images))
+        self._report(needed, outputs.caveats, outputs.vector_error, images.shape[2:])
+        return outputs.stages
+
+    def check_stages(self, needed: Sequence[Stage]) -> None:
+        """Give the errors and warnings of `stages` before any work, for images of `preprocessing.size`."""
+        probe, size = self._probed(), self.preprocessing.size
+        self._report(needed, probe.caveats, probe.vector_error, (size, size))
+
+    # Settings.
 
     @property
     def preprocessing(self) -> Preprocessing:
+        """How a picture becomes the network's input. Set it to say what your own module expects."""
         return self._preprocessing
 
     @preprocessing.setter
     def preprocessing(self, preprocessing: Preprocessing) -> None:
-        self._preprocessing, self._preprocessing_stated, self.size_is_open = preprocessing, True, False
-        self.unknown_inputs, self._probe = set(), None
+        self._preprocessing = preprocessing
+        self.size_is_default = False
+        self.training_inputs = None
+        self._probe = None
 
     def with_preprocessing(self, preprocessing: Preprocessing) -> "Backbone":
-        """A backbone on the same weights."""
+        """Return a backbone with the same weights and another preprocessing."""
         other = copy.copy(self)
-        other._preprocessing, other.size_is_open, other._probe = preprocessing, False, None
+        other._preprocessing = preprocessing
+        other.size_is_default = False
+        other._probe = None
         return other
+
+    def with_layer(self, layer: str) -> "Backbone":
+        """Return a backbone with the same weights, whose maps are the output of the sub-module `layer`."""
+        check_layer_name(self.network, layer)
+        other = copy.copy(self)
+        other.layer = layer
+        other.config = None if self.config is None else self.config | {"layer": layer}
+        other._probe = None
+        with evaluating(other):
+            blank = other.blank_image().repeat(2, 1, 1, 1)
+            check_layer_runs_once(sized_for(other.network, blank), layer, blank)
+        return other
+
+    def extra_repr(self) -> str:
+        return "" if self.layer is None else f"layer={self.layer!r}"
+
+    # What it gives for images of `preprocessing.size`.
 
     @property
     def channels(self) -> dict[Stage, int]:
-        """The width of each stage that it offers."""
+        """The number of channels of each stage that it offers."""
         return self._probed().channels
 
     @property
     def out_channels(self) -> int:
+        """The number of channels of the last maps."""
         return self.channels[-1]
 
     @property
     def positions(self) -> int:
-        """Of the last maps, at `preprocessing.size`."""
-        return self._probed().positions
+        """h x w of the last maps."""
+        return math.prod(self._probed().grid)
 
     @property
     def has_maps(self) -> bool:
-        """False for a module in which only vectors were found."""
+        """False if only vectors were found in the network."""
         return self._probed().has_maps
+
+    def summary(self, stage: Stage = -1) -> str:
+        """Say in words which tensor of the network a stage is."""
+        probe = self._probed()
+        if stage == -1:
+            shape = [probe.channels[-1], *probe.grid]
+            return f"maps {shape} of {self.name} at {self.preprocessing.size} px: {probe.origin}"
+        return f"the vector that {self.name} returns" if stage == "vector" else f"stage {stage!r} of {self.name}"
+
+    # Inputs.
 
     @property
     def like(self) -> Tensor:
-        """A tensor with the device and dtype that inputs need."""
+        """A tensor with the device and dtype that inputs must have."""
         return next(tensor for tensor in chain(self.parameters(), self.buffers()) if tensor.is_floating_point())
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.stages(images)[-1]
-
-    def stages(self, images: Tensor) -> dict[Stage, Tensor]:
-        """The last stages' maps (-1 is the last); as 1x1 maps, a ViT's class "token" and a module's own "vector"."""
-        if not isinstance(images, Tensor) or (self.config and (images.ndim != 4 or not images.is_floating_point())):
-            found = f"{images.dtype} {list(images.shape)}" if isinstance(images, Tensor) else type(images).__name__
-            raise ValueError(f"images must be a floating-point tensor [N, 3, H, W], not {found}.")
-        if (self.config or self._probe) and images.ndim == 4 and images.shape[1] != (expected := self._in_channels()):
-            if images.shape[1] == 1:  # grey, as learn2learn's Omniglot comes
-                images = images.expand(-1, expected, -1, -1)
-            elif self.config:
-                raise ValueError(f"images must have shape [N, {expected}, H, W], not {list(images.shape)}.")
-        return self._run(images)
-
-    def _run(self, images: Tensor) -> dict[Stage, Tensor]:
-        if is_timm_model(self.network):
-            return timm_stages(self.network, images, final_layers=self.revision > 1)
-        return own_stages(self.network, images) if self.revision > 1 else returned_stages(self.network(images))
-
     def place(self, device: torch.device) -> None:
-        """Move to `device`, in the layout that convolutions are fastest in. A user's module keeps its layout."""
+        """Move to `device`. Our own networks also go channels-last, in which convolutions are fastest."""
         self.to(device)
         if self.config:
             self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def prepared(self, images: Tensor) -> Tensor:
-        """Images [N, 3, H, W] with the device, dtype, channels and layout that the network takes."""
+        """Give images [N, 3, H, W] the device, dtype, channels and memory layout that the network takes."""
         images = images.to(self.like)
         if self._in_channels() == 1:
             images = images.mean(1, keepdim=True)
         return images.contiguous(memory_format=torch.channels_last if self.config else torch.contiguous_format)
 
     def blank_image(self) -> Tensor:
-        channels, size = self._in_channels(), self.preprocessing.size
+        channels = self._in_channels()  # first, because the probe may change a default size
+        size = self.preprocessing.size
         return self.prepared(torch.zeros(1, channels, size, size, device="cpu"))
 
-    def _in_channels(self) -> int:
-        return self.config.get("in_chans", 3) if self.config else self._probed().in_channels
-
-    def _probed(self) -> _Probe:
-        """Run blank images, which leave no trace in BatchNorm's statistics, in the first shape that fits."""
-        failures = []
-        for channels, size in () if self._probe else dict.fromkeys(self._likely_inputs()):
-            try:
-                stages = self._run_blank(channels, size)
-            except (RuntimeError, AssertionError, ValueError, ArithmeticError, IndexError) as error:
-                failures.append((channels, size, error))
-                continue
-            has_maps = is_timm_model(self.network) or "vector" in stages or stages[-1].shape[2:] != (1, 1)
-            widths = {stage: maps.shape[1] for stage, maps in stages.items()}
-            self._probe = _Probe(channels, widths, stages[-1][0, 0].numel(), has_maps)
-            if self.size_is_open:
-                self._preprocessing = replace(self._preprocessing, size=size)
-            break
-        if self._probe is None:
-            channels, size, failure = failures[0]
-            raise ValueError(
-                f"The backbone {self.name} fails on an image of shape {[channels, size, size]}: "
-                f"{str(failure).rstrip('.')}. Set an image_size that it takes, or make the head with "
-                "create_head(name, in_channels=...)."
-            ) from failure
-        return self._probe
-
-    def _run_blank(self, channels: int, size: int) -> dict[Stage, Tensor]:
-        shape = (1 if self.config else 2, channels, size, size)  # a BatchNorm without running statistics needs two
-        with evaluating(self):
-            if self.config and size > _LARGEST_REAL_PROBE:  # where a ViT takes minutes, shapes alone are followed
-                with suppress(RuntimeError):  # which some networks do not allow
-                    outline = copy.deepcopy(self).to("meta")
-                    return outline._run(outline.like.new_zeros(shape))
-            return self._run(self.like.new_zeros(shape))
-
-    def _likely_inputs(self) -> Iterator[tuple[int, int]]:
-        """(channels, size), the likeliest first. The first layer tells the channels, and if it is linear the size."""
-        if self.config:
-            yield self._in_channels(), self.preprocessing.size
-            return
-        first = next((module for module in self.modules() if isinstance(module, nn.Conv2d | nn.Linear)), None)
-        counts = (first.in_channels, 3, 1) if isinstance(first, nn.Conv2d) else (3, 1)
-        sizes = [self.preprocessing.size]
-        if self.size_is_open and isinstance(first, nn.Linear):
-            sizes += [side for count in counts if (side := math.isqrt(first.in_features // count)) >= 8]
-        yield from ((count, size) for size in [*sizes, *_USUAL_SIZES * self.size_is_open] for count in counts)
-
-    def reaching_every_weight(self, maps: Sequence[Tensor], stages: tuple[Stage, ...]) -> list[Tensor]:
-        """`maps`, with a gradient of zero for the weights that come after them, such as a classifier's.
-
-        MAML and DistributedDataParallel fail on a weight that gets no gradient at all.
-        """
-        if not any(each.requires_grad for each in maps):
-            return list(maps)
-        trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
-        if stages not in self._reached:
-            nodes = _graph_of(maps)
-            self._reached[stages] = {
-                name for name, weight in trained.items() if torch.autograd.graph.get_gradient_edge(weight).node in nodes
-            }
-        idle = [weight.flatten()[:0].sum() for name, weight in trained.items() if name not in self._reached[stages]]
-        return [maps[0] + sum(idle), *maps[1:]] if idle else list(maps)
-
-    def note_training(self, logits: Tensor, size: int) -> None:
-        """If a gradient comes back through `logits`, the weights learn from tensors that the user has prepared."""
-        if not self._preprocessing_stated:
-            sizes = self.unknown_inputs
-            logits.register_hook(lambda _: sizes.add(size))
+    @property
+    def unknown_inputs(self) -> set[int]:
+        """The sizes of the tensors that it was trained on, if nobody has said how those were made from pictures."""
+        return set() if self.training_inputs is None else self.training_inputs.sizes(self)
 
     def warn_of_unknown_inputs(self) -> None:
-        if self.unknown_inputs:
-            own = self.preprocessing
+        if sizes := self.unknown_inputs:
+            assumed = self.preprocessing
             warnings.warn(
                 f"{self.name} was trained on tensors whose preprocessing is unknown. Pictures will be given to it at "
-                f"{own.size} px as (x - {own.mean}) / {own.std}, for x from 0 to 1, and accuracy suffers if it saw "
-                "anything else. Say what it saw, as for inverted images from 0 to 1: save_checkpoint(model, path, "
-                f'preprocessing={{"size": {max(self.unknown_inputs)}, "mean": 1, "std": -1}}).',
+                f"{assumed.size} px as (x - {assumed.mean}) / {assumed.std}, where x runs from 0 to 1. If it was "
+                "trained on anything else, accuracy will suffer. State the preprocessing when you save. For inverted "
+                f'images from 0 to 1: save_checkpoint(model, path, preprocessing={{"size": {max(sizes)}, "mean": 1, '
+                '"std": -1}).',
                 ModelWarning,
                 stacklevel=3,
             )
 
+    def _in_channels(self) -> int:
+        return self.config.get("in_chans", 3) if self.config else self._probed().in_channels
 
-def _graph_of(tensors: Sequence[Tensor]) -> set[Any]:
-    """The autograd nodes that `tensors` were computed through."""
-    nodes: set[Any] = set()
-    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
-    while pending:
-        if (node := pending.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    return nodes
+    def _checked_images(self, images: Tensor) -> Tensor:
+        """Repeat grey images for a network that takes colour. A user's module may take any other tensor too."""
+        if not isinstance(images, Tensor):
+            raise ValueError(f"images must be a floating-point tensor [N, 3, H, W], not {type(images).__name__}.")
+        if self.config and (images.ndim != 4 or not images.is_floating_point()):
+            found = f"{images.dtype} {list(images.shape)}"
+            raise ValueError(f"images must be a floating-point tensor [N, 3, H, W], not {found}.")
+        if images.ndim != 4 or not (self.config or self._probe):
+            return images
+        channels = self._in_channels()
+        if images.shape[1] == 1 and channels > 1:  # as learn2learn's Omniglot comes
+            return images.expand(-1, channels, -1, -1)
+        if self.config and images.shape[1] != channels:
+            raise ValueError(f"images must have shape [N, {channels}, H, W], not {list(images.shape)}.")
+        return images
+
+    # Running the network.
+
+    @property
+    def _is_watched(self) -> bool:
+        """Whether the maps have to be found by watching the network, because nothing says where they are."""
+        return self.layer is None and self.revision > 1 and not is_timm_model(self.network)
+
+    def _run(self, images: Tensor) -> Outputs:
+        if self.layer is not None:
+            return run_to_layer(sized_for(self.network, images), self.layer, images)
+        if self._is_watched:
+            return self._with_old_mean(run_user_module(self.network, images))
+        if is_timm_model(self.network):
+            return Outputs(run_timm_model(self.network, images, final_layers=self.revision > 1))
+        return Outputs(returned_stages(self.network(images)))
+
+    def _with_old_mean(self, outputs: Outputs) -> Outputs:
+        if outputs.vector_error is None or not self.mean_replaces_vector:
+            return outputs
+        mean = outputs.stages[-1].mean((2, 3))[:, :, None, None]
+        caveat = (
+            f"its last layers fail ({outputs.vector_error}), so the head gets the mean of its maps, as it did when the "
+            "file was written. To use those layers, fit again at the image size that they were made for."
+        )
+        return Outputs(outputs.stages | {"vector": mean}, outputs.caveats | {"vector": caveat})
+
+    def _report(
+        self, needed: Sequence[Stage], caveats: dict[Stage, str], vector_error: str | None, size: Sequence[int]
+    ) -> None:
+        if vector_error is None and not caveats:
+            return
+        pixels = "x".join(map(str, size))
+        if vector_error is not None and "vector" in needed:
+            raise ValueError(
+                f"The last layers of {self.name} fail on images of {pixels} px: {vector_error.rstrip('.')}. Use the "
+                "image_size that they were made for. To leave them out, choose an earlier layer with layer=."
+            )
+        for stage in needed:
+            if stage in caveats:
+                warnings.warn(f"{self.name}, on images of {pixels} px: {caveats[stage]}", ModelWarning, stacklevel=3)
+
+    # Probing: one pass over blank images shows the shapes.
+
+    def _probed(self) -> _Probe:
+        if self._probe is not None:
+            return self._probe
+        failures = []
+        for channels, size in self._likely_inputs():
+            try:
+                self._probe = self._probe_at(channels, size)
+            except _SHAPE_ERRORS as error:
+                failures.append(([channels, size, size], error))
+                continue
+            self._preprocessing = replace(self._preprocessing, size=size)
+            return self._probe
+        shape, failure = failures[0]
+        raise ValueError(
+            f"The backbone {self.name} fails on an image of shape {shape}: {str(failure).rstrip('.')}. Set an "
+            "image_size that it takes, or make the head with create_head(name, in_channels=...)."
+        ) from failure
+
+    def _likely_inputs(self) -> list[tuple[int, int]]:
+        """The (channels, size) to try, most likely first. A size that the user has chosen is the only one tried."""
+        sizes = [self.preprocessing.size]
+        if self.config:
+            return [(self._in_channels(), sizes[0])]
+        first_layer = next((layer for layer in self.modules() if isinstance(layer, nn.Conv2d | nn.Linear)), None)
+        channel_counts = (first_layer.in_channels, 3, 1) if isinstance(first_layer, nn.Conv2d) else (3, 1)
+        if self.size_is_default:
+            if isinstance(first_layer, nn.Linear):  # it takes flattened images
+                sides = [math.isqrt(first_layer.in_features // channels) for channels in channel_counts]
+                sizes += [side for side in sides if side >= 8]
+            sizes += _USUAL_SIZES
+        return list(dict.fromkeys((channels, size) for size in sizes for channels in channel_counts))
+
+    def _probe_at(self, channels: int, size: int) -> _Probe:
+        count = 1 if self.config else 2  # a BatchNorm without running statistics needs two images
+        shape = (count, channels, size, size)
+        with evaluating(self):
+            if self._is_watched:
+                outputs, origin = trace_user_module(self.network, self.like.new_zeros(shape))
+                outputs = self._with_old_mean(outputs)
+            else:
+                outputs = self._run_blank(shape)
+                origin = "its last stage" if self.layer is None else f"the output of its layer {self.layer!r}"
+        widths = {stage: maps.shape[1] for stage, maps in outputs.stages.items()}
+        if outputs.vector_error is not None:
+            # Tensors of the right size may still come. A pooled head without weights takes vectors of any width.
+            widths["vector"] = widths[-1]
+        grid = tuple(outputs.stages[-1].shape[2:])
+        has_maps = grid != (1, 1) or "vector" in widths or (is_timm_model(self.network) and self.layer is None)
+        return _Probe(channels, widths, grid, has_maps, origin, outputs.caveats, outputs.vector_error)
+
+    def _run_blank(self, shape: tuple[int, ...]) -> Outputs:
+        if self.config and shape[-1] > _MAX_REAL_PROBE_SIZE:
+            with suppress(RuntimeError):  # a few networks cannot run on the meta device, and take the slow way
+                shapes_only = copy.deepcopy(self).to("meta")
+                return shapes_only._run(shapes_only.like.new_zeros(shape))
+        return self._run(self.like.new_zeros(shape))

@@ -1,8 +1,7 @@
-"""A backbone from a name, a path or a module."""
+"""`create_backbone`: from a name, a path or a module to a `Backbone`."""
 
 import inspect
 import os
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,134 +35,200 @@ def create_backbone(
     *,
     image_size: int | None = None,
     downsample: str | None = None,
+    layer: str | None = None,
     revision: int = REVISION,
     **timm_options: Any,
 ) -> Backbone:
-    """A module from images to their last feature maps, with the `preprocessing` that its weights expect.
+    """Make a module that turns images into their last feature maps.
 
     Args:
-        name: a timm name, "resnet12", "resnet18_meta_dataset" or "facebook/dinov2-small"; a folder or file of timm's
-            weights; or a module, which may end by pooling or flattening and is not changed.
-        pretrained: load weights. By default only where the name picks them, as "resnet18.a1_in1k" and a path do.
-        image_size: the side of the input, if not the network's own.
-        downsample: what becomes of a ResNet's last down-sampling. "remove" is the papers' and the default for
-            untrained ones; "dilate", the default for pretrained ones, gives the same map size and keeps the
-            learned function; "keep", the default for other networks, leaves it.
-        revision: 1 gives the maps and preprocessing that files of the first release were made with.
-        timm_options: for `timm.create_model`. `checkpoint_path` is a weights file for the architecture `name`.
+        name: One of three things. A name: any of timm's, "resnet12", "resnet18_meta_dataset" or
+            "facebook/dinov2-small". A path: a folder or file of timm's weights. Or your own module, which may end by
+            pooling, flattening or classifying, and is not changed.
+        pretrained: Whether to load trained weights. By default they are loaded if the name stands for some, as
+            "resnet18.a1_in1k" and a path do, and "resnet18" does not.
+        image_size: The side of the input in pixels, if it is not the network's own.
+        downsample: What happens to a ResNet's last down-sampling. "remove" follows the papers, and is the default for
+            untrained weights. "dilate" gives maps of the same size but keeps the learned function, and is the default
+            for pretrained weights. "keep" changes nothing, and is the only choice for other networks.
+        layer: The name of a sub-module, as `named_modules()` lists it, such as "layer3" or "features.3". Its output
+            is taken as the maps, and the layers after it do not run.
+        revision: With 1, the maps and preprocessing are those that files of the first release were made with.
+        **timm_options: Options for `timm.create_model`. `checkpoint_path` is a weights file for the architecture.
+
+    Returns:
+        A module with `preprocessing`, which turns a PIL image into the input that the weights expect, and
+        `out_channels`, the number of channels of its maps.
+
+    Raises:
+        ValueError: If the name, the layer or an option is unknown.
+        DataError: If a weights file is damaged or does not fit the architecture.
+        DownloadError: If pretrained weights cannot be downloaded.
+
+    Example:
+        >>> images = torch.rand(2, 3, 32, 32)
+        >>> gp.create_backbone("resnet12", widths=(8, 8, 16, 32))(images).shape
+        torch.Size([2, 32, 4, 4])
+        >>> gp.create_backbone("resnet12", widths=(8, 8, 16, 32), layer="layer2")(images).shape
+        torch.Size([2, 8, 8, 8])
     """
     check_integer("revision (a higher one needs a newer gemd-plugin)", revision, 1, REVISION)
     if image_size is not None:
-        Preprocessing(size=image_size)
+        image_size = int(Preprocessing(size=image_size).size)  # checks it before a model is built for it
     if isinstance(name, nn.Module):
         if pretrained or downsample or timm_options:
             raise ValueError("pretrained, downsample and timm's options apply to a backbone's name, not to a module.")
-        return _from_module(name, image_size, revision)
-
-    label = name = os.fspath(name) if isinstance(name, os.PathLike) else name
-    local, file = None, timm_options.pop("checkpoint_path", None)
-    file = file or timm_options.get("pretrained_cfg_overlay", {}).get("file")
-    check_name(name)
-    if (path := local_path(name)) or file:
-        local = open_weights(user_path(file), name) if file else open_weights(path)  # type: ignore[arg-type]
-        name, timm_options = local.architecture, _options_of(local) | timm_options
-        pretrained = pretrained is not False or bool(file)
-        check_name(name)
-    elif pretrained is None:
-        pretrained = names_weights(name)
-    elif pretrained and not has_weights(name):
-        raise ValueError(
-            f"No pretrained weights exist for {name!r}. Train it with `gemd pretrain`, or use {DEFAULT_BACKBONE}."
-        )
-
-    options, downsample = _timm_options(name, pretrained, image_size, downsample, timm_options, revision)
-    network = _network(name, pretrained, local, options)
-    if downsample == "remove" and isinstance(network, ResNet):
-        resnets.remove_last_stride(network)
-    if name in DINOV2_ARCHITECTURES and revision > 1:
-        network.__class__ = dinov2.Dinov2
-
-    settings = dinov2.SETTINGS if name in DINOV2_ARCHITECTURES else local.settings if local else {}
-    preprocessing = _preprocessing(network, settings, revision)
-    # What is kept must rebuild the network without its source.
-    name = network.pretrained_cfg["architecture"] if name.startswith(HUB_PREFIXES) else name
-    kept = {key: value for key, value in timm_options.items() if not key.startswith(("pretrained", "cache_dir"))}
-    config = {"name": name, "image_size": image_size, "downsample": downsample, **kept}
-    preprocessing = replace(preprocessing, size=image_size or preprocessing.size)
-    return Backbone(network, preprocessing, config, name=label, revision=revision)
+        backbone = _from_module(name, image_size, revision)
+    else:
+        text = os.fspath(name) if isinstance(name, os.PathLike) else name
+        backbone = _from_name(text, pretrained, image_size, downsample, revision, timm_options)
+    return backbone if layer is None else backbone.with_layer(layer)
 
 
 def _from_module(module: nn.Module, image_size: int | None, revision: int) -> Backbone:
-    if not isinstance(module, Backbone):
+    if isinstance(module, Backbone):
+        backbone = module
+    else:
         preprocessing = _preprocessing(module, {}, revision)
-        if size := is_timm_model(module) and fixed_size(module):
+        if is_timm_model(module) and (size := fixed_size(module)):
             preprocessing = replace(preprocessing, size=size[-1])
-        module = Backbone(module, preprocessing, revision=revision, size_is_open=not is_timm_model(module))
-    return module if image_size is None else module.with_preprocessing(replace(module.preprocessing, size=image_size))
+        backbone = Backbone(module, preprocessing, revision=revision, size_is_default=not is_timm_model(module))
+    if image_size is None:
+        return backbone
+    return backbone.with_preprocessing(replace(backbone.preprocessing, size=image_size))
+
+
+def _from_name(
+    name: str,
+    pretrained: bool | None,
+    image_size: int | None,
+    downsample: str | None,
+    revision: int,
+    timm_options: dict[str, Any],
+) -> Backbone:
+    check_name(name)
+    file = timm_options.pop("checkpoint_path", None) or timm_options.get("pretrained_cfg_overlay", {}).get("file")
+    local: LocalWeights | None
+    if file:
+        local, pretrained = open_weights(user_path(file), name), True
+    else:
+        path = local_path(name)
+        local = None if path is None else open_weights(path)
+        if pretrained is None:
+            pretrained = names_weights(name)
+        elif pretrained and not has_weights(name):
+            raise ValueError(
+                f"No pretrained weights exist for {name!r}. Train it with `gemd pretrain`, or use {DEFAULT_BACKBONE}."
+            )
+    model_name = name
+    if local is not None:
+        model_name, timm_options = local.architecture, _options_of(local) | timm_options
+        check_name(model_name)
+
+    outline = _outline(model_name, timm_options)
+    downsample = _checked_downsample(outline, model_name, downsample, pretrained, timm_options)
+    options = {"num_classes": 0, **timm_options}
+    options |= _downsample_options(outline, downsample)
+    options = _with_size_options(options, outline, image_size, revision)
+    network = _network(model_name, pretrained, local, options)
+    if downsample == "remove" and isinstance(network, ResNet):
+        resnets.remove_last_stride(network)
+
+    settings = {} if local is None else local.settings
+    if model_name in DINOV2_ARCHITECTURES:
+        settings = dinov2.SETTINGS
+        if revision > 1:
+            network.__class__ = dinov2.Dinov2
+    preprocessing = _preprocessing(network, settings, revision)
+    preprocessing = replace(preprocessing, size=image_size or preprocessing.size)
+
+    # A checkpoint stores the config, which must rebuild the network without a download or another file.
+    if model_name.startswith(HUB_PREFIXES):
+        model_name = network.pretrained_cfg["architecture"]
+    kept = {key: value for key, value in timm_options.items() if not key.startswith(("pretrained", "cache_dir"))}
+    config = {"name": model_name, "image_size": image_size, "downsample": downsample, **kept}
+    return Backbone(network, preprocessing, config, name=name, revision=revision)
 
 
 def _options_of(local: LocalWeights) -> dict[str, Any]:
-    """timm sizes position embeddings by the weights' own input size."""
-    usual = timm.is_model(local.architecture) and timm.models.get_pretrained_cfg(local.architecture)
-    if usual and usual.fixed_input_size and "input_size" in local.settings:
+    """The options that the weights need. Position embeddings must be built for the size that they were trained at."""
+    usual = timm.models.get_pretrained_cfg(local.architecture) if timm.is_model(local.architecture) else None
+    if usual is not None and usual.fixed_input_size and "input_size" in local.settings:
         return {"img_size": list(local.settings["input_size"][1:])} | local.options
     return local.options
 
 
-def _timm_options(
-    name: str, pretrained: bool, image_size: int | None, downsample: str | None, given: dict[str, Any], revision: int
-) -> tuple[dict[str, Any], str]:
-    """The arguments of `timm.create_model`, and the `downsample` that they stand for."""
-    architecture, options = DINOV2_ARCHITECTURES.get(name, name), {"num_classes": 0, **given}
+def _outline(name: str, timm_options: dict[str, Any]) -> nn.Module:
+    """Build the network without memory for weights. Its class tells which further options it takes."""
+    architecture, options = DINOV2_ARCHITECTURES.get(name, name), {"num_classes": 0, **timm_options}
     try:
-        with torch.device("meta"):  # a weightless copy tells which options this architecture takes
-            outline = timm.create_model(architecture, **options)
+        with torch.device("meta"):
+            return timm.create_model(architecture, **options)
     except TypeError as error:
         raise ValueError(f"The backbone {name} does not take these options: {error}") from error
     except Exception as error:
         if name.startswith(HUB_PREFIXES):
             raise _download_error(name, error) from error
-        outline = timm.create_model(architecture, **options)  # some constructors read their tensors
+        return timm.create_model(architecture, **options)  # some constructors read the values of their tensors
 
-    choices: Sequence[str] = ("keep",)
-    if isinstance(outline, resnets.ResNet12):
-        choices = ("keep",) if "pools" in given else ("keep", "remove") if pretrained else ("remove", "keep")
+
+def _checked_downsample(
+    outline: nn.Module, name: str, downsample: str | None, pretrained: bool, timm_options: dict[str, Any]
+) -> str:
+    """The user's choice if this network allows it, or else its default, which is the first of `choices`."""
+    choices = ["keep"]
+    if isinstance(outline, resnets.ResNet12) and "pools" not in timm_options:
+        choices = ["keep", "remove"] if pretrained else ["remove", "keep"]
     elif isinstance(outline, ResNet):
-        choices = ("dilate", "remove", "keep") if pretrained else ("remove", "dilate", "keep")
+        choices = ["dilate", "remove", "keep"] if pretrained else ["remove", "dilate", "keep"]
     downsample = downsample or choices[0]
     check_choice(f"downsample for {name}", downsample, choices)
+    return downsample
+
+
+def _downsample_options(outline: nn.Module, downsample: str) -> dict[str, Any]:
     if isinstance(outline, resnets.ResNet12):
-        options["last_pool"] = downsample == "keep"
-    elif downsample == "dilate":
-        options["output_stride"] = 16
+        return {"last_pool": downsample == "keep"}
+    return {"output_stride": 16} if downsample == "dilate" else {}
+
+
+def _with_size_options(
+    options: dict[str, Any], outline: nn.Module, image_size: int | None, revision: int
+) -> dict[str, Any]:
+    """Let the network take images of any size where it can, and otherwise build it for `image_size`."""
     if isinstance(outline, VisionTransformer) and not hasattr(outline.patch_embed, "backbone"):
-        options |= {"dynamic_img_size": True, "dynamic_img_pad": True}
-    elif image_size is not None and getattr(outline, "pretrained_cfg", {}).get("fixed_input_size"):
-        options["img_size"] = image_size
-    elif revision > 1 and "dynamic_img_size" in inspect.signature(type(outline)).parameters:
-        options.setdefault("dynamic_img_size", True)
-    return options, downsample
+        return options | {"dynamic_img_size": True, "dynamic_img_pad": True}
+    if image_size is not None and getattr(outline, "pretrained_cfg", {}).get("fixed_input_size"):
+        return options | {"img_size": image_size}
+    if revision > 1 and "dynamic_img_size" in inspect.signature(type(outline)).parameters:
+        return {"dynamic_img_size": True} | options
+    return options
 
 
 def _network(name: str, pretrained: bool, local: LocalWeights | None, options: dict[str, Any]) -> Any:
     architecture = DINOV2_ARCHITECTURES.get(name, name)
-    if local or not pretrained:
-        network: Any = timm.create_model(architecture, **options)
-        if local and pretrained:
-            classifier = network.pretrained_cfg.get("classifier") or "classifier"
-            layers = tuple(f"{layer}." for layer in ([classifier] if isinstance(classifier, str) else classifier))
-            own = network.state_dict()
-            weights = {key: value for key, value in local.weights.items() if key in own or not key.startswith(layers)}
-            load_strictly(network, weights, local.file)
+    if not pretrained:
+        return timm.create_model(architecture, **options)
+    if local is not None:
+        network = timm.create_model(architecture, **options)
+        _load_without_classifier(network, local)
         return network
     try:
-        if name == architecture:
+        if name not in DINOV2_ARCHITECTURES:
             return timm.create_model(name, pretrained=True, **options)
         network = timm.create_model(architecture, weight_init="skip", **options)
         network.load_state_dict(dinov2.download_weights(name))
-    except Exception as error:  # the hub's clients raise many unrelated kinds
+    except Exception as error:  # the Hub's clients raise many unrelated kinds
         raise _download_error(name, error) from error
     return network
+
+
+def _load_without_classifier(network: Any, local: LocalWeights) -> None:
+    classifiers = network.pretrained_cfg.get("classifier") or "classifier"
+    prefixes = tuple(f"{layer}." for layer in ([classifiers] if isinstance(classifiers, str) else classifiers))
+    expected = network.state_dict()
+    weights = {key: value for key, value in local.weights.items() if key in expected or not key.startswith(prefixes)}
+    load_strictly(network, weights, local.file)
 
 
 def _download_error(name: str, error: Exception) -> DownloadError:
@@ -175,17 +240,19 @@ def _download_error(name: str, error: Exception) -> DownloadError:
 
 
 def _preprocessing(network: nn.Module, overrides: dict[str, Any], revision: int) -> Preprocessing:
-    """A timm model's own; Meta-Dataset's for any other module."""
+    """A timm model states its preprocessing. Any other module gets Meta-Dataset's."""
     settings = getattr(network, "pretrained_cfg", None)
     if not isinstance(settings, dict):
         return Preprocessing()
     settings = settings | overrides
-    resize: Any = settings.get("crop_mode") if revision > 1 else None
+    resize: Any = "crop"
     if isinstance(network, resnets.MetaDatasetResNet18):
         resize = "stretch"
+    elif revision > 1 and settings.get("crop_mode") not in (None, "center"):
+        resize = settings["crop_mode"]
     return Preprocessing(
         size=settings["input_size"][-1],
-        resize="crop" if resize in (None, "center") else resize,
+        resize=resize,
         crop_fraction=settings.get("crop_pct") or 0.875,
         interpolation=settings.get("interpolation", "bicubic"),
         mean=settings["mean"],

@@ -11,7 +11,7 @@ from gemd_plugin.backbones.names import DINOV2_ARCHITECTURES
 
 NAMES_BY_WIDTH = dict(zip((384, 768, 1024), DINOV2_ARCHITECTURES, strict=True))
 
-# Their default size is 518 px; their own evaluation uses 224 of 256.
+# timm's default size for them is 518 px, but DINOv2's makers evaluate on the central 224 px of 256.
 SETTINGS = {"input_size": (3, 224, 224), "crop_pct": 0.875}
 
 _RENAMES = (
@@ -44,7 +44,7 @@ def download_weights(repository: str) -> dict[str, Tensor]:
 
 
 def renamed(published: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The published weights under timm's names."""
+    """Give the published weights timm's names. timm holds the query, key and value in one matrix."""
     weights = {}
     for name, tensor in published.items():
         for pattern, replacement in _RENAMES:

@@ -1,4 +1,4 @@
-"""The few-shot literature's two ResNets, registered with timm, and its change to the others."""
+"""The two ResNets of the few-shot literature, registered with timm, and the removal of a ResNet's last stride."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,9 +29,11 @@ class Block(nn.Module):
 
 
 class ResNet12(nn.Module):
-    """84 px to 640x10x10, or to 640x5x5 with `last_pool`. With `num_classes`, a linear layer on the mean follows.
+    """Four blocks that turn an image of 84 px into maps of 640x10x10, or of 640x5x5 with `last_pool`.
 
-    `pools` keeps more of a small image: it is the number of first blocks that pool, or a flag for each block.
+    Args:
+        num_classes: If it is not 0, `forward` ends with a linear layer on the mean of the maps.
+        pools: How many of the first blocks pool, or a flag for each block. Fewer keep more of a small image.
     """
 
     def __init__(
@@ -44,7 +46,9 @@ class ResNet12(nn.Module):
     ) -> None:
         super().__init__()
         if pools is None or isinstance(pools, int):
-            count = len(widths) - 1 + last_pool if pools is None else pools
+            count = pools
+            if count is None:
+                count = len(widths) if last_pool else len(widths) - 1
             check_integer("pools", count, 0, len(widths))
             pools = [block < count for block in range(len(widths))]
         if len(pools) != len(widths):
@@ -62,7 +66,7 @@ class ResNet12(nn.Module):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="leaky_relu")
 
     def forward_intermediates(self, images: Tensor, indices: int, intermediates_only: bool = False, **_: Any) -> Any:
-        """The last maps and the last `indices` stages' maps, or only the latter."""
+        """timm's interface: return the last maps, and a list of the maps of the last `indices` stages."""
         maps = [images]
         for stage in self.feature_info:
             maps.append(self.get_submodule(str(stage["module"]))(maps[-1]))
@@ -87,7 +91,7 @@ def resnet12(pretrained: bool = False, **kwargs: Any) -> nn.Module:
 
 
 class MetaDatasetResNet18(ResNet):
-    """ResNet-18 with a 5x5 stem and no max-pooling: 84 px to 512x6x6, or 512x11x11 without the last stride."""
+    """ResNet-18 with a 5x5 stem and no max-pooling. At 84 px its maps are 512x6x6, or 11x11 without the last stride."""
 
     def __init__(self, stem_padding: int = 1, **kwargs: Any) -> None:
         super().__init__(BasicBlock, (2, 2, 2, 2), **kwargs)  # type: ignore[arg-type]

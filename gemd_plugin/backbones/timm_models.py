@@ -1,4 +1,4 @@
-"""The last maps of a timm model, whole or `features_only`."""
+"""The last maps of a timm model, whether it is whole or was made with `features_only`."""
 
 import copy
 import inspect
@@ -11,21 +11,25 @@ from timm.models.hieradet_sam2 import HieraDet
 from torch import Tensor, nn
 
 from gemd_plugin.abilities import Stage
-from gemd_plugin.backbones.own_modules import DEPTH, numbered, own_stages, returned_stages
+from gemd_plugin.backbones.stages import MAX_STAGES, numbered, returned_stages
+from gemd_plugin.backbones.user_modules import run_user_module
 
 
 def is_timm_model(network: nn.Module) -> bool:
     return hasattr(network, "forward_intermediates") or hasattr(network, "pretrained_cfg")
 
 
-def timm_stages(network: Any, images: Tensor, *, final_layers: bool) -> dict[Stage, Tensor]:
-    """The last stages' maps and a ViT's class token. With `final_layers`, -1 is what `forward_features` gives."""
-    size = tuple(images.shape[2:])
-    made_for = fixed_size(network) or size
+def run_timm_model(network: nn.Module, images: Tensor, *, final_layers: bool) -> dict[Stage, Tensor]:
+    """Return the last stages' maps, and a ViT's class token.
+
+    With `final_layers`, stage -1 is what `forward_features` gives, which may include a last convolution or norm.
+    """
+    size, made_for = tuple(images.shape[2:]), fixed_size(network)
     try:
-        return _stages(network if size == made_for else _for_any_size(network), images, final_layers)
+        return _stages(sized_for(network, images), images, final_layers)
     except (AssertionError, RuntimeError) as error:
-        if size == made_for or type(error) not in (AssertionError, RuntimeError):
+        is_shape_error = type(error) in (AssertionError, RuntimeError)  # and no subclass, such as OutOfMemoryError
+        if made_for is None or made_for == size or not is_shape_error:
             raise
         raise ValueError(
             f"This {type(network).__name__} was made for images of {made_for[-1]} px and fails on {list(size)} "
@@ -42,48 +46,15 @@ def fixed_size(network: nn.Module) -> tuple[int, ...] | None:
     return tuple(settings["input_size"][1:]) if settings.get("fixed_input_size") else None
 
 
-def _stages(network: Any, images: Tensor, final_layers: bool) -> dict[Stage, Tensor]:
-    if not hasattr(network, "forward_intermediates"):
-        if hasattr(network, "forward_features"):
-            return own_stages(network.forward_features, images)
-        stages = returned_stages(network(images))
-        widths = network.feature_info.channels()
-        return {stage: _channels_first(maps, widths[stage]) for stage, maps in stages.items()}
-    options = {"norm": not isinstance(network, Hiera | HieraDet), "output_fmt": "NCHW"}  # they have no such norm
-    if _has_tokens(type(network).forward_intermediates) and hasattr(network, "blocks"):
-        return _token_stages(network, images, intermediates_only=True, **options)
-    options["indices"] = min(DEPTH, len(network.feature_info))
-    if not final_layers:
-        return numbered(network.forward_intermediates(images, intermediates_only=True, **options))
-    last, maps = network.forward_intermediates(images, **options)
-    if isinstance(last, Tensor) and last.ndim == 4:
-        maps[-1] = _channels_first(last, network.num_features)
-    elif isinstance(last, list) and last[-1].shape == maps[-1].flatten(2).shape:  # EfficientViM's
-        maps[-1] = last[-1].view_as(maps[-1])
-    return numbered(maps)
-
-
-@cache
-def _has_tokens(forward_intermediates: Any) -> bool:
-    return "return_prefix_tokens" in inspect.signature(forward_intermediates).parameters
-
-
-def _token_stages(network: Any, images: Tensor, **options: Any) -> dict[Stage, Tensor]:
-    """A plain ViT has one resolution throughout, so its stages are thirds of its depth."""
-    depth = len(network.blocks)
-    blocks = sorted({max(depth * third // DEPTH - 1, 0) for third in range(1, DEPTH + 1)})
-    if getattr(network, "cls_token", None) is None:
-        return numbered(network.forward_intermediates(images, blocks, **options))
-    outputs = network.forward_intermediates(images, blocks, return_prefix_tokens=True, **options)
-    return numbered([maps for maps, _ in outputs]) | {"token": outputs[-1][1][:, 0, :, None, None]}
-
-
-def _channels_first(maps: Tensor, width: int) -> Tensor:
-    return maps.permute(0, 3, 1, 2) if maps.shape[1] != width == maps.shape[3] else maps
+def sized_for(network: nn.Module, images: Tensor) -> nn.Module:
+    """The network itself; or, for a timm model of another fixed size, one on the same weights that takes any size."""
+    if not is_timm_model(network) or fixed_size(network) in (None, tuple(images.shape[2:])):
+        return network
+    return _for_any_size(network)
 
 
 def _for_any_size(module: Any) -> Any:
-    """A network on the same weights, as if it had been built with timm's options for images of any size."""
+    """Make a shallow copy, with the flags that timm sets when it builds a model for images of any size."""
     other = copy.copy(module)
     other._modules = {name: None if part is None else _for_any_size(part) for name, part in module._modules.items()}
     if isinstance(other, PatchEmbed):
@@ -91,6 +62,54 @@ def _for_any_size(module: Any) -> Any:
     if hasattr(other, "dynamic_mask"):
         other.dynamic_mask = True
     if hasattr(other, "dynamic_img_size") and isinstance(getattr(other, "patch_embed", None), PatchEmbed):
-        other.dynamic_img_size = other.patch_embed.dynamic_img_pad = True
-        other.patch_embed.flatten, other.patch_embed.output_fmt = False, Format.NHWC
+        other.dynamic_img_size = True
+        other.patch_embed.dynamic_img_pad = True
+        other.patch_embed.flatten = False
+        other.patch_embed.output_fmt = Format.NHWC
     return other
+
+
+def _stages(network: Any, images: Tensor, final_layers: bool) -> dict[Stage, Tensor]:
+    if hasattr(network, "forward_intermediates"):
+        options = {"norm": not isinstance(network, Hiera | HieraDet), "output_fmt": "NCHW"}  # Hiera has no such norm
+        if _has_prefix_tokens(type(network).forward_intermediates) and hasattr(network, "blocks"):
+            return _transformer_stages(network, images, intermediates_only=True, **options)
+        return _pyramid_stages(network, images, final_layers, **options)
+    if hasattr(network, "forward_features"):
+        return run_user_module(network.forward_features, images).stages
+    widths = network.feature_info.channels()  # it was made with features_only, and returns a list of maps
+    return {stage: _channels_first(maps, widths[stage]) for stage, maps in returned_stages(network(images)).items()}
+
+
+def _pyramid_stages(network: Any, images: Tensor, final_layers: bool, **options: Any) -> dict[Stage, Tensor]:
+    """The stages of a network whose maps shrink from one stage to the next, such as a ResNet or a Swin."""
+    options["indices"] = min(MAX_STAGES, len(network.feature_info))
+    if not final_layers:
+        return numbered(network.forward_intermediates(images, intermediates_only=True, **options))
+    final, maps = network.forward_intermediates(images, **options)
+    if isinstance(final, Tensor) and final.ndim == 4:
+        maps[-1] = _channels_first(final, network.num_features)
+    elif isinstance(final, list) and final[-1].shape == maps[-1].flatten(2).shape:  # EfficientViM flattens its maps
+        maps[-1] = final[-1].view_as(maps[-1])
+    return numbered(maps)
+
+
+def _transformer_stages(network: Any, images: Tensor, **options: Any) -> dict[Stage, Tensor]:
+    """A plain ViT keeps one resolution, so its stages end after one third, two thirds and all of its blocks."""
+    depth = len(network.blocks)
+    blocks = sorted({max(depth * part // MAX_STAGES - 1, 0) for part in range(1, MAX_STAGES + 1)})
+    if getattr(network, "cls_token", None) is None:
+        return numbered(network.forward_intermediates(images, blocks, **options))
+    outputs = network.forward_intermediates(images, blocks, return_prefix_tokens=True, **options)
+    _, last_prefix_tokens = outputs[-1]
+    return numbered([maps for maps, _ in outputs]) | {"token": last_prefix_tokens[:, 0, :, None, None]}
+
+
+@cache
+def _has_prefix_tokens(forward_intermediates: Any) -> bool:
+    return "return_prefix_tokens" in inspect.signature(forward_intermediates).parameters
+
+
+def _channels_first(maps: Tensor, width: int) -> Tensor:
+    is_channels_last = maps.shape[1] != width and maps.shape[3] == width
+    return maps.permute(0, 3, 1, 2) if is_channels_last else maps

@@ -19,10 +19,11 @@ from gemd_plugin.errors import DataError, ModelWarning
 
 Weights = dict[str, Tensor]
 
-_WRAPPERS = ("state", "params", "model", "state_dict", "")
+_MAX_CLASSIFIER_TENSORS = 4
+_WRAPPERS = ("state", "params", "model", "state_dict", "")  # the keys under which programs save their weights
 _OPTIONS_THAT_READ_FILES = ("pretrained", "checkpoint", "cache_dir")
 _SETTINGS = ("input_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
-_COMMON_BY_STEM = {
+_COMMON_BY_FIRST_TENSOR = {
     "conv1.weight": [f"resnet{depth}" for depth in (18, 34, 50, 101, 152)],
     "conv_stem.weight": ["efficientnet_b0", "mobilenetv2_100", "mobilenetv3_large_100"],
     "stem.0.weight": [f"convnext_{size}" for size in ("atto", "tiny", "small", "base")],
@@ -32,7 +33,12 @@ _COMMON_BY_STEM = {
 
 @dataclass(frozen=True)
 class LocalWeights:
-    """A file's weights, the backbone's name and timm's options that they fit, and their preprocessing if known."""
+    """Weights from a file.
+
+    Attributes:
+        architecture, options: The name and the timm options of the network that they fit.
+        settings: Their preprocessing under timm's names, as far as it is known.
+    """
 
     file: Path
     weights: Weights
@@ -42,18 +48,19 @@ class LocalWeights:
 
 
 def open_weights(path: Path, architecture: str | None = None) -> LocalWeights:
-    """The weights in a file or folder. Unless it is given, a config.json beside them names the architecture."""
+    """Read the weights in a file or folder. If `architecture` is not given, a config.json beside them names it."""
     file = weights_file(path)
     if file is None:
         found = f"holds no weights ({', '.join(WEIGHTS_SUFFIXES)})" if path.is_dir() else "does not exist"
         raise DataError(f"{path} {found}. Give a folder with timm's config.json and its weights, or a weights file.")
-    weights, described = read_weights(file)[1], file.with_name("config.json")
+    _, weights = read_weights(file)
+    config_file = file.with_name("config.json")
     if any(name.startswith("backbone.network.") for name in weights):
         raise DataError(f"{file} was written by gemd. Give it as the checkpoint, not as the backbone.")
-    if architecture is not None or not described.is_file():
+    if architecture is not None or not config_file.is_file():
         return LocalWeights(file, weights, architecture or _recognised(file, weights))
     try:
-        config = json.loads(described.read_bytes())
+        config = json.loads(config_file.read_bytes())
         if config.get("model_type") == "dinov2":
             return LocalWeights(file, dinov2.renamed(weights), dinov2.NAMES_BY_WIDTH[config["hidden_size"]])
         settings, options = config.get("pretrained_cfg", config), dict(config.get("model_args") or {})
@@ -63,17 +70,19 @@ def open_weights(path: Path, architecture: str | None = None) -> LocalWeights:
         return LocalWeights(file, weights, config["architecture"], options, settings)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise DataError(
-            f"{described} does not describe a timm model ({error!r}). Name the architecture: --backbone NAME "
+            f"{config_file} does not describe a timm model ({error!r}). Name the architecture: --backbone NAME "
             f"--checkpoint {file}, or create_backbone(NAME, checkpoint_path=...)."
         ) from error
 
 
 def weights_file(path: Path) -> Path | None:
-    """`path` itself, or the weights in that folder."""
+    """The file that `path` means: the path itself, or the one weights file in that folder."""
     if not path.is_dir():
         return path if path.is_file() else None
-    usual = [path / name for name in ("model.safetensors", "pytorch_model.bin") if (path / name).is_file()]
-    found = usual[:1] or sorted(file for file in path.iterdir() if file.suffix in WEIGHTS_SUFFIXES)
+    for usual_name in ("model.safetensors", "pytorch_model.bin"):
+        if (path / usual_name).is_file():
+            return path / usual_name
+    found = sorted(file for file in path.iterdir() if file.suffix in WEIGHTS_SUFFIXES)
     if len(found) > 1:
         raise DataError(f"{path} holds several weights files, such as {found[0].name} and {found[1].name}. Give one.")
     return found[0] if found else None
@@ -81,20 +90,21 @@ def weights_file(path: Path) -> Path | None:
 
 def check_self_contained(name: str, options: Mapping[str, Any]) -> None:
     """Refuse a description, read from a file, that would send timm to other files or to the network."""
-    if name not in DINOV2_ARCHITECTURES and (set(name) & set(":/\\") or not timm.is_model(name)):
+    is_timm_name = not any(mark in name for mark in ":/\\") and timm.is_model(name)
+    if not is_timm_name and name not in DINOV2_ARCHITECTURES:
         raise ValueError(f"the backbone {name!r} is unknown to timm, or would be fetched from elsewhere")
     if risky := [option for option in options if option.startswith(_OPTIONS_THAT_READ_FILES)]:
         raise ValueError(f"the backbone's option {risky[0]} could read other files")
 
 
 def _recognised(file: Path, weights: Weights) -> str:
-    """The architecture that the file's name or its folder's suggests, or a common one, whose tensors it holds."""
-    common = [name for stem, names in _COMMON_BY_STEM.items() if stem in weights for name in names]
-    for name in dict.fromkeys([*_names_in(file.name), *_names_in(file.resolve().parent.name), *common]):
-        with torch.device("meta"):
-            wanted = timm.create_model(name, num_classes=0).state_dict()
-        extra = [key for key in weights if key not in wanted]
-        if len(extra) <= 4 and all(key in weights and weights[key].shape == wanted[key].shape for key in wanted):
+    """Find the architecture of a file that names none: one from its name or its folder's name, or a common one."""
+    candidates = _architectures_in(file.name) + _architectures_in(file.resolve().parent.name)
+    for first_tensor, names in _COMMON_BY_FIRST_TENSOR.items():
+        if first_tensor in weights:
+            candidates += names
+    for name in dict.fromkeys(candidates):
+        if _fits(weights, name):
             warnings.warn(
                 f"{file} names no architecture. Its tensors fit {name}, so it is read as that, with timm's "
                 f"preprocessing for it. For another, give both: --backbone NAME --checkpoint {file}.",
@@ -108,8 +118,17 @@ def _recognised(file: Path, weights: Weights) -> str:
     )
 
 
-def _names_in(text: str) -> list[str]:
-    return sorted((name for name in timm.list_pretrained() + timm.list_models() if name in text), key=len)[::-1]
+def _architectures_in(text: str) -> list[str]:
+    """timm's names that occur in `text`, longest first."""
+    names = [name for name in timm.list_pretrained() + timm.list_models() if name in text]
+    return sorted(names, key=len)[::-1]
+
+
+def _fits(weights: Weights, architecture: str) -> bool:
+    with torch.device("meta"):
+        wanted = timm.create_model(architecture, num_classes=0).state_dict()
+    has_all = all(name in weights and weights[name].shape == tensor.shape for name, tensor in wanted.items())
+    return has_all and len(weights) - len(wanted) <= _MAX_CLASSIFIER_TENSORS
 
 
 class _Inert:
@@ -136,17 +155,24 @@ def is_safetensors(path: Path) -> bool:
 
 
 def read_weights(path: Path) -> tuple[str, Weights]:
-    """The key that wraps the weights ("" for none), and the weights without DataParallel's prefix. No code runs."""
+    """Return the key that wraps the weights ("" for none), and the weights without DataParallel's prefix."""
     content = _content(path)
-    for wrapper in _WRAPPERS if isinstance(content, dict) else ():
-        weights: Any = content.get(wrapper) if wrapper else content
-        named = isinstance(weights, dict) and all(isinstance(name, str) for name in weights)
-        if named and weights and all(isinstance(tensor, Tensor) for tensor in weights.values()):
-            return wrapper, {name.removeprefix("module."): tensor for name, tensor in weights.items()}
+    if isinstance(content, dict):
+        for wrapper in _WRAPPERS:
+            weights: Any = content.get(wrapper) if wrapper else content
+            if _is_state_dict(weights):
+                return wrapper, {name.removeprefix("module."): tensor for name, tensor in weights.items()}
     raise DataError(f"{path} is not a checkpoint: it holds no state dict. Save a module's state_dict() alone.")
 
 
+def _is_state_dict(value: object) -> bool:
+    if not isinstance(value, dict) or not value:
+        return False
+    return all(isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in value.items())
+
+
 def _content(path: Path) -> Any:
+    """Read a .safetensors or a torch file. No code in it runs."""
     try:
         if is_safetensors(path):
             return load_file(path)
@@ -166,15 +192,15 @@ def _content(path: Path) -> Any:
 
 def load_strictly(module: torch.nn.Module, weights: Mapping[str, Tensor], origin: object) -> None:
     """Load exactly the module's tensors, or raise an error that names the file and the first misfits."""
-    own = module.state_dict()
+    expected = module.state_dict()
     # PyTorch before 0.4.1 did not count BatchNorm's batches, and evaluation never reads the count.
-    weights = {name: own[name] for name in own if name.endswith("num_batches_tracked")} | dict(weights)
-    faults = [f"{name} is missing" for name in own if name not in weights]
+    weights = {name: expected[name] for name in expected if name.endswith("num_batches_tracked")} | dict(weights)
+    faults = [f"{name} is missing" for name in expected if name not in weights]
     for name, tensor in weights.items():
-        if name not in own:
+        if name not in expected:
             faults.append(f"{name} is not expected")
-        elif tensor.shape != own[name].shape:
-            faults.append(f"{name} has shape {list(tensor.shape)}, not {list(own[name].shape)}")
+        elif tensor.shape != expected[name].shape:
+            faults.append(f"{name} has shape {list(tensor.shape)}, not {list(expected[name].shape)}")
         elif tensor.is_floating_point() and not tensor.isfinite().all():
             faults.append(f"{name} holds NaN or infinite values")
     if faults:

@@ -1,4 +1,4 @@
-"""A backbone and a head as one module."""
+"""`FewShotModel`: a backbone and a head as one module."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -6,24 +6,55 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gemd_plugin.abilities import Stage
 from gemd_plugin.backbones.create import create_backbone
 from gemd_plugin.contract import Head, Maps, learning
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.errors import NotFittedError
 from gemd_plugin.finetuning.finetune import FineTuning, finetune_, parse_finetuning
-from gemd_plugin.models.heads import build_head, choose_stage, maps_for, run_backbone
+from gemd_plugin.models.heads import attach_head, build_head, maps_for, run_backbone
 from gemd_plugin.models.provenance import Provenance
+from gemd_plugin.models.unused_weights import used_weights, with_zero_gradients
+from gemd_plugin.plugins import head_options as options_of_head
 from gemd_plugin.specs import parse_spec
 
 
 class FewShotModel(nn.Module):
-    """`fit_(support images, labels)`, then call it on query images for logits [Q, ways].
+    """A few-shot classifier of images: call `fit_` on a support set, and then call the model on queries.
+
+    The logits have gradients for the backbone and the head, so a loss on them trains both. Printing the model shows
+    which tensor of the backbone the head reads.
 
     Args:
-        backbone: a name, a path or a module; see `create_backbone`, which gets `pretrained` and `image_size`.
-        head: a module, a name, or a name with options such as "gemd_t:dim=128".
-        finetune: how `fit_` adapts a private copy of the backbone to each support set, such as "second_conv".
-        head_options: further options of a head given by name.
+        backbone: A name, a path or your own module; see `create_backbone`.
+        head: A name such as "gemd_t", a name with options such as "gemd_t:dim=128", or a `Head`.
+        pretrained: Whether to load trained weights; see `create_backbone`.
+        image_size: The side of the input in pixels, if it is not the backbone's own.
+        layer: The name of the sub-module whose output the head reads, such as "features.3". By default the head reads
+            the last feature maps. If the head itself has an option named `layer`, this is that option; then choose
+            the sub-module with `create_backbone`.
+        finetune: How `fit_` adapts a private copy of the backbone to each support set, such as "second_conv".
+        **head_options: Further options of a head that is given by name.
+
+    Attributes:
+        backbone: The module from images to feature maps.
+        head: The `Head`.
+        metadata: Plain values that `save_checkpoint` stores with the model.
+
+    Raises:
+        ValueError: If a name, a layer or an option is unknown, or if the backbone fails on images of its size.
+
+    Example:
+        >>> from torch import nn
+        >>> network = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 16, 3), nn.Flatten())
+        >>> model = gp.FewShotModel(network, "gemd_t")
+        >>> support, query = torch.rand(4, 3, 12, 12), torch.rand(3, 3, 12, 12)
+        >>> model.fit_(support, labels=[5, 5, 9, 9])(query).shape
+        torch.Size([3, 2])
+        >>> model.features(query).shape
+        torch.Size([3, 16, 8, 8])
+        >>> gp.FewShotModel(network, "gemd_t", layer="1").features(query).shape
+        torch.Size([3, 8, 10, 10])
     """
 
     def __init__(
@@ -33,61 +64,47 @@ class FewShotModel(nn.Module):
         *,
         pretrained: bool | None = None,
         image_size: int | None = None,
+        layer: str | None = None,
         finetune: str | FineTuning | None = None,
         **head_options: Any,
     ) -> None:
         super().__init__()
-        self.backbone = create_backbone(backbone, pretrained, image_size=image_size)
         if isinstance(head, str):
-            head = build_head(parse_spec(head).with_options(head_options), self.backbone).to(self.backbone.like)
+            spec = parse_spec(head).with_options(head_options)
+            if layer is not None and "layer" in options_of_head(spec.name):
+                spec, layer = spec.with_options({"layer": layer}), None
         elif not isinstance(head, Head):
             raise ValueError(f"head must be a name or a gemd_plugin.Head, not {type(head).__name__}.")
         elif head_options:
             raise ValueError(f"{', '.join(head_options)}: options apply to a head's name, not to a module.")
+
+        self.backbone = create_backbone(backbone, pretrained, image_size=image_size, layer=layer)
+        if isinstance(head, str):
+            self.head = build_head(spec, self.backbone).to(self.backbone.like)
         else:
-            choose_stage(head, self.backbone)
-        self.head = head
+            self.head = attach_head(head, self.backbone)
         self.finetune = parse_finetuning(finetune)
         self.metadata: dict[str, Any] = {}
-        self._adapted: tuple[FewShotModel, ...] = ()  # in a tuple, so that its weights are not this model's
-
-    @property
-    def preprocessing(self) -> Preprocessing:
-        return self.backbone.preprocessing
-
-    @property
-    def provenance(self) -> Provenance:
-        """What `metadata` says of the data that trained it."""
-        return Provenance.parse(self.metadata)
-
-    @property
-    def fitted(self) -> "FewShotModel":
-        """The model that answers queries: this one, or its fine-tuned copy."""
-        return self._adapted[0] if self._adapted else self
-
-    @property
-    def classes_(self) -> Tensor:
-        """The fitted labels, sorted: the columns of the logits."""
-        return self.fitted.head.classes_
-
-    def features(self, images: Tensor) -> Maps:
-        """Images [N, 3, H, W] to the maps that the head reads."""
-        maps = maps_for(self.head, run_backbone(self.backbone, images, self.head.views))
-        if isinstance(maps, Tensor):
-            return self.backbone.reaching_every_weight([maps], self.head.stages)[0]
-        return self.backbone.reaching_every_weight(maps, self.head.stages)
-
-    def describe(self, images: Tensor) -> Tensor:
-        return self.head.describe(self.features(images))
+        self._finetuned: tuple[FewShotModel, ...] = ()  # in a tuple, so that its weights are not among this model's
+        self._used_weights: dict[tuple[Stage, ...], set[str]] = {}
 
     def fit_(self, support: Tensor, labels: Tensor | Sequence[int], unlabelled: Tensor | None = None) -> "FewShotModel":
-        """Fit on images [N, 3, H, W] with any integer labels [N]. Nothing of an earlier episode remains.
+        """Fit the model on a support set. It forgets the episode before.
 
-        `unlabelled` holds further images [M, 3, H, W], for a head that learns from them.
+        Args:
+            support: Images [N, 3, H, W], already normalised.
+            labels: Any integers, [N]. They may come in any order, and classes may differ in size.
+            unlabelled: Further images [M, 3, H, W] without labels, for a head that can learn from them.
+
+        Returns:
+            The model itself.
+
+        Raises:
+            ValueError: If a shape is wrong, or the head cannot use unlabelled images.
         """
         if unlabelled is not None:
             self.head.check_unlabelled()
-        self._adapted = ()
+        self._finetuned = ()
         if self.finetune is None:
             self.head.fit_(self.features(support), labels, None if unlabelled is None else self.features(unlabelled))
             return self
@@ -95,10 +112,21 @@ class FewShotModel(nn.Module):
             tuned = copy.deepcopy(self).eval()
             tuned.finetune = None
             finetune_(tuned, support, labels, self.finetune, unlabelled)
-        self._adapted = (tuned,)
+        self._finetuned = (tuned,)
         return self
 
     def forward(self, query: Tensor) -> Tensor:
+        """Score queries against the support set of `fit_`.
+
+        Args:
+            query: Images [Q, 3, H, W], already normalised.
+
+        Returns:
+            Logits [Q, ways]. Column k belongs to the label `classes_[k]`.
+
+        Raises:
+            NotFittedError: If `fit_` has not been called.
+        """
         model = self.fitted
         if not hasattr(model.head, "classes_"):
             raise NotFittedError(
@@ -106,11 +134,57 @@ class FewShotModel(nn.Module):
                 "loops never do: use fast_adapt or the Lightning modules of gemd_plugin.adapters.learn2learn."
             )
         logits = model.head(model.features(query))
-        if logits.requires_grad and self.training:
-            model.backbone.note_training(logits, query.shape[-1])
+        if self.training and logits.requires_grad and self.backbone.training_inputs is not None:
+            self.backbone.training_inputs.note(self.backbone, query.shape[-1])
         return logits
 
+    def features(self, images: Tensor) -> Maps:
+        """Turn images [N, 3, H, W] into the maps that the head reads: one tensor, or a list for several stages."""
+        stages = run_backbone(self.backbone, images, self.head.views, needed=self.head.stages)
+        maps = maps_for(self.head, stages)
+        if isinstance(maps, Tensor):
+            return self._reaching_every_weight([maps])[0]
+        return self._reaching_every_weight(list(maps))
+
+    def describe(self, images: Tensor) -> Tensor:
+        """Turn images [N, 3, H, W] into the head's descriptions [N, ...]."""
+        return self.head.describe(self.features(images))
+
+    @property
+    def classes_(self) -> Tensor:
+        """The labels of the support set, sorted. They are the columns of the logits."""
+        return self.fitted.head.classes_
+
+    @property
+    def fitted(self) -> "FewShotModel":
+        """The model that answers queries: this one, or its fine-tuned copy."""
+        return self._finetuned[0] if self._finetuned else self
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """How a picture becomes the backbone's input. Call it on an RGB PIL image."""
+        return self.backbone.preprocessing
+
+    @property
+    def provenance(self) -> Provenance:
+        """What `metadata` says about the data that trained the model."""
+        return Provenance.parse(self.metadata)
+
+    def extra_repr(self) -> str:
+        try:
+            return "\n".join(f"The head reads {self.backbone.summary(stage)}." for stage in self.head.stages)
+        except ValueError:  # a module that takes other inputs than images cannot be probed
+            return ""
+
+    def _reaching_every_weight(self, maps: list[Tensor]) -> list[Tensor]:
+        if not any(stage.requires_grad for stage in maps):
+            return maps
+        if self.head.stages not in self._used_weights:  # walking the graph is slow, so it is done once
+            self._used_weights[self.head.stages] = used_weights(self.backbone, maps)
+        first = with_zero_gradients(maps[0], self.backbone, self._used_weights[self.head.stages])
+        return [first, *maps[1:]]
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FewShotModel":
-        for tuned in self._adapted:  # so that .to(), .cuda() and .double() reach it too
+        for tuned in self._finetuned:  # so that .to(), .cuda() and .double() reach it too
             tuned._apply(fn, recurse)
         return super()._apply(fn, recurse)

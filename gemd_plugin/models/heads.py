@@ -54,7 +54,7 @@ def _stages_to_read(abilities: Abilities, source: StageSource, chosen: Stage | S
 
 
 def _check_maps(head: Head, backbone: Backbone) -> None:
-    """Refuse maps that are too large for the head before any work, and warn if it needs maps and there are none."""
+    """Before any work, refuse maps that are too large for the head, and warn if they are not what it needs."""
     if backbone.positions > 1 and head.views is None and -1 in head.stages:
         head.check_positions(backbone.positions)
     if head.abilities.local_features and not backbone.has_maps:
@@ -64,41 +64,44 @@ def _check_maps(head: Head, backbone: Backbone) -> None:
             ModelWarning,
             stacklevel=4,
         )
+    if -1 in head.stages:  # "vector" is checked when images come, because they may have another size
+        backbone.check_stages([-1])
 
 
-def choose_stage(head: Head, backbone: Backbone) -> None:
-    """Point a ready-made head at the vector that a user's module returns, if it was sized for that."""
+def attach_head(head: Head, backbone: Backbone) -> Head:
+    """Prepare a head that the user has made herself: decide whether it reads the last maps or the module's vector."""
     if head.stages not in ((-1,), ("vector",)) or "stages" in head.options:
-        return
+        return head
     head.stages = (-1,)
-    if backbone.config is not None:
-        return
+    if backbone.config is not None:  # only a user's module has a vector
+        return head
     try:
         widths = backbone.channels
-    except ValueError:  # it takes other inputs than images, which is why the head came ready-made
-        return
-    pooled = head.abilities.pooled
-    if "vector" in widths and (
-        head.in_channels not in (widths[-1], (widths[-1],)) or (pooled and head.in_channels == widths["vector"])
-    ):
+    except ValueError:  # the module takes other inputs than images, which is why the user has made the head
+        return head
+    fits_maps = head.in_channels in (widths[-1], (widths[-1],))
+    prefers_vector = head.abilities.pooled and head.in_channels == widths.get("vector")
+    if "vector" in widths and (prefers_vector or not fits_maps):
         head.stages = ("vector",)
+    else:
+        backbone.check_stages([-1])
+    return head
 
 
-def run_backbone(backbone: Backbone, images: Tensor, views: nn.Module | None) -> dict[Stage, Tensor]:
-    """The backbone's stages. With `views`, each crop's mean is one position of a map [N, C, V, 1]."""
+def run_backbone(
+    backbone: Backbone, images: Tensor, views: nn.Module | None, needed: Sequence[Stage] = ()
+) -> dict[Stage, Tensor]:
+    """Call `Backbone.stages`. With a head's `views`, the mean of each of V crops is a position of maps [N, C, V, 1]."""
     if views is None:
-        return backbone.stages(images)
+        return backbone.stages(images, needed)
     crops = views(images)
-    return {
-        stage: maps.mean((2, 3)).unflatten(0, crops.shape[:2]).mT[..., None]
-        for stage, maps in backbone.stages(crops.flatten(0, 1)).items()
-    }
+    stages = backbone.stages(crops.flatten(0, 1), needed)
+    return {stage: maps.mean((2, 3)).unflatten(0, crops.shape[:2]).mT[..., None] for stage, maps in stages.items()}
 
 
 def maps_for(head: Head, stages: Mapping[Stage, Tensor]) -> Maps:
-    """The stages that `head` reads, in the form that it takes."""
-    missing = [stage for stage in head.stages if stage not in stages]
-    if missing:
+    """Pick the stages that `head` reads: one tensor, or a list if its `in_channels` is a sequence."""
+    if any(stage not in stages for stage in head.stages):
         raise ValueError(f"The head reads the stages {list(head.stages)}, but the backbone offers {list(stages)}.")
     maps = [stages[stage] for stage in head.stages]
     return maps if isinstance(head.in_channels, Sequence) else maps[0]

@@ -32,9 +32,8 @@ def inherit_head(spec: Spec, source: StageSource, trained: Head | None) -> Head:
     head.load_state_dict(taken, strict=False)
 
     needed = set(_weights_to_train(head)) | {name for name, _ in head.named_parameters() if name in offered}
-    if _has_trained_reduction(trained) and head.abilities.shared_reduction:
-        # A fixed projection has no parameters, but here it stands in the place of trained ones.
-        needed |= {name for name in current if name == "reduction.weight"}
+    if drops_reduction(spec, trained) and "reduction.weight" in current:
+        needed.add("reduction.weight")  # a fixed projection has no parameters, but here it replaces trained ones
     head.untrained_weights = sorted(needed - taken.keys())
 
     if has_alignment(trained) and head.stages == trained.stages:
@@ -45,11 +44,18 @@ def inherit_head(spec: Spec, source: StageSource, trained: Head | None) -> Head:
 
 def inherits_reduction(spec: Spec, trained: Head | None) -> bool:
     """Whether the head of `spec` takes over a trained reduction. Another `dim`, `reduction` or `stages` prevents it."""
-    if trained is None or not _has_trained_reduction(trained) or not head_abilities(spec.name).shared_reduction:
-        return False
-    if "stages" in spec.options:
+    if trained is None or not _could_share(spec, trained) or "stages" in spec.options:
         return False
     return all(spec.options.get(name, value) == value for name, value in _reduction_options(trained).items())
+
+
+def drops_reduction(spec: Spec, trained: Head | None) -> bool:
+    """Whether the head of `spec` could take over a trained reduction, but its options prevent that."""
+    return _could_share(spec, trained) and not inherits_reduction(spec, trained)
+
+
+def _could_share(spec: Spec, trained: Head | None) -> bool:
+    return trained is not None and _has_trained_reduction(trained) and head_abilities(spec.name).shared_reduction
 
 
 def _inherited_options(spec: Spec, trained: Head) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a model's metadata says of the data that trained it."""
+"""What a model's metadata says about the data that trained it."""
 
 import warnings
 from collections.abc import Mapping
@@ -11,13 +11,14 @@ from gemd_plugin.errors import ResultWarning
 
 @dataclass(frozen=True)
 class Provenance:
-    """The keys of `model.metadata` that gemd reads. The others are the user's.
+    """The keys of `model.metadata` that gemd reads. All other keys belong to the user.
 
     Attributes:
-        training_data: the names of all datasets that the weights have seen.
-        training_classes, data_fingerprints: of each of those.
-        softmax_data: the datasets whose classes the rows of a stored softmax layer stand for, in order.
-        omniglot_strokes: "black" or "white", if it was trained on Omniglot.
+        training_data: The names of all datasets that the weights have seen.
+        training_classes: The class names of each of those datasets.
+        data_fingerprints: A hash of the content of each of those datasets.
+        softmax_data: The datasets whose classes are the rows of a stored softmax layer, in order.
+        omniglot_strokes: "black" or "white", if the model was trained on Omniglot.
     """
 
     training_data: list[str] = field(default_factory=list)
@@ -28,23 +29,26 @@ class Provenance:
 
     @classmethod
     def parse(cls, metadata: Mapping[str, Any]) -> "Provenance":
-        found = cls(**{each.name: metadata[each.name] for each in fields(cls) if metadata.get(each.name) is not None})
-        classes = found.training_classes
+        """Users write metadata too, so only the one key whose shape we depend on is checked."""
+        provenance = cls(**{key.name: metadata[key.name] for key in fields(cls) if metadata.get(key.name) is not None})
+        classes = provenance.training_classes
         if not isinstance(classes, dict) or not all(isinstance(names, list | tuple) for names in classes.values()):
             raise ValueError("The metadata's training_classes must map each dataset's name to a list of classes.")
-        return found
+        return provenance
 
     def warn_if_trained_on(self, images: ImageSet) -> None:
         """Warn if the model was trained on classes of `images`, which inflates its accuracy.
 
-        A shared name counts within a dataset of the same name. In another it may be chance ("7", "dog"), so
-        there it counts only if one set's names, other than numbers, all recur in the other: a renamed copy.
+        In a dataset of the same name, every shared class name counts. In another dataset, a name such as "dog" may
+        be shared by chance. There it counts only if one dataset has all the names of the other, and they are not
+        just numbers: that is a renamed copy.
         """
-        evaluated, seen = set(images.class_names), set()
+        evaluated = set(images.class_names)
+        seen: set[str] = set()
         for dataset, names in self.training_classes.items():
             common = evaluated.intersection(names)
-            copied = len(common) == min(len(evaluated), len(names)) and not all(map(str.isdigit, common))
-            if dataset == images.name or copied:
+            is_copy = len(common) == min(len(evaluated), len(names)) and not all(map(str.isdigit, common))
+            if dataset == images.name or is_copy:
                 seen |= common
         if seen:
             warnings.warn(

@@ -1,13 +1,15 @@
-"""What a file says of the model that it holds."""
+"""What a file says about the model that it holds: everything that rebuilds the model, except its weights."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any
 
 from torch import nn
 
 from gemd_plugin.backbones.backbone import Backbone
 from gemd_plugin.backbones.create import create_backbone
+from gemd_plugin.backbones.training_inputs import TrainingInputs
 from gemd_plugin.backbones.weight_files import check_self_contained
 from gemd_plugin.contract import Head
 from gemd_plugin.data.preprocessing import Preprocessing
@@ -18,9 +20,8 @@ from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.models.heads import build_head
 from gemd_plugin.models.provenance import Provenance
 from gemd_plugin.plugins import list_heads
+from gemd_plugin.schemas import validated, whole
 from gemd_plugin.specs import Spec
-
-_UNUSABLE = (KeyError, TypeError, ValueError, AttributeError, AssertionError, RuntimeError)
 
 
 class MissingHeadError(DataError):
@@ -29,7 +30,13 @@ class MissingHeadError(DataError):
 
 @dataclass(frozen=True)
 class HeadDescription:
-    """A head's name (None for a user's module), its options, and whether TSA's alignment stands ahead of it."""
+    """How to rebuild a head.
+
+    Attributes:
+        name: Its name, or `None` for a user's module.
+        options: Its options, and the "stages" that it reads.
+        aligned: Whether TSA's alignment stands in front of its reduction.
+    """
 
     name: str | None
     options: dict[str, Any]
@@ -38,100 +45,105 @@ class HeadDescription:
 
 @dataclass(frozen=True)
 class ModelDescription:
-    """All that rebuilds a model, but for its weights.
+    """The JSON entries of a checkpoint or a classifier. The defaults are for files that are older than an entry.
 
     Attributes:
-        backbone: the arguments of `create_backbone`; None for a user's module.
-        revision, unknown_inputs: see `Backbone`.
+        backbone: The arguments of `create_backbone`, or `None` for a user's module.
+        revision, layer, mean_replaces_vector, unknown_inputs: See `Backbone`.
     """
 
     backbone: dict[str, Any] | None
-    revision: int
     head: HeadDescription
     preprocessing: Preprocessing
-    unknown_inputs: list[int]
     metadata: dict[str, Any]
-
-    @property
-    def provenance(self) -> Provenance:
-        return Provenance.parse(self.metadata)
+    revision: Annotated[int, whole(1)] = 1
+    layer: str | None = None
+    mean_replaces_vector: bool = True
+    unknown_inputs: list[Annotated[int, whole(1)]] = field(default_factory=list)
 
     @classmethod
     def of(cls, model: FewShotModel) -> "ModelDescription":
         backbone, head = model.backbone, model.head
         return cls(
-            backbone.config,
-            backbone.revision,
-            HeadDescription(head.name, head.options | {"stages": list(head.stages)}, has_alignment(head)),
-            model.preprocessing,
-            sorted(backbone.unknown_inputs),
-            {"training_data": [], **model.metadata},
+            backbone=backbone.config,
+            head=HeadDescription(head.name, head.options | {"stages": list(head.stages)}, has_alignment(head)),
+            preprocessing=model.preprocessing,
+            metadata={"training_data": [], **model.metadata},
+            revision=backbone.revision,
+            layer=backbone.layer,
+            mean_replaces_vector=backbone.mean_replaces_vector,
+            unknown_inputs=sorted(backbone.unknown_inputs),
         )
-
-    def entries(self) -> dict[str, Any]:
-        """As JSON values."""
-        return asdict(self)
 
     @classmethod
     def parse(cls, entries: Mapping[str, Any], origin: PathLike) -> "ModelDescription":
-        """The inverse of `entries`. Other keys are the caller's. Errors name `origin`."""
-        try:
-            backbone, head, metadata = entries["backbone"], entries["head"], dict(entries["metadata"])
-            if backbone is not None:
-                check_self_contained(backbone["name"], backbone)
-            Provenance.parse(metadata)
-            return cls(
-                backbone,
-                entries.get("revision", 1),
-                HeadDescription(head["name"], dict(head["options"]), bool(head["aligned"])),
-                Preprocessing(**entries["preprocessing"]),
-                [int(size) for size in entries.get("unknown_inputs", [])],
-                metadata,
-            )
-        except _UNUSABLE as error:
-            raise _unusable(origin, error) from error
+        """Read a file's entries, and ignore those that belong to the caller. Errors name `origin`."""
+        with _blaming(origin):
+            description = validated(cls, dict(entries))
+            if description.backbone is not None:
+                check_self_contained(description.backbone["name"], description.backbone)
+            Provenance.parse(description.metadata)
+        return description
+
+    def entries(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def provenance(self) -> Provenance:
+        return Provenance.parse(self.metadata)
 
     def build(self, origin: PathLike, backbone: nn.Module | None = None, head: Head | None = None) -> FewShotModel:
-        """The model with fresh weights from torch's generator. A user's own modules must be passed again."""
-        body = self.build_backbone(origin, backbone)
-        if head is None and self.head.name is None:
-            raise MissingHeadError(
-                f"The head in {origin} is a module of your own. Pass it: load_checkpoint(path, head=...)."
-            )
-        if head is None and self.head.name not in list_heads():
-            raise MissingHeadError(
-                f"{origin} was trained with the head {self.head.name!r}, which is not installed. "
-                "Install its plugin, or choose another head with --head."
-            )
-        try:
+        """Make the model, with new weights from torch's generator. A user's own modules must be passed again."""
+        if head is None:
+            self._check_head_is_installed(origin)
+        built = self.build_backbone(origin, backbone)
+        with _blaming(origin):
             if head is None:
-                head = build_head(Spec(str(self.head.name), self.head.options), body)
-            model = FewShotModel(body, head)
+                head = build_head(Spec(str(self.head.name), self.head.options), built)
+            model = FewShotModel(built, head)
             if self.head.aligned:
                 aligned(head)
-        except _UNUSABLE as error:
-            raise _unusable(origin, error) from error
         model.metadata = dict(self.metadata)
         return model
 
-    def build_backbone(self, origin: PathLike, given: nn.Module | None = None) -> Backbone:
-        try:
-            return self._backbone(given)
-        except _UNUSABLE as error:
-            raise _unusable(origin, error) from error
+    def build_backbone(self, origin: PathLike, module: nn.Module | None = None) -> Backbone:
+        with _blaming(origin):
+            if module is not None:
+                backbone = create_backbone(module, revision=self.revision)
+            elif self.backbone is not None:
+                # The layer is set below, because checking it needs the stored image size.
+                arguments = {name: value for name, value in self.backbone.items() if name != "layer"}
+                backbone = create_backbone(**arguments, pretrained=False, revision=self.revision)
+            else:
+                raise ValueError("its backbone is a module of your own. Pass it: load_checkpoint(path, backbone=...)")
+            backbone = backbone.with_preprocessing(self.preprocessing)
+            backbone.revision = self.revision
+            backbone.mean_replaces_vector = self.mean_replaces_vector and backbone.config is None
+            backbone.training_inputs = TrainingInputs(set(self.unknown_inputs))
+            if self.layer is not None:
+                return backbone.with_layer(self.layer)
+            if backbone.layer is not None:
+                raise ValueError(f"it was made without layer={backbone.layer!r}. Pass the backbone without a layer")
+            return backbone
 
-    def _backbone(self, given: nn.Module | None) -> Backbone:
-        if given is not None:
-            backbone = create_backbone(given, revision=self.revision)
-        elif self.backbone is not None:
-            backbone = create_backbone(**self.backbone, pretrained=False, revision=self.revision)
-        else:
-            raise ValueError("its backbone is a module of your own. Pass it: load_checkpoint(path, backbone=...)")
-        backbone = backbone.with_preprocessing(self.preprocessing)
-        backbone.revision, backbone.unknown_inputs = self.revision, set(self.unknown_inputs)
-        return backbone
+    def _check_head_is_installed(self, origin: PathLike) -> None:
+        if self.head.name is None:
+            raise MissingHeadError(
+                f"The head in {origin} is a module of your own. Pass it, as in load_checkpoint(path, head=...), "
+                "or choose another head with --head."
+            )
+        if self.head.name not in list_heads():
+            raise MissingHeadError(
+                f"{origin} was made with the head {self.head.name!r}, which is not installed. Install its plugin. "
+                "To use only the backbone of a checkpoint, choose another head with --head."
+            )
 
 
-def _unusable(origin: PathLike, error: Exception) -> DataError:
-    reason = f"its description lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-    return DataError(f"{origin} describes a model that cannot be built: {reason}.")
+@contextmanager
+def _blaming(origin: PathLike) -> Iterator[None]:
+    """Name the file in any error that its content causes. timm and heads raise many kinds for a bad option."""
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, AssertionError, RuntimeError) as error:
+        reason = f"its description lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise DataError(f"{origin} describes a model that cannot be built: {reason}.") from error

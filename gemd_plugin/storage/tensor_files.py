@@ -16,6 +16,7 @@ from gemd_plugin.backbones.weight_files import is_safetensors
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike, atomic_path, check_format_version, digest, user_path
 from gemd_plugin.outputs import Kind
+from gemd_plugin.schemas import without_numpy
 
 _ENVELOPE = ("kind", "format_version", "checksum")
 
@@ -27,20 +28,14 @@ def write_tensor_file(
     if taken := set(description) & set(_ENVELOPE):
         raise ValueError(f"A description cannot use the keys {sorted(taken)}.")
     try:
-        entries = {key: json.dumps(value) for key, value in description.items()}
+        entries = {key: json.dumps(without_numpy(value)) for key, value in description.items()}
     except TypeError as error:
         raise ValueError(f"Cannot write {path}: its description must be plain JSON values. {error}.") from error
-    # safetensors refuses tensors that share memory or are channels-last, so only those are copied.
-    tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
-    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
-    plain = {
-        name: tensor.to("cpu", copy=users[tensor.untyped_storage().data_ptr()] > 1).contiguous()
-        for name, tensor in tensors.items()
-    }
+    plain = _storable(tensors)
     entries |= {"kind": kind, "format_version": str(version), "checksum": _checksum(plain, entries)}
     with atomic_path(path) as scratch:
         scratch.touch()
-        mode = scratch.stat().st_mode  # safetensors makes its files private
+        mode = scratch.stat().st_mode  # safetensors would make the file readable by its owner alone
         try:
             save_file(plain, scratch, entries)
         except SafetensorError as error:
@@ -49,7 +44,7 @@ def write_tensor_file(
 
 
 def read_tensor_file(path: PathLike, kind: str, newest: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors, on the CPU, and the description. `newest` is the last version that the caller reads."""
+    """Read the tensors, on the CPU, and the description. `newest` is the newest version that the caller knows."""
     tensors, entries = read_safetensors(path)
     found, version, checksum = (entries.pop(key, None) for key in _ENVELOPE)
     if found != kind:
@@ -72,7 +67,7 @@ def read_safetensors(path: PathLike) -> tuple[dict[str, Tensor], dict[str, str]]
 
 
 def file_kind(path: PathLike) -> str | None:
-    """What `write_tensor_file` called this file; "" for others' .safetensors; `None` for any other format."""
+    """The `kind` that we wrote the file as. It is "" for another program's .safetensors, `None` for other formats."""
     check_is_file(path)
     if not is_safetensors(user_path(path)):
         return None
@@ -104,6 +99,17 @@ def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
         hasher.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         hasher.update(tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
     return hasher.hexdigest()[:32]
+
+
+def _storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share memory or are channels-last. Only those are copied, to save memory."""
+    on_cpu = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+    sharers = Counter(tensor.untyped_storage().data_ptr() for tensor in on_cpu.values())
+    storable = {}
+    for name, tensor in on_cpu.items():
+        is_shared = sharers[tensor.untyped_storage().data_ptr()] > 1
+        storable[name] = (tensor.clone() if is_shared else tensor).contiguous()
+    return storable
 
 
 def _checksum(tensors: Mapping[str, Tensor], entries: Mapping[str, str]) -> str:

@@ -1,0 +1,118 @@
+"""What a head takes over from a checkpoint, and what the user is told about the rest."""
+
+import pytest
+from torch import nn
+from torch.testing import assert_close
+
+import gemd_plugin as gp
+from gemd_plugin import plugins
+from gemd_plugin.assembly import LoadedBackbone, assemble, assemble_head, load_backbone
+from gemd_plugin.backbones.names import has_weights, names_weights
+from gemd_plugin.errors import ModelWarning
+from gemd_plugin.testing import check_head
+from tests.photo_helpers import tiny_backbone
+
+pytestmark = pytest.mark.filterwarnings("error::gemd_plugin.errors.GemdWarning")
+
+
+class Mean(nn.Module):
+    def forward(self, maps):
+        return maps.mean((2, 3))
+
+
+class NearestMean(gp.Classifier):
+    def __init__(self, detach):
+        super().__init__()
+        self.detach = detach
+
+    def fit(self, support, targets, ways):
+        members = nn.functional.one_hot(targets, ways).T.to(support)
+        return {"means": members @ (support.detach() if self.detach else support) / members.sum(1, keepdim=True)}
+
+    def score(self, state, query):
+        return -(query[:, None] - state["means"]).square().sum(2)
+
+
+def stranger(in_channels, dim=6, reduction="mean", layer=0, class_token="mine"):
+    return gp.Head(in_channels, Mean(), NearestMean(detach=False), reduction=nn.Conv2d(in_channels, dim, 1))
+
+
+def detaching(in_channels):
+    return gp.Head(in_channels, Mean(), NearestMean(detach=True))
+
+
+@pytest.fixture(autouse=True)
+def _installed(monkeypatch):
+    for factory in (stranger, detaching):
+        monkeypatch.setitem(plugins._registry().heads, factory.__name__, {"test": factory})
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    gp.save_checkpoint(gp.FewShotModel(tiny_backbone(), "stranger"), tmp_path / "m.safetensors")
+    return tmp_path / "m.safetensors"
+
+
+def test_a_strangers_options_mean_nothing_outside_her_head():
+    model = assemble(LoadedBackbone(tiny_backbone()), "stranger", training=True, new_reduction="conv_bn_relu")
+    assert (model.head.options["reduction"], model.head.options["class_token"]) == ("mean", "mine")
+    assert gp.FewShotModel(tiny_backbone(), "stranger", layer=2).head.options["layer"] == 2
+    assert not list(assemble_head("gemd_t", model.backbone, model.head).parameters())
+
+
+def test_a_strangers_trained_weights_are_used(checkpoint):
+    head = assemble(load_backbone(checkpoint=checkpoint), "stranger:reduction=sum").head
+    assert_close(head.state_dict(), gp.load_checkpoint(checkpoint).head.state_dict())
+    assert head.untrained_weights == []
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_weights_that_an_option_reshapes_are_named(checkpoint, training):
+    with pytest.warns(ModelWarning, match=r"stranger:dim=7 are untrained: 'reduction.bias', 'reduction.weight'"):
+        head = assemble(load_backbone(checkpoint=checkpoint), "stranger:dim=7", training=training).head
+    assert head.untrained_weights == ["reduction.bias", "reduction.weight"]
+
+
+@pytest.mark.parametrize("spec", ["stranger", "gemd_t:dim=4,reduction=conv_bn"])
+def test_weights_without_a_checkpoint_are_named(spec):
+    with pytest.warns(ModelWarning, match=r"untrained: 'reduction.*weight'.*Give a checkpoint"):
+        assemble_head(spec, tiny_backbone())
+    assemble_head(spec, tiny_backbone(), training=True)
+
+
+@pytest.mark.parametrize("spec", ["gemd_t:dim=4", "gemd_t:dim=None", "gemd_m:dim=16"])
+def test_a_trained_reduction_that_is_dropped_is_told(spec):
+    trained = assemble_head("gemd_t:dim=6,reduction=conv_bn", tiny_backbone(), training=True)
+    with pytest.warns(ModelWarning, match="reduction"):
+        assemble_head(spec, tiny_backbone(), trained)
+
+
+@pytest.mark.parametrize("name", gp.list_heads())
+def test_no_built_in_head_needs_a_checkpoint(name):
+    backbone = gp.create_backbone(nn.Conv2d(3, 640, 3), image_size=8)
+    assert assemble_head(name, backbone).untrained_weights == []
+
+
+def test_a_checkpoint_serves_other_heads_without_its_plugin(checkpoint, monkeypatch):
+    expected = gp.load_checkpoint(checkpoint).backbone.state_dict()
+    monkeypatch.delitem(plugins._registry().heads, "stranger")
+    loaded = load_backbone(checkpoint=checkpoint)
+    assert_close(assemble(loaded, "protonet").backbone.state_dict(), expected)
+    with pytest.raises(ValueError, match=r"'stranger', which is not installed.*--head"):
+        assemble(loaded)
+
+
+def test_a_head_that_detaches_its_support_must_say_so(monkeypatch):
+    with pytest.raises(AssertionError, match="metatrainable=False"):
+        check_head("detaching")
+    monkeypatch.setattr(detaching, "abilities", gp.Abilities(metatrainable=False), raising=False)
+    check_head("detaching")
+
+
+def test_which_names_stand_for_weights(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("mine", "resnet18"):
+        (tmp_path / folder).mkdir()
+    assert all(map(names_weights, ["resnet18.a1_in1k", "facebook/dinov2-small", "hf-hub:timm/x", "mine", "a.pth"]))
+    assert not any(map(names_weights, ["resnet18", "resnet12", ""]))
+    assert has_weights("resnet18") and has_weights("mine") and not has_weights("resnet12")
