@@ -1,4 +1,9 @@
-"""Baseline++ (Chen, Liu, Kira, Wang and Huang, 2019)."""
+"""Baseline++ trains a cosine classifier on the support set.
+
+Chen, Liu, Kira, Wang and Huang, "A Closer Look at Few-shot Classification", ICLR 2019.
+
+    logit_k = scale * cos(q, w_k), where SGD trains w on the support's cross-entropy.
+"""
 
 import torch
 from torch import Tensor
@@ -21,15 +26,14 @@ _MOMENTUM, _WEIGHT_DECAY = 0.9, 1e-3
 def baseline_pp(in_channels: int, *, steps: int = 100, lr: float = 0.01, scale: float = 10.0) -> Head:
     """Baseline++: a cosine classifier, trained on the support.
 
-    steps, lr: of SGD on the whole support, from the class means.
-    scale: a factor on the cosines.
+    steps: The number of SGD steps. The weights start at the class means, and each step sees the whole support set.
+    lr: The learning rate.
+    scale: A factor on the cosines.
     """
     return Head(in_channels, MeanPool(), CosineLayer(steps, lr, scale))
 
 
 class CosineLayer(Classifier):
-    """logit_k = scale cos(q, w_k), with w minimising the support's cross-entropy."""
-
     def __init__(self, steps: int, lr: float, scale: float) -> None:
         super().__init__()
         check_integer("steps", steps, 0, 100_000)
@@ -37,22 +41,27 @@ class CosineLayer(Classifier):
         check_number("scale", scale)
         self.steps, self.lr, self.scale = steps, lr, scale
 
-    def fit_many(self, supports: Tensor, targets: Tensor, ways: int) -> list[State]:
-        supports, labels = unit_norm(supports.detach()), one_hot(targets, ways, supports)
-        weight = unit_norm(labels @ supports)
-        velocity = torch.zeros_like(weight)
-        for _ in range(self.steps):
-            lengths = weight.norm(dim=2, keepdim=True).clamp_min(1e-8)
-            directions = weight / lengths
-            errors = (self.scale * directions @ supports.mT).softmax(1) - labels
-            gradient = errors @ supports * (self.scale / len(targets))
-            gradient = (gradient - directions * (directions * gradient).sum(2, keepdim=True)) / lengths
-            velocity = _MOMENTUM * velocity + gradient + _WEIGHT_DECAY * weight
-            weight = weight - self.lr * velocity
-        return [{"weight": own} for own in weight]
-
     def fit(self, support: Tensor, targets: Tensor, ways: int) -> State:
         return self.fit_many(support[None], targets, ways)[0]
+
+    def fit_many(self, supports: Tensor, targets: Tensor, ways: int) -> list[State]:
+        features = unit_norm(supports.detach())  # [E, N, C]
+        labels = one_hot(targets, ways, features)  # [ways, N]
+        weights = unit_norm(labels @ features)  # [E, ways, C]
+        velocity = torch.zeros_like(weights)
+        for _ in range(self.steps):
+            velocity = _MOMENTUM * velocity + self._gradient(weights, features, labels) + _WEIGHT_DECAY * weights
+            weights = weights - self.lr * velocity
+        return [{"weight": weight} for weight in weights]
+
+    def _gradient(self, weights: Tensor, features: Tensor, labels: Tensor) -> Tensor:
+        """Return the gradient of each episode's mean cross-entropy for its weights."""
+        lengths = weights.norm(dim=2, keepdim=True).clamp_min(1e-8)
+        directions = weights / lengths
+        residuals = (self.scale * directions @ features.mT).softmax(1) - labels
+        gradient = residuals @ features * (self.scale / features.shape[1])
+        # That is the gradient for w / |w|. For w, drop its part along w, and divide by |w|.
+        return (gradient - directions * (directions * gradient).sum(2, keepdim=True)) / lengths
 
     def start(self, support: Tensor, targets: Tensor, ways: int) -> State:
         return {"weight": unit_norm(class_means(unit_norm(support), targets, ways))}

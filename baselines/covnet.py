@@ -1,4 +1,9 @@
-"""CovNet (Wertheimer and Hariharan, 2019): prototypes of second moments."""
+"""CovNet takes the nearest class mean of second moments.
+
+Wertheimer and Hariharan, "Few-Shot Learning with Localization in Realistic Settings", CVPR 2019. For an image's
+local features X [n, C], the description is sign(M) sqrt(|M| + 1e-5), elementwise, of the uncentred M = X'X / n.
+The logit is minus the squared distance to the class's mean description.
+"""
 
 from torch import Tensor, nn
 
@@ -14,13 +19,18 @@ from gemd_plugin.maths.symmetric import to_triangle
 def covnet(
     in_channels: int, *, dim: int | None = None, scale: float = 1.0, reduction: ReductionKind = "orthogonal"
 ) -> Head:
-    """CovNet: the nearest class mean of signed-root second-moment matrices."""
+    """CovNet: the nearest class mean of signed-root second-moment matrices.
+
+    scale: A factor on the logits.
+    dim: The number of channels after the 1x1 reduction. None means no reduction.
+    reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
+    """
     classifier = PrototypeClassifier(VectorMetric("euclidean", scale))
     return Head(in_channels, SecondMoment(), classifier, reduction=reduction_for(covnet, in_channels, dim, reduction))
 
 
 class SecondMoment(nn.Module):
-    """sign(M) sqrt(|M| + 1e-5) of the uncentred M = XX'/n, as the isometric triangle: half the size, same distances."""
+    """Maps [N, C, H, W] to descriptions [N, C(C+1)/2]. A weighted triangle has the whole matrix's distances."""
 
     def forward(self, maps: Tensor) -> Tensor:
         def describe(channels: Tensor) -> Tensor:

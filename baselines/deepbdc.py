@@ -1,4 +1,14 @@
-"""DeepBDC (Xie et al., 2022): Brownian distance covariance between the channels of a map."""
+"""DeepBDC describes an image by the Brownian distance covariance (BDC) of its channels.
+
+Xie, Long, Lv, Wang and Li, "Joint Distribution Matters: Deep Brownian Distance Covariance for Few-Shot
+Classification", CVPR 2022. Each channel is a vector x_i over the n positions of the map, and t is learned:
+
+    D_ij = sqrt(e^t |x_i - x_j|^2 + 1e-5)
+    A    = D - its row means - its column means + its overall mean
+
+The description is the upper triangle of A. Meta DeepBDC compares it with class means. STL DeepBDC (simple transfer
+learning) fits a linear classifier on it.
+"""
 
 import math
 
@@ -32,12 +42,16 @@ def deepbdc(
 ) -> Head:
     """Meta DeepBDC: the nearest class mean of Brownian distance covariance matrices.
 
-    similarity: "inner", "cosine", "euclidean", or "auto": inner where every class has one image, else Euclidean.
+    similarity: "inner", "cosine", "euclidean" or "auto". As in the paper, "auto" takes the inner product if every
+        class has one image, and the Euclidean distance otherwise.
+    scale: A factor on the logits.
+    dim: The number of channels after the 1x1 reduction. None means no reduction.
+    reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
     """
     check_choice("similarity", similarity, ("auto", "euclidean", "inner", "cosine"))
     metric = MetricByShots(scale=scale) if similarity == "auto" else VectorMetric(similarity, scale)
-    narrowing = reduction_for(deepbdc, in_channels, dim, reduction)
-    return Head(in_channels, BdcPool(), PrototypeClassifier(metric), reduction=narrowing)
+    classifier = PrototypeClassifier(metric)
+    return Head(in_channels, BdcPool(), classifier, reduction=reduction_for(deepbdc, in_channels, dim, reduction))
 
 
 @declares(
@@ -60,29 +74,41 @@ def deepbdc_stl(
 ) -> Head:
     """STL DeepBDC: logistic regression on Brownian distance covariance matrices of unit length.
 
-    classifier: "logistic" or "svm", which read `c`, or "softmax", which reads `lr`.
-    c: None takes the paper's miniImageNet values: 0.1 where every class has one image, else 2.
+    classifier: "logistic" (regression), "svm", or "softmax" (a linear layer that SGD trains, as in GEMD-T).
+    c: The weight of the loss against the penalty, for "logistic" and "svm". Smaller values regularise more.
+        None takes the paper's values for miniImageNet: 0.1 if every class has one image, and 2 otherwise.
+    lr: The learning rate of "softmax".
+    dim: The number of channels after the 1x1 reduction. None means no reduction.
+    reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
     """
-    linear = UnitNormClassifier(classifier, (0.1, 2.0) if c is None else (c, c), lr, epsilon=1e-6)
-    warn_unread(deepbdc_stl, f"with classifier={classifier!r}", **({"c": c} if classifier == "softmax" else {"lr": lr}))
-    narrowing = reduction_for(deepbdc_stl, in_channels, dim, reduction)
-    return Head(in_channels, BdcPool(), linear, reduction=narrowing, tunable=linear.tunable)
+    c_by_shots = (0.1, 2.0) if c is None else (c, c)
+    linear = UnitNormClassifier(classifier, c_by_shots, lr, epsilon=1e-6)
+    unread = {"c": c} if classifier == "softmax" else {"lr": lr}
+    warn_unread(deepbdc_stl, f"with classifier={classifier!r}", **unread)
+    return Head(
+        in_channels,
+        BdcPool(),
+        linear,
+        reduction=reduction_for(deepbdc_stl, in_channels, dim, reduction),
+        tunable=linear.tunable,
+    )
 
 
 def bdc_matrix(channels: Tensor, log_temperature: Tensor) -> Tensor:
-    """For channels x_i [N, d, n]: D_ij = sqrt(e^t |x_i - x_j|^2 + 1e-5), less its row and column means."""
+    """Return the matrices A [N, C, C] of channels [N, C, n]."""
     gram = channels @ channels.mT
-    norms = gram.diagonal(dim1=1, dim2=2)
-    squared = torch.add(norms[:, :, None] + norms[:, None, :], gram, alpha=-2).clamp_min_(0)
-    distances = (squared * log_temperature.exp()).add_(1e-5).sqrt_()
-    margin = distances.mean(2) - distances.mean((1, 2))[:, None] / 2
-    return (distances - margin[:, :, None]).sub_(margin[:, None, :])
+    squared_norms = gram.diagonal(dim1=1, dim2=2)
+    squared_distances = torch.add(squared_norms[:, :, None] + squared_norms[:, None, :], gram, alpha=-2).clamp_min_(0)
+    distances = (squared_distances * log_temperature.exp()).add_(1e-5).sqrt_()
+    # D is symmetric, so one vector centres both its rows and its columns. Each adds back half of the overall mean.
+    offsets = distances.mean(2) - distances.mean((1, 2))[:, None] / 2
+    return (distances - offsets[:, :, None]).sub_(offsets[:, None, :])
 
 
 class BdcPool(nn.Module):
-    """[N, d, H, W] to the BDC matrix's upper triangle [N, d(d+1)/2], unweighted as in the paper's results.
+    """Maps [N, C, H, W] to the upper triangle of A, [N, C(C+1)/2]. It is unweighted, as in the paper's results.
 
-    t = offset - ln(2HW), so it starts at the paper's value for whatever map size it meets.
+    The paper starts t at -ln(2n). We learn an offset from that value, so that one head suits maps of any size.
     """
 
     def __init__(self) -> None:
@@ -92,15 +118,18 @@ class BdcPool(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
         channels = maps.flatten(2)
         log_temperature = self.log_temperature_offset.to(maps.dtype) - math.log(2 * channels.shape[2])
-        return in_chunks(
-            lambda chunk: to_triangle(bdc_matrix(chunk, log_temperature), isometric=False),
-            channels,
-            cost=2 * channels.shape[1] ** 2,
-        )
+
+        def describe(chunk: Tensor) -> Tensor:
+            return to_triangle(bdc_matrix(chunk, log_temperature), isometric=False)
+
+        return in_chunks(describe, channels, cost=2 * channels.shape[1] ** 2)
 
 
 class MetricByShots(VectorMetric):
-    """The inner product where every class has one image, and the Euclidean distance otherwise."""
+    """The inner product if every class has one image, and the Euclidean distance otherwise.
+
+    The name under which the state holds the prototypes tells `forward` which of the two applies.
+    """
 
     def prototypes(self, support: Tensor, targets: Tensor, ways: int) -> State:
         means = super().prototypes(support, targets, ways)

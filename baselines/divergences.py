@@ -1,6 +1,15 @@
-"""Gaussians under divergences: ADM's KL (Li et al., 2020), and the geometric Jensen-Shannon (Nielsen, 2019)."""
+"""ADM and G-JSD compare the Gaussian q of a query's local features with the Gaussian c of all those of a class.
 
-from collections.abc import Callable, Sequence
+ADM is from Li, Wang, Huo, Shi, Gao and Luo, "Asymmetric Distribution Measure for Few-shot Learning", IJCAI 2020:
+
+    logit = -KL(q || c)
+
+G-JSD is Nielsen's (2019) geometric Jensen-Shannon divergence, which the GEMD paper uses as a baseline:
+
+    logit = -(1 - alpha) KL(q || m) - alpha KL(c || m), where m is proportional to q^(1 - alpha) c^alpha
+"""
+
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -31,9 +40,13 @@ def adm(
 ) -> Head:
     """ADM: the KL divergence from the query's Gaussian to that of a class's pooled local features.
 
-    image_to_class: add the branch that matches each query feature to the class's most similar one.
+    image_to_class: Whether to add the paper's second branch, which matches each local feature of the query with the
+        most similar one of the class.
+    ridge: What is added to the diagonal of each covariance. On a backbone that was not trained for this head, try 100.
+    dim: The number of channels after the 1x1 reduction. None means no reduction.
+    reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
     """
-    metric = KlAndImageToClass(ridge) if image_to_class else Divergence(kl_divergence, ridge)
+    metric = KlAndImageToClass(ridge) if image_to_class else GaussianDivergence(kl_divergence, ridge)
     return Head(
         in_channels,
         GaussianFeatures(),
@@ -56,10 +69,14 @@ def gjsd(
 ) -> Head:
     """G-JSD: ADM's Gaussians under the geometric Jensen-Shannon divergence, or its dual.
 
-    alpha: the class's share in the geometric mean of the two Gaussians.
+    alpha: The class's share in the geometric mean of the two Gaussians, between 0 and 1.
+    dual: Whether to swap the two arguments of each KL divergence.
+    ridge: What is added to the diagonal of each covariance. On a backbone that was not trained for this head, try 100.
+    dim: The number of channels after the 1x1 reduction. None means no reduction.
+    reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
     """
     check_number("alpha", alpha, below=1)
-    metric = Divergence(partial(geometric_jsd, alpha=alpha, dual=dual), ridge, matrix_per_pair=True)
+    metric = GaussianDivergence(partial(geometric_jsd, alpha=alpha, dual=dual), ridge, matrix_per_pair=True)
     return Head(
         in_channels,
         GaussianFeatures(),
@@ -68,8 +85,11 @@ def gjsd(
     )
 
 
-class Divergence(Metric):
-    """Minus a divergence, computed in float64, to the Gaussian of all of a class's local features."""
+class GaussianDivergence(Metric):
+    """logit = -divergence(the query's Gaussian, the class's Gaussian), computed in float64.
+
+    `matrix_per_pair` says that the divergence holds a [C, C] matrix for each query and class, so chunks are smaller.
+    """
 
     def __init__(
         self, divergence: Callable[[Gaussians, Density], Tensor], ridge: float, *, matrix_per_pair: bool = False
@@ -79,44 +99,49 @@ class Divergence(Metric):
         self.divergence, self.ridge, self.matrix_per_pair = divergence, ridge, matrix_per_pair
 
     def prototypes(self, support: Tensor, targets: Tensor, ways: int) -> State:
-        moments = (sample_moments(shots.flatten(0, 1)) for shots in by_class(support, targets, ways))
-        means, scatters = (torch.stack(parts) for parts in zip(*moments, strict=True))
-        mean, covariance, lower, log_det = with_ridge(means, scatters, self.ridge)
-        return Density(mean, covariance, torch.cholesky_inverse(lower), log_det)._asdict()
-
-    def work(self, ways: int, shape: Sequence[int]) -> float:
-        return 2.0 * shape[1] ** 3 * (1 + ways * self.matrix_per_pair / 2)
+        moments = [sample_moments(shots.flatten(0, 1)) for shots in by_class(support, targets, ways)]
+        means = torch.stack([mean for mean, _ in moments])
+        covariances = torch.stack([covariance for _, covariance in moments])
+        classes = with_ridge(means, covariances, self.ridge)
+        return Density(
+            classes.mean, classes.covariance, torch.cholesky_inverse(classes.lower), classes.log_det
+        )._asdict()
 
     def trainable(self, prototypes: State) -> None:
-        return None
+        return None  # after a gradient step, a covariance would no longer match its inverse
 
     def forward(self, prototypes: State, query: Tensor) -> Tensor:
         classes = Density(*(in_float64(prototypes[name]) for name in Density._fields))
-        cost = classes.covariance.numel() if self.matrix_per_pair else query.shape[2] ** 2 // 2
 
-        def logits(*given: Tensor) -> Tensor:
-            *shared, chunk = given
-            return -self.divergence(with_ridge(*sample_moments(chunk), self.ridge), Density(*shared)).to(chunk)
+        def logits(mean: Tensor, covariance: Tensor, precision: Tensor, log_det: Tensor, chunk: Tensor) -> Tensor:
+            queries = with_ridge(*sample_moments(chunk), self.ridge)
+            return -self.divergence(queries, Density(mean, covariance, precision, log_det)).to(chunk)
 
-        return against_shared(logits, classes, query, cost=cost)
+        elements = classes.covariance.numel() if self.matrix_per_pair else query.shape[2] ** 2 // 2
+        return against_shared(logits, classes, query, cost=elements)
 
 
-def image_to_class_similarity(query: Tensor, features: Tensor, owners: Tensor, ways: int) -> Tensor:
-    """[Q, ways]: the sum over a query's features [Q, n, C] of the best cosine among a class's [N, m, C]."""
-    support = unit_norm(features).flatten(0, 1).T
+def image_to_class_similarity(query: Tensor, support: Tensor, targets: Tensor, ways: int) -> Tensor:
+    """Sum, over each query's local features [Q, n, C], their best cosines with a class's. The result is [Q, ways].
+
+    `support` [N, m, C] holds the local features of the support images, and `targets` [N] their classes.
+    """
+    support_directions = unit_norm(support).flatten(0, 1).T
 
     def similarity(chunk: Tensor) -> Tensor:
-        per_image = (unit_norm(chunk) @ support).unflatten(2, features.shape[:2]).amax(3)
-        best = per_image.new_full((*chunk.shape[:2], ways), -2)
-        return best.scatter_reduce(2, owners.expand_as(per_image), per_image, "amax").sum(1)
+        cosines = (unit_norm(chunk) @ support_directions).unflatten(2, support.shape[:2])  # [Q, n, N, m]
+        best_of_image = cosines.amax(3)
+        below_any_cosine = best_of_image.new_full((*chunk.shape[:2], ways), -2)
+        best_of_class = below_any_cosine.scatter_reduce(2, targets.expand_as(best_of_image), best_of_image, "amax")
+        return best_of_class.sum(1)
 
-    return in_chunks(similarity, query, cost=query.shape[1] * support.shape[1])
+    return in_chunks(similarity, query, cost=query.shape[1] * support_directions.shape[1])
 
 
-class KlAndImageToClass(Divergence):
-    """Both branches as distances, each divided by its mean over the classes, under two learned weights.
+class KlAndImageToClass(GaussianDivergence):
+    """ADM's two branches as distances. Each is divided by its mean over the classes, and has a learned weight.
 
-    The paper's BatchNorm over 2 x 5 scores fixes the ways and couples the queries; this does neither.
+    The paper fuses them by a BatchNorm, which works only for five ways and makes the queries depend on each other.
     """
 
     def __init__(self, ridge: float) -> None:
@@ -128,8 +153,7 @@ class KlAndImageToClass(Divergence):
 
     def forward(self, prototypes: State, query: Tensor) -> Tensor:
         divergences = -super().forward(prototypes, query)
-        similarities = image_to_class_similarity(
-            query, prototypes["features"].to(query), prototypes["owners"], divergences.shape[1]
-        )
-        distances = torch.stack([divergences, 1 - similarities / query.shape[1]], 2)
+        ways, positions = divergences.shape[1], query.shape[1]
+        similarities = image_to_class_similarity(query, prototypes["features"].to(query), prototypes["owners"], ways)
+        distances = torch.stack([divergences, 1 - similarities / positions], 2)  # [Q, ways, 2]
         return -(distances / distances.mean(1, keepdim=True).clamp_min(1e-6)) @ self.weights.to(query)

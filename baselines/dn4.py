@@ -1,4 +1,10 @@
-"""DN4 (Li, Wang, Xu, Huo, Gao and Luo, 2019): an image-to-class measure on local features."""
+"""DN4 compares each local feature of a query with its nearest neighbours among all those of a class.
+
+Li, Wang, Xu, Huo, Gao and Luo, "Revisiting Local Descriptor based Image-to-Class Measure for Few-shot Learning",
+CVPR 2019.
+
+    logit_k = the sum, over the query's positions, of the largest cosines with the local features of class k
+"""
 
 import torch
 from torch import Tensor
@@ -7,7 +13,7 @@ from gemd_plugin.abilities import declares
 from gemd_plugin.contract import Classifier, Head, State
 from gemd_plugin.errors import check_integer, check_number
 from gemd_plugin.heads.descriptors import LocalFeatures
-from gemd_plugin.heads.reduction import ReductionKind, make_reduction
+from gemd_plugin.heads.reduction import ReductionKind, reduction_for
 from gemd_plugin.maths.chunks import in_chunks
 from gemd_plugin.maths.moments import by_class, unit_norm
 
@@ -21,17 +27,18 @@ def dn4(
     scale: float = 1.0,
     reduction: ReductionKind = "orthogonal",
 ) -> Head:
-    """DN4: how near each of the query's local features is to its nearest among a class's.
+    """DN4: the cosines between the query's local features and their nearest neighbours in each class.
 
-    neighbours: how many nearest features count for each position.
+    neighbours: The number of nearest neighbours that count for each position of the query.
+    scale: A factor on the logits.
+    dim: The number of channels after the 1x1 reduction. None means no reduction.
+    reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
     """
     classifier = ImageToClass(neighbours, scale)
-    return Head(in_channels, LocalFeatures(), classifier, reduction=make_reduction(in_channels, dim, reduction))
+    return Head(in_channels, LocalFeatures(), classifier, reduction=reduction_for(dn4, in_channels, dim, reduction))
 
 
 class ImageToClass(Classifier):
-    """logit_k = the sum, over the query's positions, of the largest cosines among all class k's local features."""
-
     def __init__(self, neighbours: int, scale: float) -> None:
         super().__init__()
         check_integer("neighbours", neighbours)
@@ -44,10 +51,11 @@ class ImageToClass(Classifier):
 
     def score(self, state: State, query: Tensor) -> Tensor:
         classes = [state[f"class_{target}"] for target in range(len(state))]
-        neighbours = min(self.neighbours, *map(len, classes))  # as many for every class, or the sums would not compare
+        sizes = [len(features) for features in classes]
+        neighbours = min(self.neighbours, *sizes)  # the sums compare only if every class has equally many terms
 
-        def measure(chunk: Tensor) -> Tensor:
+        def similarities(chunk: Tensor) -> Tensor:
             chunk = unit_norm(chunk)
-            return torch.stack([(chunk @ own.T).topk(neighbours).values.sum((1, 2)) for own in classes], 1)
+            return torch.stack([(chunk @ features.T).topk(neighbours).values.sum((1, 2)) for features in classes], 1)
 
-        return self.scale * in_chunks(measure, query, cost=query.shape[1] * max(map(len, classes)))
+        return self.scale * in_chunks(similarities, query, cost=query.shape[1] * max(sizes))

@@ -1,4 +1,10 @@
-"""LaplacianShot (Ziko, Dolz, Granger and Ben Ayed, 2020). Transductive."""
+"""LaplacianShot pulls queries that lie close together towards one label, so it is transductive.
+
+Ziko, Dolz, Granger and Ben Ayed, "Laplacian Regularized Few-Shot Learning", ICML 2020. On features of unit length,
+with the prototypes m_k, it repeats for every query q:
+
+    logit_k(q) = -|q - m_k|^2 + lambda * the sum of softmax(logits(p))_k over the nearest other queries p
+"""
 
 import torch
 from torch import Tensor
@@ -33,16 +39,17 @@ def laplacianshot(
 ) -> Head:
     """LaplacianShot (transductive): the nearest prototype, with neighbouring queries pulled to one label.
 
-    smoothing: the strength of that pull, the paper's lambda.
-    neighbours: how many of the other queries pull on each.
-    rectify: let the queries correct the prototypes first.
-    centre: subtract the episode's mean feature, in place of the training classes' mean that the paper subtracts.
+    smoothing: The strength of that pull. The paper calls it lambda.
+    neighbours: The number of other queries that pull on each query.
+    steps: How often the labels are updated.
+    rectify: Whether the queries first correct the prototypes.
+    centre: Whether to subtract the episode's mean feature. The paper subtracts the mean of the training classes.
     """
     return Head(in_channels, MeanPool(), LaplacianInference(smoothing, neighbours, steps, rectify, centre))
 
 
 class LaplacianInference(Classifier):
-    """On unit features, repeat: logit_qk = -|q - m_k|^2 + lambda * sum of softmax(logit_p)_k over p near q."""
+    """`fit` only keeps the support set, because even the prototypes may depend on the queries."""
 
     def __init__(self, smoothing: float, neighbours: int, steps: int, rectify: bool, centre: bool) -> None:
         super().__init__()
@@ -51,34 +58,48 @@ class LaplacianInference(Classifier):
         check_integer("steps", steps, 0, 100_000)
         check_choice("rectify", rectify, (False, True))
         check_choice("centre", centre, (False, True))
-        self.smoothing, self.neighbours, self.steps = smoothing, neighbours, steps
-        self.rectify, self.centre = rectify, centre
+        self.smoothing = smoothing
+        self.neighbours = neighbours
+        self.steps = steps
+        self.rectify = rectify
+        self.centre = centre
 
     def fit(self, support: Tensor, targets: Tensor, ways: int) -> State:
         return {"support": support, "members": one_hot(targets, ways, support)}
 
     def score(self, state: State, query: Tensor) -> Tensor:
-        support, members = state["support"], state["members"]
-        origin = torch.cat([support, query]).mean(0) if self.centre else 0
-        support, query = unit_norm(support - origin), unit_norm(query - origin)
-        prototypes = members @ support / members.sum(1, keepdim=True)
+        support, labels = state["support"], state["members"]
+        if self.centre:
+            mean = torch.cat([support, query]).mean(0)
+            support, query = support - mean, query - mean
+        support, query = unit_norm(support), unit_norm(query)
+
+        prototypes = labels @ support / labels.sum(1, keepdim=True)
         if self.rectify and len(query) > 1:
-            prototypes = _rectified(prototypes, support, members, query)
-        logits = unary = -squared_distances(query, prototypes)
-        units, count = query.detach(), min(self.neighbours + 1, len(query))
-        nearest = in_chunks(lambda chunk: (chunk @ units.T).topk(count).indices[:, 1:], units, cost=len(units))
+            prototypes = _rectified(prototypes, support, labels, query)
+
+        unary = -squared_distances(query, prototypes)
+        nearest = _nearest_others(query.detach(), self.neighbours)
+        logits = unary
         for _ in range(self.steps):
             logits = unary + self.smoothing * logits.softmax(1)[nearest].sum(1)
         return logits
 
 
-def _rectified(prototypes: Tensor, support: Tensor, members: Tensor, query: Tensor) -> Tensor:
-    """Liu, Song and Qin (2020): shift the queries onto the support's mean, and add each to its nearest class.
+def _rectified(prototypes: Tensor, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+    """Correct the prototypes with the queries, as Liu, Song and Qin (2020) do. `labels` is one-hot, [ways, N].
 
-    An image's weight in its class's mean is exp(its cosine to the first prototype).
+    The queries are shifted onto the support's mean, and each joins its nearest class. The new prototype is a mean of
+    the class's images, weighted by exp(cosine to the old prototype).
     """
-    images = torch.cat([support, query + support.mean(0) - query.mean(0)])
-    cosines = unit_norm(prototypes) @ unit_norm(images).T
-    guesses = one_hot(cosines[:, len(support) :].argmax(0), len(members), members)
-    weights = torch.cat([members, guesses], 1) * cosines.exp()
-    return weights @ images / weights.sum(1, keepdim=True)
+    features = torch.cat([support, query + support.mean(0) - query.mean(0)])
+    cosines = unit_norm(prototypes) @ unit_norm(features).T  # [ways, N + Q]
+    guesses = one_hot(cosines[:, len(support) :].argmax(0), len(prototypes), labels)
+    weights = torch.cat([labels, guesses], 1) * cosines.exp()
+    return weights @ features / weights.sum(1, keepdim=True)
+
+
+def _nearest_others(query: Tensor, neighbours: int) -> Tensor:
+    """Return the indices [Q, up to `neighbours`] of the nearest other queries, for queries of unit length."""
+    count = min(neighbours + 1, len(query))  # the nearest is the query itself, which is dropped
+    return in_chunks(lambda chunk: (chunk @ query.T).topk(count).indices[:, 1:], query, cost=len(query))

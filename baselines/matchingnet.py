@@ -1,4 +1,10 @@
-"""Matching Networks (Vinyals et al., 2016), without context embeddings."""
+"""Matching Networks let the support images vote for their classes. We leave out the paper's context embeddings.
+
+Vinyals, Blundell, Lillicrap, Kavukcuoglu and Wierstra, "Matching Networks for One Shot Learning", 2016.
+
+    attention = softmax(scale * cos(q, s)) over the support images s
+    logit_k   = ln(the sum of the attention on the images of class k)
+"""
 
 import torch
 from torch import Tensor
@@ -14,15 +20,14 @@ from gemd_plugin.maths.moments import one_hot, unit_norm
 def matchingnet(in_channels: int, *, scale: float = 1.0, balanced: bool = True) -> Head:
     """Matching Networks: each class's share of an attention over the support images.
 
-    scale: a factor on the cosines. A backbone that was not trained for this head needs 10 or more.
-    balanced: count every class's images as equally many. With the paper's plain sum, the largest class wins.
+    scale: A factor on the cosines. A backbone that was not trained for this head needs 10 or more.
+    balanced: Whether to divide each class's share by its relative size. The paper does not, so with unequal shots
+        the largest class wins nearly every query.
     """
-    return Head(in_channels, MeanPool(), Attention(scale, balanced))
+    return Head(in_channels, MeanPool(), SupportAttention(scale, balanced))
 
 
-class Attention(Classifier):
-    """logit_k = ln of the sum, over class k's images s, of softmax_s(scale cos(q, s))."""
-
+class SupportAttention(Classifier):
     def __init__(self, scale: float, balanced: bool) -> None:
         super().__init__()
         check_number("scale", scale)
@@ -30,9 +35,10 @@ class Attention(Classifier):
         self.scale, self.balanced = scale, balanced
 
     def fit(self, support: Tensor, targets: Tensor, ways: int) -> State:
-        votes = one_hot(targets, ways, support).T
+        votes = one_hot(targets, ways, support).T  # [N, ways]
         if self.balanced:
-            votes = votes * (len(votes) / ways / votes.sum(0))
+            mean_shots = len(support) / ways
+            votes = votes * (mean_shots / votes.sum(0))
         return {"support": unit_norm(support), "votes": votes}
 
     def score(self, state: State, query: Tensor) -> Tensor:

@@ -1,4 +1,9 @@
-"""Meta-Baseline (Chen, Liu, Xu, Darrell and Wang, 2021)."""
+"""Meta-Baseline takes the class mean with the largest cosine.
+
+Chen, Liu, Xu, Darrell and Wang, "Meta-Baseline", ICCV 2021.
+
+    logit_k = t * cos(q, the mean of class k), where meta-training learns t
+"""
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +20,12 @@ from gemd_plugin.maths.moments import unit_norm
 def meta_baseline(in_channels: int, *, scale: float = 10.0) -> Head:
     """Meta-Baseline: the cosine to each class's mean, times a factor that meta-training learns.
 
-    scale: where that factor starts.
+    scale: The first value of that factor.
     """
     return Head(in_channels, MeanPool(), PrototypeClassifier(ScaledCosine(scale)))
 
 
 class ScaledCosine(Metric):
-    """logit_k = t cos(q, class k's mean)."""
-
     def __init__(self, scale: float) -> None:
         super().__init__()
         check_number("scale", scale)

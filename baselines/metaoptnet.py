@@ -1,4 +1,12 @@
-"""MetaOptNet-SVM (Lee, Maji, Ravichandran and Soatto, 2019)."""
+"""MetaOptNet-SVM fits Crammer and Singer's multi-class SVM on the support set, and passes gradients through the fit.
+
+Lee, Maji, Ravichandran and Soatto, "Meta-Learning with Differentiable Convex Optimization", CVPR 2019. For the
+support's features X [N, C] and one-hot labels Y [N, ways], the dual variables A [N, ways]
+
+    minimise tr(A'(XX' + I)A) / 2 - tr(Y'A), subject to A <= cY and each row of A summing to 0.
+
+The identity is the authors' addition. The logits are t * qX'A, where meta-training learns t.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +18,7 @@ from gemd_plugin.heads.descriptors import MeanPool
 from gemd_plugin.maths.moments import gram, one_hot, unit_norm
 from gemd_plugin.maths.precision import in_float64
 
-_RELAXATION = 1.6
+_OVER_RELAXATION = 1.6
 
 
 @declares(
@@ -19,21 +27,14 @@ _RELAXATION = 1.6
 def metaoptnet(in_channels: int, *, c: float = 0.1, normalise: bool = False, steps: int = 240) -> Head:
     """MetaOptNet: a multi-class SVM on the support, which gradients pass through.
 
-    c: the cost of a margin error.
-    normalise: give the features unit length first.
-    steps: of the solver.
+    c: The cost of a margin error. Smaller values regularise more.
+    normalise: Whether to scale the features to unit length first.
+    steps: The number of steps of ADMM, which solves the SVM's dual problem.
     """
     return Head(in_channels, MeanPool(), CrammerSinger(c, normalise, steps))
 
 
 class CrammerSinger(Classifier):
-    """logits = t q X'A, for the support X and a learnable t. With one-hot labels Y, the dual variables A [N, ways]
-
-        minimise tr(A'(XX' + I)A) / 2 - tr(Y'A), where A <= cY and each row of A sums to 0.
-
-    The identity is the authors' addition. ADMM solves this, and autograd follows its steps.
-    """
-
     def __init__(self, c: float, normalise: bool, steps: int) -> None:
         super().__init__()
         check_number("c", c)
@@ -42,31 +43,51 @@ class CrammerSinger(Classifier):
         self.c, self.normalise, self.steps = c, normalise, steps
         self.scale = nn.Parameter(torch.ones(()))
 
-    def fit_many(self, supports: Tensor, targets: Tensor, ways: int) -> list[State]:
-        supports = unit_norm(supports) if self.normalise else supports
-        kernel = gram(in_float64(supports))
-        labels = in_float64(one_hot(targets, ways, supports).T)
-        identity = torch.eye(len(targets), dtype=kernel.dtype, device=kernel.device)
-        # ADMM's penalty follows the eigenvalues' geometric mean, and so the scale of the features.
-        typical = (torch.linalg.slogdet(kernel + identity).logabsdet / len(targets)).exp()[:, None, None]
-        bounds, ranks = self.c * labels, torch.arange(1, ways + 1, device=kernel.device)
-        duals = multipliers = labels.new_zeros(len(kernel), *labels.shape)
-        for rho in (typical, 8 * typical):  # the first suits few bound variables, the second many
-            inverse = torch.linalg.inv_ex(kernel + (1 + rho) * identity).inverse
-            free, damped, excess = inverse @ labels, rho * inverse, multipliers / rho
-            for _ in range(self.steps // 2):
-                proposal = duals.lerp(free.baddbmm(damped, duals - excess), _RELAXATION) + excess
-                slack = bounds - proposal  # feasible rows of this lie on the simplex of sum c
-                level = ((slack.sort(descending=True).values.cumsum(2) - self.c) / ranks).amax(2, keepdim=True)
-                duals = bounds - (slack - level).relu()
-                excess = proposal - duals
-            multipliers = rho * excess
-        # The unprojected iterate has the same limit, and is accurate far sooner along the kernel's large eigenvalues.
-        duals = free.baddbmm(damped, duals - excess)
-        return [{"weight": weight} for weight in duals.to(supports).mT @ supports]
-
     def fit(self, support: Tensor, targets: Tensor, ways: int) -> State:
         return self.fit_many(support[None], targets, ways)[0]
 
+    def fit_many(self, supports: Tensor, targets: Tensor, ways: int) -> list[State]:
+        features = unit_norm(supports) if self.normalise else supports
+        labels = in_float64(one_hot(targets, ways, features).T)
+        duals = _solve_dual(gram(in_float64(features)), labels, self.c, self.steps)
+        return [{"weight": weight} for weight in duals.to(features).mT @ features]
+
     def score(self, state: State, query: Tensor) -> Tensor:
-        return self.scale * ((unit_norm(query) if self.normalise else query) @ state["weight"].T)
+        features = unit_norm(query) if self.normalise else query
+        return self.scale * (features @ state["weight"].T)
+
+
+def _solve_dual(kernel: Tensor, labels: Tensor, c: float, steps: int) -> Tensor:
+    """Return A [E, N, ways] for the kernels K = XX' [E, N, N]. Autograd follows the steps.
+
+    ADMM keeps a copy Z of A that meets the constraints, and scaled multipliers U. With a penalty rho, each step is
+
+        A = (K + I + rho I)^-1 (Y + rho (Z - U)),   Z = the projection of A + U,   U = A + U - Z.
+    """
+    count, ways = labels.shape
+    identity = torch.eye(count, dtype=kernel.dtype, device=kernel.device)
+    bounds = c * labels
+    ranks = torch.arange(1, ways + 1, device=kernel.device)
+
+    def project(values: Tensor) -> Tensor:
+        # Z meets the constraints if each row of cY - Z lies on the simplex of sum c. Sorting projects onto that.
+        slack = bounds - values
+        threshold = ((slack.sort(descending=True).values.cumsum(2) - c) / ranks).amax(2, keepdim=True)
+        return bounds - (slack - threshold).relu()
+
+    # The penalty is the geometric mean of the eigenvalues, so it follows the scale of the features. That suits few
+    # variables at their bounds. The second half of the steps takes a larger penalty, which suits many.
+    mean_eigenvalue = (torch.linalg.slogdet(kernel + identity).logabsdet / count).exp()[:, None, None]
+    feasible = multipliers = labels.new_zeros(len(kernel), count, ways)
+    for rho in (mean_eigenvalue, 8 * mean_eigenvalue):
+        inverse = torch.linalg.inv_ex(kernel + (1 + rho) * identity).inverse
+        inverse_labels, inverse_rho = inverse @ labels, rho * inverse
+        scaled_multipliers = multipliers / rho
+        for _ in range(steps // 2):
+            duals = inverse_labels.baddbmm(inverse_rho, feasible - scaled_multipliers)
+            shifted = feasible.lerp(duals, _OVER_RELAXATION) + scaled_multipliers
+            feasible = project(shifted)
+            scaled_multipliers = shifted - feasible
+        multipliers = rho * scaled_multipliers
+    # A and Z have the same limit, but A is accurate far sooner along the kernel's large eigenvalues.
+    return inverse_labels.baddbmm(inverse_rho, feasible - scaled_multipliers)

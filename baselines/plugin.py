@@ -21,4 +21,5 @@ def gemd_heads() -> dict[str, HeadFactory]:
 
     pooled = (baseline_pp, matchingnet, meta_baseline, metaoptnet, protonet, rfs)
     local = (adm, covnet, deepbdc, deepbdc_stl, deepemd, dn4, frn, gjsd)
-    return {head.__name__: head for head in (*pooled, *local, alpha_tim, laplacianshot)}
+    transductive = (alpha_tim, laplacianshot)
+    return {head.__name__: head for head in (*pooled, *local, *transductive)}

@@ -1,4 +1,13 @@
-"""Heads on the spatial mean: ProtoNet (Snell et al., 2017) and RFS (Tian et al., 2020)."""
+"""ProtoNet and RFS, the two classic heads on an image's average-pooled features q.
+
+ProtoNet is from Snell, Swersky and Zemel, "Prototypical Networks for Few-shot Learning", 2017:
+
+    logit_k = -|q - the mean of class k|^2
+
+RFS is from Tian, Wang, Krishnan, Tenenbaum and Isola, "Rethinking Few-Shot Image Classification", ECCV 2020:
+
+    logits = Wq / |q| + b, where W and b minimise c * the support's summed cross-entropy + |W|^2 / 2
+"""
 
 from gemd_plugin.abilities import Schedule, declares
 from gemd_plugin.contract import Head
@@ -12,7 +21,8 @@ from gemd_plugin.heads.prototypes import PrototypeClassifier, VectorMetric
 def protonet(in_channels: int, *, similarity: str = "euclidean", scale: float = 1.0) -> Head:
     """ProtoNet: the nearest class mean of average-pooled features.
 
-    similarity: "euclidean", "inner" or "cosine".
+    similarity: "euclidean" (minus the squared distance), "inner" (the inner product) or "cosine".
+    scale: A factor on the logits.
     """
     return Head(in_channels, MeanPool(), PrototypeClassifier(VectorMetric(similarity, scale)))
 
@@ -21,8 +31,11 @@ def protonet(in_channels: int, *, similarity: str = "euclidean", scale: float = 
 def rfs(in_channels: int, *, classifier: str = "logistic", c: float = 1.0, lr: float = 1.0) -> Head:
     """RFS: logistic regression on average-pooled features of unit length.
 
-    classifier: "logistic" or "svm", which read `c`, or "softmax", which reads `lr`.
+    classifier: "logistic" (regression), "svm", or "softmax" (a linear layer that SGD trains, as in GEMD-T).
+    c: The weight of the loss against the penalty, for "logistic" and "svm". Smaller values regularise more.
+    lr: The learning rate of "softmax".
     """
     linear = UnitNormClassifier(classifier, (c, c), lr)
-    warn_unread(rfs, f"with classifier={classifier!r}", **({"c": c} if classifier == "softmax" else {"lr": lr}))
+    unread = {"c": c} if classifier == "softmax" else {"lr": lr}
+    warn_unread(rfs, f"with classifier={classifier!r}", **unread)
     return Head(in_channels, MeanPool(), linear, tunable=linear.tunable)

@@ -1,5 +1,8 @@
 """The papers' rivals, each against a plain loop over its paper's formula or an independent solver."""
 
+import inspect
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -7,10 +10,15 @@ import torch.nn.functional as F
 from scipy.optimize import minimize
 
 import gemd_plugin as gp
+from gemd_plugin.baselines.deepemd_nodes import GridCrops, RandomCrops
+from gemd_plugin.baselines.plugin import gemd_heads
+from gemd_plugin.errors import ModelWarning
+from gemd_plugin.plugins import head_abilities, head_options
 from gemd_plugin.testing import check_head
 
 TARGETS = torch.tensor([2, 0, 1, 0, 2, 2, 0, 2])
 WAYS = 3
+BASELINES = gemd_heads()
 
 
 @pytest.fixture
@@ -48,8 +56,8 @@ def test_matchingnet(maps, vectors, balanced):
 
     def logit(q, k):
         attention = torch.stack([(7 * cosine(q, s)).exp() for s in support])
-        own = attention[k == TARGETS] / attention.sum()
-        return (own.mean() * len(support) / WAYS if balanced else own.sum()).log()
+        shares = attention[k == TARGETS] / attention.sum()
+        return (shares.mean() * len(support) / WAYS if balanced else shares.sum()).log()
 
     torch.testing.assert_close(ours("matchingnet", maps, scale=7, balanced=balanced), table(logit, query))
 
@@ -115,8 +123,8 @@ def test_laplacianshot(maps, vectors, rectify):
         members = [list(support[k == TARGETS]) for k in range(WAYS)]
         for q in query + support.mean(0) - query.mean(0):
             members[F.cosine_similarity(q, prototypes).argmax()].append(q)
-        own = [torch.stack(images) for images in members]
-        prototypes = [F.cosine_similarity(x, m).softmax(0) @ x for x, m in zip(own, prototypes, strict=True)]
+        classes = [torch.stack(images) for images in members]
+        prototypes = [F.cosine_similarity(x, m).softmax(0) @ x for x, m in zip(classes, prototypes, strict=True)]
     logits = unary = table(lambda q, k: -(q - prototypes[k]).square().sum(), query)
     affinity = torch.zeros(len(query), len(query), dtype=torch.float64).scatter(
         1, torch.cdist(query, query).fill_diagonal_(torch.inf).argsort(1)[:, :3], 1
@@ -147,7 +155,35 @@ def test_alpha_tim(maps, vectors, centre):
     torch.testing.assert_close(found.log_softmax(1), logits(query).detach().log_softmax(1))
 
 
-@pytest.mark.parametrize(("shots", "alpha"), [(1, 2), (5, 7), (6, 7)])
+@pytest.mark.parametrize("alpha", [1.1, 2, 7])
+def test_alpha_tims_gradient_is_autograds(alpha):
+    """Adam ignores the size of a gradient, so the test above would miss a wrong factor."""
+    features = F.normalize(torch.randn(2, 19, 6).double(), dim=2)
+    weight = (0.3 * torch.randn(2, WAYS, 6).double()).requires_grad_()
+
+    def entropy(p):
+        return (1 - p.pow(alpha).sum(-1)) / (alpha - 1)
+
+    def loss(prototypes, images):
+        logits = -7.5 * (images[:, None] - prototypes).square().sum(2)
+        p = logits[len(TARGETS) :].softmax(1)
+        return F.cross_entropy(logits[: len(TARGETS)], TARGETS) + entropy(p).mean() - entropy(p.mean(0))
+
+    (expected,) = torch.autograd.grad(sum(map(loss, weight, features)), weight)
+    labels = F.one_hot(TARGETS).T.double().expand(2, -1, -1)
+    classifier = gp.create_head("alpha_tim", 6).classifier
+    torch.testing.assert_close(classifier._gradient(weight.detach(), labels, features, alpha), expected)
+
+
+def test_alpha_tim_scores_mixed_episodes_together_as_it_does_alone():
+    head, states, queries = gp.create_head("alpha_tim", 6, steps=20, lr=0.01, centre=True), [], []
+    for count, ways, query_count in [(6, 3, 4), (5, 2, 5), (6, 3, 4), (6, 2, 4), (6, 3, 5), (5, 2, 5)]:
+        states.append(head.fit(torch.rand(count, 6).double(), torch.randperm(count) % ways, ways))
+        queries.append(torch.rand(query_count, 6).double())
+    torch.testing.assert_close(head.score_batch(states, queries), list(map(head.score, states, queries)))
+
+
+@pytest.mark.parametrize(("shots", "alpha"), [(1, 2), (3, 4.5), (5, 7), (6, 7)])
 def test_alpha_tim_takes_its_papers_alpha(maps, shots, alpha):
     support, labels = torch.rand(2 * shots, 6, 1, 1).double(), [0, 1] * shots
     default, given = (
@@ -167,3 +203,47 @@ def test_alpha_tim_takes_its_papers_alpha(maps, shots, alpha):
 )
 def test_variants_keep_the_contract(name, options):
     check_head(name, **options)
+
+
+@pytest.mark.parametrize("crops", [GridCrops((2, 3)), RandomCrops(5)], ids=str)
+def test_deepemds_crops_are_random_in_training_only(crops):
+    twins = torch.rand(1, 3, 12, 10).expand(2, -1, -1, -1)
+    assert not torch.equal(*crops.train()(twins))
+    assert torch.equal(*crops.eval()(twins))
+    assert torch.equal(crops(twins), crops(twins))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"solver": "simplex"},
+        {"variant": "crops"},
+        {"regularisation": 0},
+        {"regularisation": 1e-4, "solver": "ipot"},
+        {"solver_steps": 0},
+        {"grids": [], "variant": "pyramid"},
+        {"grids": [2, 0], "variant": "grid"},
+        {"patches": 0, "variant": "sampling"},
+    ],
+)
+def test_deepemd_names_a_bad_option(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        gp.create_head("deepemd", 6, **options)
+
+
+@pytest.mark.parametrize("name", [name for name in BASELINES if head_abilities(name).shared_reduction])
+def test_a_reduction_without_effect_is_named(name):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        gp.create_head(name, 6)
+        gp.create_head(name, 6, dim=4)
+    with pytest.warns(ModelWarning, match=f"{name}: dim=7 has no effect"):
+        gp.create_head(name, 6, dim=7)
+    with pytest.warns(ModelWarning, match=f"{name}: reduction='conv_bn' has no effect"):
+        gp.create_head(name, 6, dim=None, reduction="conv_bn")
+
+
+@pytest.mark.parametrize("name", BASELINES)
+def test_the_manual_explains_every_option(name):
+    explained = {line.partition(":")[0].strip() for line in inspect.getdoc(BASELINES[name]).splitlines()}
+    assert head_options(name).keys() <= explained
