@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import gemd_plugin as gp
-from gemd_plugin.errors import GemdError
-from gemd_plugin.finetuning.finetune import FineTuning, parse_finetuning
+from gemd_plugin.errors import GemdError, ModelWarning, NonFiniteError
+from gemd_plugin.finetuning.settings import FineTuning, parse_finetuning
 from gemd_plugin.finetuning.task_adapters import CentreTap, aligned, block_convolutions
 from gemd_plugin.plugins import head_options
 
@@ -148,7 +148,7 @@ def test_the_alignment_matches_the_authors(reference):
     support = reference["support"]
     model = gp.FewShotModel(nn.Identity(), gp.create_head("protonet", support.shape[2]))
     labels = torch.arange(len(support)).repeat_interleave(support.shape[1])
-    with pytest.warns(UserWarning, match="alignment only"):
+    with pytest.warns(ModelWarning, match="alignment only"):
         tuned = finetuned(model, support.flatten(0, 1), labels, FineTuning("tsa", alignment_lr=0.1))
     torch.testing.assert_close(aligned(tuned.head).matrices[0], reference["pa_matrix"], rtol=0, atol=1e-9)
 
@@ -183,6 +183,19 @@ def test_a_bad_spec_is_refused(spec, message):
 def test_divergence_names_the_remedy(images):
     with pytest.raises(GemdError, match="Lower it"):
         finetuned(small_model(), images, LABELS, FineTuning(steps=9, lr=1e20))
+
+
+@pytest.mark.parametrize("strategy", ["frozen", "second_conv", "tsa"])
+def test_bad_images_are_not_blamed_on_the_learning_rate(strategy, images):
+    images[0, 0, 0, 0] = torch.nan
+    with pytest.raises(NonFiniteError, match="feature maps"):
+        finetuned(small_model("protonet"), images, LABELS, FineTuning(strategy))
+
+
+def test_a_backbone_without_second_convolutions_is_refused(images):
+    model = gp.FewShotModel(nn.Conv2d(3, 4, 3), "protonet", finetune="second_conv")
+    with pytest.raises(ValueError, match="all or tsa"):
+        model.fit_(images, LABELS)
 
 
 @pytest.mark.cuda

@@ -1,4 +1,8 @@
-"""TSA (Li et al. 2022): adapters beside a backbone's convolutions, and an alignment of its maps."""
+"""The layers that task-specific adaptation (TSA; Li et al., 2022) adds to a model.
+
+An adapter stands beside each 3x3 convolution of the backbone. The alignment stands before the head's reduction:
+`head.reduction` then becomes `Sequential(alignment, reduction)`.
+"""
 
 from itertools import chain
 
@@ -10,7 +14,7 @@ from gemd_plugin.contract import Head, Maps
 
 
 class CentreTap(nn.Module):
-    """A 1x1 convolution in parallel with a 3x3 one, which is the same as adding to the kernel's centre."""
+    """An adapter: a 1x1 convolution in parallel with a 3x3 one. That is the same as adding to the kernel's centre."""
 
     def __init__(self, kernel: Tensor) -> None:
         super().__init__()
@@ -22,7 +26,10 @@ class CentreTap(nn.Module):
 
 
 class Alignment(nn.Module):
-    """x -> Wx at every position of each stage's maps, from W = I. It commutes with average pooling."""
+    """Multiplies the features at every position by a square matrix, which starts as the identity.
+
+    Each stage has one matrix. The paper aligns pooled features, which gives the same after average pooling.
+    """
 
     def __init__(self, widths: tuple[int, ...]) -> None:
         super().__init__()
@@ -30,12 +37,15 @@ class Alignment(nn.Module):
 
     def forward(self, maps: Maps) -> Maps:
         stages = [maps] if isinstance(maps, Tensor) else maps
-        moved = [F.conv2d(x, w.to(x)[:, :, None, None]) for x, w in zip(stages, self.matrices, strict=True)]
-        return moved[0] if isinstance(maps, Tensor) else moved
+        outputs = [
+            F.conv2d(stage, matrix.to(stage)[:, :, None, None])
+            for stage, matrix in zip(stages, self.matrices, strict=True)
+        ]
+        return outputs[0] if isinstance(maps, Tensor) else outputs
 
 
 def block_convolutions(backbone: nn.Module) -> list[nn.Conv2d]:
-    """The 3x3 convolutions, except the stem's."""
+    """List the 3x3 convolutions that get an adapter: all but those of the stem."""
     return [
         module
         for name, module in getattr(backbone, "network", backbone).named_modules()
@@ -50,14 +60,15 @@ def has_alignment(head: Head) -> bool:
 
 
 def own_reduction(head: Head) -> nn.Module:
-    """The head's reduction without the alignment that may stand ahead of it."""
+    """Return the head's reduction without the alignment, if there is one."""
     return list(head.reduction.children())[1] if has_alignment(head) else head.reduction
 
 
 def aligned(head: Head) -> nn.Module:
-    """The alignment ahead of the head's reduction, which is put there if it is missing."""
+    """Return the head's alignment. If the head has none, add one first."""
     if not has_alignment(head):
         widths = head.in_channels if isinstance(head.in_channels, tuple) else (head.in_channels,)
-        like = next(chain(head.reduction.parameters(), head.reduction.buffers()), torch.zeros(0, device="cpu"))
+        weights = chain(head.reduction.parameters(), head.reduction.buffers())
+        like = next(weights, torch.zeros(0, device="cpu"))  # gives the device and the dtype
         head.reduction = nn.Sequential(Alignment(widths).to(like), head.reduction)
     return next(head.reduction.children())
