@@ -1,4 +1,4 @@
-"""`gemd explain`."""
+"""`gemd explain` draws patch matches and heat maps, with one row for each query."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -21,16 +21,25 @@ _MAX_QUERIES = 40
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("support", metavar="SUPPORT", help="a file from gemd fit, a folder of class folders, or one photo")
-    add("queries", nargs="+", metavar="QUERY", help="photos, or folders of them; each gets a row")
-    add("--out", default="explain.png", metavar="FILE", help=".png, .jpg, .pdf or .svg; default: %(default)s")
-    add("--draw", choices=("auto", "matches", "heat", "both"), default="auto",
-        help="auto: patch matches where the head has them, else the heat map")  # fmt: skip
+    add("support", metavar="SUPPORT", help="a classifier from gemd fit, a folder of class folders, or one photo")
+    add("queries", nargs="+", metavar="QUERY", help="the photos to explain, or folders of them; each photo gets a row")
+    add("--out", default="explain.png", metavar="FILE", help="a .png, .jpg, .pdf or .svg file; default: %(default)s")
+    add(
+        "--draw",
+        choices=("auto", "matches", "heat", "both"),
+        default="auto",
+        help="what to draw; the default, auto, draws patch matches if the head has them, and a heat map otherwise",
+    )
     add("--label", metavar="CLASS", help="the class to explain; default: the predicted one")
     add("--patches", type=int, default=5, metavar="N", help="how many matches to draw; default: %(default)s")
     model = parser.add_argument_group("model, unless SUPPORT is a fitted classifier")
-    model.add_argument("--head", nargs="+", action="extend", metavar="NAME",
-        help="one or more, side by side; default: gemd fit's for a folder, gemd_m for a photo")  # fmt: skip
+    model.add_argument(
+        "--head",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="one or more heads, drawn side by side; default: as in gemd fit for a folder, and gemd_m for a photo",
+    )
     add_model_arguments(model)
 
 
@@ -43,11 +52,11 @@ def run(arguments: argparse.Namespace) -> None:
     check_sheet_path(arguments.out)
     queries = list(islice(find_photos(arguments.queries), _MAX_QUERIES + 1))
     if len(queries) > _MAX_QUERIES:
-        raise ValueError(f"One picture holds at most {_MAX_QUERIES} queries. Name fewer.")
+        raise ValueError(f"One picture holds at most {_MAX_QUERIES} queries. Give fewer photos as QUERY.")
     inputs = [arguments.support, arguments.checkpoint, *(query.name for query in queries)]
     check_outputs(Output(arguments.out, SHEET), inputs=inputs)
     for query in queries:
-        query.load()  # before any model is downloaded or fitted
+        query.load()  # a bad photo should fail before a model is downloaded or fitted
     rows: list[list[Panel]] = [[] for _ in queries]
     for painter in _painters(arguments):
         for row, query in zip(rows, queries, strict=True):
@@ -57,7 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _painters(arguments: argparse.Namespace) -> Iterator[Callable[["Photo"], list["Panel"]]]:
-    """For each head, the function that draws its panels of one query."""
+    """Yield, for each head, a function that draws that head's panels for one query."""
     from gemd_plugin.classifier.estimator import ImageClassifier
     from gemd_plugin.classifier.explanation import answer_panels, pair_panels
     from gemd_plugin.classifier.model import photo_model
@@ -65,18 +74,21 @@ def _painters(arguments: argparse.Namespace) -> Iterator[Callable[["Photo"], lis
     from gemd_plugin.data.given import file_photo
 
     support = user_path(arguments.support)
-    model = {name: getattr(arguments, name) for name in (*MODEL_SETTINGS, "device")}
+    settings = {name: getattr(arguments, name) for name in (*MODEL_SETTINGS, "device")}
     explain = partial(answer_panels, label=arguments.label, draw=arguments.draw, patches=arguments.patches)
     if support.is_dir():
         for head in arguments.head or [None]:
-            yield partial(explain, ImageClassifier(head=head, verbose=False, **model).fit(support), title=head)
+            classifier = ImageClassifier(head=head, verbose=False, **settings).fit(support)
+            yield partial(explain, classifier, title=head)
     elif support.suffix == ".safetensors" or (support.is_file() and CLASSIFIER.holds(support)):
         refuse_model_arguments(arguments, arguments.support)
-        yield partial(explain, ImageClassifier.load(support, device=arguments.device), title=None)
+        classifier = ImageClassifier.load(support, device=arguments.device)
+        yield partial(explain, classifier, title=None)
     else:
         if arguments.label is not None or arguments.draw in ("heat", "both"):
             raise ValueError("Heat maps and --label need classes. Give a classifier or a folder as SUPPORT.")
         photo = file_photo(arguments.support)
-        photo.load()
+        photo.load()  # a bad photo should fail before a model is downloaded
         for head in arguments.head or ["gemd_m"]:
-            yield partial(pair_panels, photo_model(head=head, **model), photo, patches=arguments.patches, title=head)
+            model = photo_model(head=head, **settings)
+            yield partial(pair_panels, model, photo, patches=arguments.patches, title=head)

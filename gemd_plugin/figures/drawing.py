@@ -1,10 +1,10 @@
-"""Squares and heat on a picture, and a sheet of captioned pictures."""
+"""Drawing squares and heat on a picture, and saving rows of captioned pictures as one file, called a sheet."""
 
 import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -16,18 +16,19 @@ from gemd_plugin.files import PathLike, atomic_path
 from gemd_plugin.outputs import Kind
 from gemd_plugin.printing import encodable
 
-_SIDE = 336  # of a drawn picture, at least
+_SIDE = 336  # smaller pictures are enlarged to this many pixels
 _COLOURS = (
     "#ff2d2d", "#ffe119", "#00e5ff", "#3cff4b", "#ff4bf0",
     "#ffffff", "#4363ff", "#ff8c1a", "#b18cff", "#aaffc3",
 )  # fmt: skip
 _DPI = 100
-_CAPTION, _GAP = 46, 8  # pixels
+_CAPTION_HEIGHT, _GAP = 46, 8  # in pixels
+_CAPTION_LENGTH = 42  # the characters that fit into one line over a picture
 _MARK = "Drawn by gemd explain"
 
 
 def _is_sheet(path: Path) -> bool:
-    """By the mark in its metadata, so that no photo is ever taken for one."""
+    """Look for our mark in the file's metadata, so that a photo is never mistaken for a sheet and overwritten."""
     with path.open("rb") as file:
         content = file.read(2**26)
     return bool(re.match(rb"\x89PNG|\xff\xd8|%PDF|<\?xml", content)) and _MARK.encode() in content
@@ -47,28 +48,30 @@ def _enlarged(picture: Image.Image) -> Image.Image:
 
 
 def with_squares(picture: Image.Image, boxes: Sequence[Sequence[float]]) -> Image.Image:
-    """An enlarged copy with each box (left, top, right, bottom, from 0 to 1) outlined in its own colour."""
+    """Return an enlarged copy, with a coloured frame around each box: (left, top, right, bottom), from 0 to 1."""
     canvas = _enlarged(picture)
-    pen, line = ImageDraw.Draw(canvas), canvas.width // 112
+    pen = ImageDraw.Draw(canvas)
+    thickness = 3 * canvas.width // _SIDE
     for box, colour in zip(boxes, _COLOURS, strict=False):
         left, top, right, bottom = (round(edge * (canvas.width - 1)) for edge in box)
-        pen.rectangle((left - 1, top - 1, right + 1, bottom + 1), outline="black", width=line + 2)
-        pen.rectangle((left, top, right, bottom), outline=colour, width=line)
+        pen.rectangle((left - 1, top - 1, right + 1, bottom + 1), outline="black", width=thickness + 2)
+        pen.rectangle((left, top, right, bottom), outline=colour, width=thickness)
     return canvas
 
 
 def with_heat(picture: Image.Image, values: np.ndarray) -> Image.Image:
-    """An enlarged grey copy, coloured through purple and red to yellow, this picture's highest value."""
+    """Return an enlarged grey copy, coloured by the positive `values` [H, W]. The highest value is yellow."""
     canvas = _enlarged(picture)
     heat = np.asarray(Image.fromarray(values).resize(canvas.size, Image.Resampling.BICUBIC)).clip(0)
-    heat = heat / (heat.max() or 1)
+    if heat.max() > 0:
+        heat = heat / heat.max()
     colours = Image.fromarray(matplotlib.colormaps["inferno"](heat, bytes=True)[..., :3])
     opacity = Image.fromarray((255 * (0.3 + 0.4 * np.sqrt(heat))).astype(np.uint8))
     return Image.composite(colours, canvas.convert("L").convert("RGB"), opacity)
 
 
 def png_bytes(*pictures: Image.Image) -> bytes:
-    """Pictures of one height, side by side."""
+    """Encode pictures of the same height as one PNG file, side by side."""
     file = io.BytesIO()
     Image.fromarray(np.hstack([np.asarray(picture) for picture in pictures])).save(file, "PNG")
     return file.getvalue()
@@ -81,24 +84,36 @@ def check_sheet_path(path: PathLike) -> None:
 def save_sheet(rows: Sequence[Sequence[Panel]], path: PathLike) -> None:
     """Write rows of captioned pictures as one .png, .jpg, .pdf or .svg file."""
     check_sheet_path(path)
-    step_x, step_y = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
-    width, height = _GAP + step_x * max(map(len, rows)), step_y * len(rows)
+    suffix = Path(path).suffix.lower()
+    mark: dict[str, Any] = {"metadata": {"Title": _MARK}}
+    if suffix in (".jpg", ".jpeg"):  # matplotlib writes no metadata into these
+        mark = {"pil_kwargs": {"comment": _MARK}}
+    # Captions hold file names, which must not be read as TeX. A user's matplotlibrc must not crop the sheet.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "savefig.bbox": None}):
-        figure = Figure(figsize=(width / _DPI, height / _DPI), facecolor="white")
-        for row, panels in enumerate(rows):
-            for column, (picture, caption) in enumerate(panels):
-                left, bottom = _GAP + column * step_x, height - (row + 1) * step_y + _GAP
-                axes = figure.add_axes((left / width, bottom / height, _SIDE / width, _SIDE / height))
-                axes.imshow(picture)
-                axes.set_axis_off()
-                axes.set_title(_fitted(caption), fontsize=10, pad=4, color="black")
-        suffix = Path(path).suffix.lower()
-        mark: dict = {"pil_kwargs": {"comment": _MARK}} if suffix.startswith(".j") else {"metadata": {"Title": _MARK}}
+        figure = _laid_out(rows)
         with atomic_path(path) as scratch:
             figure.savefig(scratch, format=suffix[1:], dpi=_DPI, **mark)
 
 
-def _fitted(caption: str) -> str:
-    """Two lines that fit over a picture. A file name that is not valid Unicode is shown escaped."""
-    lines = encodable(caption).split("\n", 1)
-    return "\n".join(line if len(line) <= 42 else f"{line[:20]}…{line[-21:]}" for line in lines).replace("\r", " ")
+def _laid_out(rows: Sequence[Sequence[Panel]]) -> Figure:
+    column_width = _SIDE + _GAP
+    row_height = _SIDE + _CAPTION_HEIGHT + _GAP
+    width = _GAP + column_width * max(len(panels) for panels in rows)
+    height = row_height * len(rows)
+    figure = Figure(figsize=(width / _DPI, height / _DPI), facecolor="white")
+    for row, panels in enumerate(rows):
+        for column, (picture, caption) in enumerate(panels):
+            left = _GAP + column * column_width
+            bottom = height - (row + 1) * row_height + _GAP
+            axes = figure.add_axes((left / width, bottom / height, _SIDE / width, _SIDE / height))
+            axes.imshow(picture)
+            axes.set_axis_off()
+            axes.set_title(_shortened(caption), fontsize=10, pad=4, color="black")
+    return figure
+
+
+def _shortened(caption: str) -> str:
+    """Cut the middle out of a line that is too long. A file name that is not valid Unicode is shown escaped."""
+    half = _CAPTION_LENGTH // 2
+    lines = encodable(caption).replace("\r", " ").split("\n", 1)
+    return "\n".join(line if len(line) <= _CAPTION_LENGTH else f"{line[: half - 1]}…{line[-half:]}" for line in lines)

@@ -1,6 +1,6 @@
 """Class activation maps, for any head whose logits have a gradient."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,26 +12,36 @@ from gemd_plugin.contract import Head, Maps, learning
 from gemd_plugin.errors import unknown
 from gemd_plugin.figures.drawing import png_bytes, with_heat
 from gemd_plugin.figures.layout import (
-    Estimator,
+    ImageClassifierLike,
     UndefinedFigureError,
     head_label,
-    looking,
+    inspecting,
     model_of,
+    picture_and_maps,
     position_boxes,
-    see,
 )
 from gemd_plugin.models.few_shot import FewShotModel
+
+_ROUNDING = 1e-4  # a sum that is smaller than this share of its terms' sizes is only their rounding error
 
 
 @dataclass(frozen=True)
 class HeatMap:
-    """Where a picture speaks for one class. A notebook shows it as its picture.
+    """The evidence for one class at each pixel of a picture. `heat_map` makes it, and a notebook draws it.
 
     Attributes:
-        picture: as the backbone saw it.
-        values: [size, size], positive for the class and negative against it, in logits per picture: the mean
-            over a region, times its share of the area, is what it adds to the class's lead.
-        label: the class, one of the model's or the classifier's `classes_`.
+        picture: The picture as the backbone saw it: resized, and perhaps cropped.
+        values: The evidence, [size, size]. It is positive for the class, and negative against it. Its mean over a
+            region, times the region's share of the area, is what that region adds to the class's lead.
+        label: The class, which is one of the model's `classes_`.
+
+    Example:
+        >>> from gemd_plugin.figures.heat import heat_map
+        >>> backbone = gp.create_backbone("resnet12", widths=(8, 16), image_size=32)
+        >>> classifier = gp.ImageClassifier(backbone, "protonet", verbose=False).fit("photos")
+        >>> heat = heat_map(classifier, "photos/red/0.png")
+        >>> heat.label, heat.picture.size, heat.draw().size
+        ('red', (32, 32), (336, 336))
     """
 
     picture: Image.Image
@@ -39,77 +49,122 @@ class HeatMap:
     label: Any
 
     def draw(self) -> Image.Image:
-        """The picture, coloured where it speaks for the class."""
+        """Draw the evidence for the class. Evidence against it is not shown.
+
+        Returns:
+            The picture in grey, at least 336 pixels wide, with colours from purple to yellow. Yellow is the
+            highest value of this picture, so the colours of two pictures cannot be compared.
+        """
         return with_heat(self.picture, self.values.numpy())
 
     def _repr_png_(self) -> bytes:
         return png_bytes(self.draw())
 
 
-def heat_map(model: FewShotModel | Estimator, image: Any, label: Any = None) -> HeatMap:
-    """The heat map of the class `label`, by default the predicted one, under a fitted model or `ImageClassifier`.
+def heat_map(model: FewShotModel | ImageClassifierLike, image: Any, label: Any = None) -> HeatMap:
+    """Show where in an image the model finds a class.
 
-    `image` is a path, an open file, bytes, a PIL image, an array or a tensor.
+    The class's lead is its logit minus the mean of the other logits. The heat at a position with the features x is
+    x . d(lead)/dx, summed over the stages that the head reads. For a linear classifier on average-pooled features,
+    this is the class activation map (CAM) of Zhou et al. (2016).
+
+    Args:
+        model: A fitted `FewShotModel` or `ImageClassifier`. It is left unchanged.
+        image: A path, an open file, a file's bytes, a PIL image, or pixels as an array or a tensor.
+        label: One of the model's `classes_`. By default, it is the class with the largest logit.
+
+    Returns:
+        A `HeatMap`. Its `values` hold the heat of each pixel, and its method `draw` makes a picture of them.
+
+    Raises:
+        NotFittedError: If the model is not fitted.
+        DataError: If the image cannot be read.
+        ValueError: If the label is unknown, or the head has no heat map. A heat map needs maps larger than 1x1,
+            and logits that have a gradient and depend on the size of each position's features.
+
+    Example:
+        >>> from gemd_plugin.figures.heat import heat_map
+        >>> backbone = gp.create_backbone("resnet12", widths=(8, 16), image_size=32)
+        >>> classifier = gp.ImageClassifier(backbone, "protonet", verbose=False).fit("photos")
+        >>> heat = heat_map(classifier, "photos/red/0.png", label="blue")
+        >>> heat.label, heat.values.shape
+        ('blue', torch.Size([32, 32]))
+        >>> heat.draw().save("heat.png")
     """
-    given, model = model, model_of(model).fitted
-    names = None if isinstance(given, FewShotModel) else given.classes_.tolist()
-    if names and label is not None:
-        if label not in names:
-            raise unknown("class", label, names)
-        label = names.index(label)
-    with looking(model):
-        picture, maps = see(model, image)
+    fitted = model_of(model).fitted
+    if isinstance(model, FewShotModel):
+        return _heat_map(fitted, image, label)
+    classes = model.classes_.tolist()
+    if label is not None and label not in classes:
+        raise unknown("class", label, classes)
+    heat = _heat_map(fitted, image, None if label is None else classes.index(label))
+    return replace(heat, label=classes[heat.label])
+
+
+def _heat_map(model: FewShotModel, image: Any, label: int | None) -> HeatMap:
+    with inspecting(model):
+        picture, maps = picture_and_maps(model, image)
         activations, label = class_activations(model.head, maps, label)
-        values = sum(_spread(model.head, stage, picture.width) for stage in activations if stage.numel() > 1)
-    if not isinstance(values, Tensor):
+        layers = [_per_pixel(model.head, stage, picture.width) for stage in activations if stage.numel() > 1]
+    if not layers:
         raise UndefinedFigureError(
-            f"{head_label(model.head)} reads only maps of a single position here, so nothing can be located. "
-            "Use a larger image size, or a stage that is a map."
+            f"{head_label(model.head)} has no heat map here, because its maps have a single position. "
+            "Use a larger image size, or a stage that has maps."
         )
-    return HeatMap(picture, values, names[label] if names else label)
+    return HeatMap(picture, torch.stack(layers).sum(0), label)
 
 
 def class_activations(head: Head, maps: Maps, label: int | None = None) -> tuple[list[Tensor], int]:
-    """x . d lead / dx at each position x of one image's maps [1, C, H, W]: [H, W] per stage, and the label.
+    """Return x . d(lead)/dx at each position of one image's maps [1, C, H, W], as [H, W] for each stage, and the label.
 
-    The lead is the class's logit less the mean of the others', since a shift of all logits means nothing. For
-    a linear classifier on the pooled mean this is Zhou et al.'s CAM. GEMD-T's logits are homogeneous of
-    degree one in the maps, so its activations sum to the lead exactly.
+    We explain the lead and not the logit, because a shift of all logits changes no answer.
     """
     with learning():
         state = {name: value.detach().clone() for name, value in head.state_.items()}
         classes = head.classes_.tolist()
         if label is not None and label not in classes:
             raise unknown("label", label, classes)
-        stages = [stage.detach().clone().requires_grad_() for stage in _listed(maps)]
+        stages = [maps] if isinstance(maps, Tensor) else maps
+        stages = [stage.detach().clone().requires_grad_() for stage in stages]
         logits = head.score(state, head.describe(stages))[0]
         column = int(logits.argmax()) if label is None else classes.index(label)
-        lead = logits[column] - (logits.sum() - logits[column]) / max(len(logits) - 1, 1)
-        slopes = torch.autograd.grad(lead, stages, allow_unused=True) if lead.requires_grad else ()
-    if all(slope is None for slope in slopes):
+        mean_of_others = (logits.sum() - logits[column]) / max(len(logits) - 1, 1)
+        lead = logits[column] - mean_of_others
+        gradients = torch.autograd.grad(lead, stages, allow_unused=True) if lead.requires_grad else ()
+    if all(gradient is None for gradient in gradients):
         raise UndefinedFigureError(
-            f"{head_label(head)} has no heat map, because its logits have no gradient for the query's maps."
+            f"{head_label(head)} has no heat map, because its logits have no gradient for the query's maps. "
+            "Use a head such as gemd_multi or gemd_t."
         )
-    terms = [stage.detach() * (0 if slope is None else slope) for stage, slope in zip(stages, slopes, strict=True)]
-    if all(each.sum(1).abs().max() < 1e-4 * each.abs().sum(1).max() for each in terms):  # only rounding is left
+
+    products = [
+        torch.zeros_like(stage[0]) if gradient is None else stage.detach()[0] * gradient[0]
+        for stage, gradient in zip(stages, gradients, strict=True)
+    ]
+    if all(_channels_cancel(product) for product in products):
         raise UndefinedFigureError(
             f"{head_label(head)} has no heat map, because its logits ignore how strong each position's features "
             "are. Use a head such as gemd_multi or gemd_t."
         )
-    return [each.sum(1)[0].float().cpu() for each in terms], classes[column]
+    return [product.sum(0).float().cpu() for product in products], classes[column]
 
 
-def _listed(maps: Maps) -> list[Tensor]:
-    return [maps] if isinstance(maps, Tensor) else list(maps)
+def _channels_cancel(product: Tensor) -> bool:
+    """Whether a tensor [C, H, W] sums to zero over its channels, at every position."""
+    return bool(product.sum(0).abs().max() < _ROUNDING * product.abs().sum(0).max())
 
 
-def _spread(head: Head, activations: Tensor, size: int) -> Tensor:
-    """Activations [H, W] as a density on [size, size], so that stages of different sizes add up fairly."""
+def _per_pixel(head: Head, activations: Tensor, size: int) -> Tensor:
+    """Spread activations [H, W] over [size, size] pixels.
+
+    The pixels' mean is the activations' sum, so that stages of different sizes can be added.
+    """
     if head.views is None:
         density = activations[None, None] * activations.numel()
         return F.interpolate(density, (size, size), mode="bilinear")[0, 0]
-    left, top, right, bottom = position_boxes(head, activations[None, None]).T[..., None]
-    places = (torch.arange(size, device="cpu") + 0.5) / size
-    rows = ((top <= places) & (places < bottom)) / (bottom - top)
-    columns = ((left <= places) & (places < right)) / (right - left)
+    # Each position is a crop, and its activation is spread evenly over the crop's box.
+    left, top, right, bottom = position_boxes(head, *activations.shape).T[..., None]  # each is [V, 1]
+    centres = (torch.arange(size, device="cpu") + 0.5) / size
+    rows = ((top <= centres) & (centres < bottom)).float() / (bottom - top)
+    columns = ((left <= centres) & (centres < right)).float() / (right - left)
     return rows.T @ (activations.view(-1, 1) * columns)

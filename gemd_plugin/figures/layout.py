@@ -1,4 +1,4 @@
-"""What a model sees of a picture, and where each position of its maps lies in it."""
+"""What both kinds of figure need: the picture as a model sees it, and where each position of its maps lies."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +14,11 @@ from gemd_plugin.maths.precision import full_precision
 from gemd_plugin.models.few_shot import FewShotModel
 
 
-class Estimator(Protocol):
-    """An `ImageClassifier`. Its model's labels are indices into `classes_`."""
+class ImageClassifierLike(Protocol):
+    """What figures need of an `ImageClassifier`, which lies in a higher layer.
+
+    The labels of `model_` are indices into `classes_`.
+    """
 
     classes_: Any
 
@@ -24,24 +27,25 @@ class Estimator(Protocol):
 
 
 class UndefinedFigureError(ValueError):
-    """This head, or this backbone, has no figure of the kind asked for."""
+    """This kind of figure cannot be drawn for this head or this backbone. The message says why."""
 
 
 @contextmanager
-def looking(model: FewShotModel) -> Iterator[None]:
-    """Evaluation mode at full precision, so that a figure leaves the model as it was."""
+def inspecting(model: FewShotModel) -> Iterator[None]:
+    """Run the model at full precision and in evaluation mode, so that drawing a figure does not change it."""
     with evaluating(model), full_precision(model.backbone.blank_image().device):
         yield
 
 
-def see(model: FewShotModel, source: Any) -> tuple[Image.Image, Maps]:
-    """The picture as the backbone is given it, resized and perhaps cropped, and the maps that the head reads."""
-    pixels = model.preprocessing.resized(as_photo(source).load())
-    seen = Image.fromarray(pixels.mul(255).round().byte().permute(1, 2, 0).numpy())
-    return seen, model.features(model.backbone.prepared(model.preprocessing.normalise(pixels)[None]))
+def picture_and_maps(model: FewShotModel, photo: Any) -> tuple[Image.Image, Maps]:
+    """Return the picture as the backbone gets it, resized and perhaps cropped, and the maps that the head reads."""
+    pixels = model.preprocessing.resized(as_photo(photo).load())
+    picture = Image.fromarray(pixels.mul(255).round().byte().permute(1, 2, 0).numpy())
+    images = model.backbone.prepared(model.preprocessing.normalise(pixels)[None])
+    return picture, model.features(images)
 
 
-def model_of(model: FewShotModel | Estimator) -> FewShotModel:
+def model_of(model: FewShotModel | ImageClassifierLike) -> FewShotModel:
     return model if isinstance(model, FewShotModel) else model.model_
 
 
@@ -49,14 +53,13 @@ def head_label(head: Head) -> str:
     return head.name or "This head"
 
 
-def position_boxes(head: Head, maps: Tensor) -> Tensor:
-    """(left, top, right, bottom) [HW, 4] on the unit square, for the positions of maps [N, C, H, W].
+def position_boxes(head: Head, height: int, width: int) -> Tensor:
+    """Return where each position of a map lies, as (left, top, right, bottom) on the unit square: [HW, 4].
 
-    They are a grid's cells, row by row, or the crops that the head's `views.boxes()` reports.
+    The positions are the cells of a grid, row by row. If the head has `views`, they are its crops instead.
     """
     if head.views is None:
-        height, width = maps.shape[2:]
-        rows, columns = (torch.arange(side, device="cpu") for side in (height, width))
+        rows, columns = torch.arange(height, device="cpu"), torch.arange(width, device="cpu")
         corners = torch.cartesian_prod(rows, columns).flip(1)
         return torch.cat([corners, corners + 1], 1) / corners.new_tensor([width, height, width, height])
     if not hasattr(head.views, "boxes"):
@@ -65,4 +68,4 @@ def position_boxes(head: Head, maps: Tensor) -> Tensor:
             "method boxes() that returns (left, top, right, bottom) [V, 4] on the unit square."
         )
     corners = head.views.boxes().cpu().view(-1, 2, 2)  # type: ignore[operator]
-    return corners.sort(1).values.flatten(1)  # a mirrored crop has left > right
+    return corners.sort(1).values.flatten(1)  # sorted, because a mirrored crop has left > right
