@@ -44,12 +44,13 @@ def alpha_tim(
 ) -> Head:
     """alpha-TIM (transductive): prototypes, trained so that the queries' labels are confident and varied.
 
-    alpha: The order of the entropy, above 1. Larger values suit queries that are spread unevenly over the classes.
-        None means 2 at one shot, rising to 7 at five shots.
-    scale: A factor on the logits, which are minus half the squared distances to the prototypes.
-    steps: The number of Adam's steps.
-    lr: Adam's learning rate.
-    centre: Whether to subtract the episode's mean feature first.
+    Args:
+        alpha: The order of the entropy, above 1. Larger values suit queries that are spread unevenly over the classes.
+            None means 2 at one shot, rising to 7 at five shots.
+        scale: A factor on the logits, which are minus half the squared distances to the prototypes.
+        steps: The number of Adam's steps.
+        lr: Adam's learning rate.
+        centre: Whether to subtract the episode's mean feature first.
     """
     return Head(in_channels, MeanPool(), InformationMaximiser(alpha, scale, steps, lr, centre))
 

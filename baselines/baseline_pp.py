@@ -26,9 +26,10 @@ _MOMENTUM, _WEIGHT_DECAY = 0.9, 1e-3
 def baseline_pp(in_channels: int, *, steps: int = 100, lr: float = 0.01, scale: float = 10.0) -> Head:
     """Baseline++: a cosine classifier, trained on the support.
 
-    steps: The number of SGD steps. The weights start at the class means, and each step sees the whole support set.
-    lr: The learning rate.
-    scale: A factor on the cosines.
+    Args:
+        steps: The number of SGD steps. The weights start at the class means, and each step sees the whole support set.
+        lr: The learning rate.
+        scale: A factor on the cosines.
     """
     return Head(in_channels, MeanPool(), CosineLayer(steps, lr, scale))
 

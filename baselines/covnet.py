@@ -21,9 +21,10 @@ def covnet(
 ) -> Head:
     """CovNet: the nearest class mean of signed-root second-moment matrices.
 
-    scale: A factor on the logits.
-    dim: The number of channels after the 1x1 reduction. None means no reduction.
-    reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
+    Args:
+        scale: A factor on the logits.
+        dim: The number of channels after the 1x1 reduction. None means no reduction.
+        reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
     """
     classifier = PrototypeClassifier(VectorMetric("euclidean", scale))
     return Head(in_channels, SecondMoment(), classifier, reduction=reduction_for(covnet, in_channels, dim, reduction))

@@ -42,11 +42,12 @@ def deepbdc(
 ) -> Head:
     """Meta DeepBDC: the nearest class mean of Brownian distance covariance matrices.
 
-    similarity: "inner", "cosine", "euclidean" or "auto". As in the paper, "auto" takes the inner product if every
-        class has one image, and the Euclidean distance otherwise.
-    scale: A factor on the logits.
-    dim: The number of channels after the 1x1 reduction. None means no reduction.
-    reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
+    Args:
+        similarity: "inner", "cosine", "euclidean" or "auto". As in the paper, "auto" takes the inner product if every
+            class has one image, and the Euclidean distance otherwise.
+        scale: A factor on the logits.
+        dim: The number of channels after the 1x1 reduction. None means no reduction.
+        reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
     """
     check_choice("similarity", similarity, ("auto", "euclidean", "inner", "cosine"))
     metric = MetricByShots(scale=scale) if similarity == "auto" else VectorMetric(similarity, scale)
@@ -74,12 +75,13 @@ def deepbdc_stl(
 ) -> Head:
     """STL DeepBDC: logistic regression on Brownian distance covariance matrices of unit length.
 
-    classifier: "logistic" (regression), "svm", or "softmax" (a linear layer that SGD trains, as in GEMD-T).
-    c: The weight of the loss against the penalty, for "logistic" and "svm". Smaller values regularise more.
-        None takes the paper's values for miniImageNet: 0.1 if every class has one image, and 2 otherwise.
-    lr: The learning rate of "softmax".
-    dim: The number of channels after the 1x1 reduction. None means no reduction.
-    reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
+    Args:
+        classifier: "logistic" (regression), "svm", or "softmax" (a linear layer that SGD trains, as in GEMD-T).
+        c: The weight of the loss against the penalty, for "logistic" and "svm". Smaller values regularise more. None
+            takes the paper's values for miniImageNet: 0.1 if every class has one image, and 2 otherwise.
+        lr: The learning rate of "softmax".
+        dim: The number of channels after the 1x1 reduction. None means no reduction.
+        reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
     """
     c_by_shots = (0.1, 2.0) if c is None else (c, c)
     linear = UnitNormClassifier(classifier, c_by_shots, lr, epsilon=1e-6)

@@ -61,21 +61,22 @@ def deepemd(
 ) -> Head:
     """DeepEMD: the cosine similarity of local features under their optimal matching.
 
-    solver: How the matching is found: "sinkhorn", "ipot" or "exact".
-    regularisation: Larger values blur the matching. None means 0.03 for "sinkhorn" and 0.1 for "ipot".
-    solver_steps: The number of the solver's iterations. None means 50 for "sinkhorn" and 40 for "ipot".
-    variant: What is matched. "fcn" takes the map's positions, and "pyramid" adds the map's means over grid cells.
-        "grid" takes a crop of the image around each grid cell, and "sampling" takes random crops.
-    grids: The grids of "pyramid" and "grid". [2,3] means a 2x2 grid and a 3x3 grid.
-    patches: The number of crops of "sampling".
-    refine_steps: The epochs of the structured layer, which trains the prototypes above one shot. 0 turns it off.
-    warm_steps: After that layer's first epoch, Sinkhorn takes this many steps from its last solution.
-        None starts afresh each time.
-    lr: The learning rate of the structured layer.
-    batch_size: The number of images in one step of the structured layer.
-    scale: A factor on the logits.
-    dim: The number of channels after the 1x1 reduction. None means no reduction.
-    reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
+    Args:
+        solver: How the matching is found: "sinkhorn", "ipot" or "exact".
+        regularisation: Larger values blur the matching. None means 0.03 for "sinkhorn" and 0.1 for "ipot".
+        solver_steps: The number of the solver's iterations. None means 50 for "sinkhorn" and 40 for "ipot".
+        variant: What is matched. "fcn" takes the map's positions, and "pyramid" adds the map's means over grid cells.
+            "grid" takes a crop of the image around each grid cell, and "sampling" takes random crops.
+        grids: The grids of "pyramid" and "grid". [2,3] means a 2x2 grid and a 3x3 grid.
+        patches: The number of crops of "sampling".
+        refine_steps: The epochs of the structured layer, which trains the prototypes above one shot. 0 turns it off.
+        warm_steps: After that layer's first epoch, Sinkhorn takes this many steps from its last solution. None starts
+            afresh each time.
+        lr: The learning rate of the structured layer.
+        batch_size: The number of images in one step of the structured layer.
+        scale: A factor on the logits.
+        dim: The number of channels after the 1x1 reduction. None means no reduction.
+        reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
     """
     check_choice("solver", solver, ("sinkhorn", "ipot", "exact"))
     check_choice("variant", variant, ("fcn", "pyramid", "grid", "sampling"))

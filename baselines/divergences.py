@@ -40,11 +40,13 @@ def adm(
 ) -> Head:
     """ADM: the KL divergence from the query's Gaussian to that of a class's pooled local features.
 
-    image_to_class: Whether to add the paper's second branch, which matches each local feature of the query with the
-        most similar one of the class.
-    ridge: What is added to the diagonal of each covariance. On a backbone that was not trained for this head, try 100.
-    dim: The number of channels after the 1x1 reduction. None means no reduction.
-    reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
+    Args:
+        image_to_class: Whether to add the paper's second branch, which matches each local feature of the query with the
+            most similar one of the class.
+        ridge: What is added to the diagonal of each covariance. On a backbone that was not trained for this head, try
+            100.
+        dim: The number of channels after the 1x1 reduction. None means no reduction.
+        reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
     """
     metric = KlAndImageToClass(ridge) if image_to_class else GaussianDivergence(kl_divergence, ridge)
     return Head(
@@ -69,11 +71,13 @@ def gjsd(
 ) -> Head:
     """G-JSD: ADM's Gaussians under the geometric Jensen-Shannon divergence, or its dual.
 
-    alpha: The class's share in the geometric mean of the two Gaussians, between 0 and 1.
-    dual: Whether to swap the two arguments of each KL divergence.
-    ridge: What is added to the diagonal of each covariance. On a backbone that was not trained for this head, try 100.
-    dim: The number of channels after the 1x1 reduction. None means no reduction.
-    reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
+    Args:
+        alpha: The class's share in the geometric mean of the two Gaussians, between 0 and 1.
+        dual: Whether to swap the two arguments of each KL divergence.
+        ridge: What is added to the diagonal of each covariance. On a backbone that was not trained for this head, try
+            100.
+        dim: The number of channels after the 1x1 reduction. None means no reduction.
+        reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
     """
     check_number("alpha", alpha, below=1)
     metric = GaussianDivergence(partial(geometric_jsd, alpha=alpha, dual=dual), ridge, matrix_per_pair=True)

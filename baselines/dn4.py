@@ -29,10 +29,11 @@ def dn4(
 ) -> Head:
     """DN4: the cosines between the query's local features and their nearest neighbours in each class.
 
-    neighbours: The number of nearest neighbours that count for each position of the query.
-    scale: A factor on the logits.
-    dim: The number of channels after the 1x1 reduction. None means no reduction.
-    reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
+    Args:
+        neighbours: The number of nearest neighbours that count for each position of the query.
+        scale: A factor on the logits.
+        dim: The number of channels after the 1x1 reduction. None means no reduction.
+        reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
     """
     classifier = ImageToClass(neighbours, scale)
     return Head(in_channels, LocalFeatures(), classifier, reduction=reduction_for(dn4, in_channels, dim, reduction))

@@ -30,9 +30,10 @@ def frn(
 ) -> Head:
     """FRN: the error of reconstructing the query's local features from those of a class, by ridge regression.
 
-    normalise: Whether to divide the features by the root of the number of channels, as the paper does for ResNets.
-    dim: The number of channels after the 1x1 reduction. None means no reduction.
-    reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
+    Args:
+        normalise: Whether to divide the features by the root of the number of channels, as the paper does for ResNets.
+        dim: The number of channels after the 1x1 reduction. None means no reduction.
+        reduction: Its kind. "orthogonal" and "groups" are fixed; "conv_bn" and "conv_bn_relu" must be trained.
     """
     classifier = PrototypeClassifier(FeatureReconstruction(normalise))
     return Head(in_channels, LocalFeatures(), classifier, reduction=reduction_for(frn, in_channels, dim, reduction))

@@ -39,11 +39,12 @@ def laplacianshot(
 ) -> Head:
     """LaplacianShot (transductive): the nearest prototype, with neighbouring queries pulled to one label.
 
-    smoothing: The strength of that pull. The paper calls it lambda.
-    neighbours: The number of other queries that pull on each query.
-    steps: How often the labels are updated.
-    rectify: Whether the queries first correct the prototypes.
-    centre: Whether to subtract the episode's mean feature. The paper subtracts the mean of the training classes.
+    Args:
+        smoothing: The strength of that pull. The paper calls it lambda.
+        neighbours: The number of other queries that pull on each query.
+        steps: How often the labels are updated.
+        rectify: Whether the queries first correct the prototypes.
+        centre: Whether to subtract the episode's mean feature. The paper subtracts the mean of the training classes.
     """
     return Head(in_channels, MeanPool(), LaplacianInference(smoothing, neighbours, steps, rectify, centre))
 

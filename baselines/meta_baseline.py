@@ -20,7 +20,8 @@ from gemd_plugin.maths.moments import unit_norm
 def meta_baseline(in_channels: int, *, scale: float = 10.0) -> Head:
     """Meta-Baseline: the cosine to each class's mean, times a factor that meta-training learns.
 
-    scale: The first value of that factor.
+    Args:
+        scale: The first value of that factor.
     """
     return Head(in_channels, MeanPool(), PrototypeClassifier(ScaledCosine(scale)))
 

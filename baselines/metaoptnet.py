@@ -27,9 +27,10 @@ _OVER_RELAXATION = 1.6
 def metaoptnet(in_channels: int, *, c: float = 0.1, normalise: bool = False, steps: int = 240) -> Head:
     """MetaOptNet: a multi-class SVM on the support, which gradients pass through.
 
-    c: The cost of a margin error. Smaller values regularise more.
-    normalise: Whether to scale the features to unit length first.
-    steps: The number of steps of ADMM, which solves the SVM's dual problem.
+    Args:
+        c: The cost of a margin error. Smaller values regularise more.
+        normalise: Whether to scale the features to unit length first.
+        steps: The number of steps of ADMM, which solves the SVM's dual problem.
     """
     return Head(in_channels, MeanPool(), CrammerSinger(c, normalise, steps))
 

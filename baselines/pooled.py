@@ -21,8 +21,9 @@ from gemd_plugin.heads.prototypes import PrototypeClassifier, VectorMetric
 def protonet(in_channels: int, *, similarity: str = "euclidean", scale: float = 1.0) -> Head:
     """ProtoNet: the nearest class mean of average-pooled features.
 
-    similarity: "euclidean" (minus the squared distance), "inner" (the inner product) or "cosine".
-    scale: A factor on the logits.
+    Args:
+        similarity: "euclidean" (minus the squared distance), "inner" (the inner product) or "cosine".
+        scale: A factor on the logits.
     """
     return Head(in_channels, MeanPool(), PrototypeClassifier(VectorMetric(similarity, scale)))
 
@@ -31,9 +32,10 @@ def protonet(in_channels: int, *, similarity: str = "euclidean", scale: float = 
 def rfs(in_channels: int, *, classifier: str = "logistic", c: float = 1.0, lr: float = 1.0) -> Head:
     """RFS: logistic regression on average-pooled features of unit length.
 
-    classifier: "logistic" (regression), "svm", or "softmax" (a linear layer that SGD trains, as in GEMD-T).
-    c: The weight of the loss against the penalty, for "logistic" and "svm". Smaller values regularise more.
-    lr: The learning rate of "softmax".
+    Args:
+        classifier: "logistic" (regression), "svm", or "softmax" (a linear layer that SGD trains, as in GEMD-T).
+        c: The weight of the loss against the penalty, for "logistic" and "svm". Smaller values regularise more.
+        lr: The learning rate of "softmax".
     """
     linear = UnitNormClassifier(classifier, (c, c), lr)
     unread = {"c": c} if classifier == "softmax" else {"lr": lr}
