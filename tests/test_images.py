@@ -10,11 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import EpsImagePlugin, Image
 
+import gemd_plugin as gp
 from gemd_plugin.data import images
 from gemd_plugin.data.images import load_image
 from gemd_plugin.data.walk import find_photo_files
 from gemd_plugin.errors import DataError
-from tests.data_helpers import encoded, noise
+from tests.data_helpers import encoded, make_folders, noise
+from tests.photo_helpers import tiny_backbone
 
 # How a camera stores an upright picture under each EXIF orientation.
 STORED = {
@@ -138,6 +140,33 @@ def test_strays_are_skipped_and_a_looping_link_ends(tmp_path):
     found = dict(find_photo_files(str(tmp_path)))
     assert "link back" in found.pop(str(tmp_path / "sub" / "loop"))
     assert list(found.items()) == [(str(tmp_path / wanted[place]), None) for place in (0, 1, 3, 2)]
+
+
+@pytest.mark.parametrize("name", ["0.png", "2.png"])
+def test_a_broken_link_that_no_episode_draws_does_not_fail_the_run(name, tmp_path):
+    root = make_folders(tmp_path / "set", "abc", count=4)
+    (root / "c" / "3.png").unlink()
+    whole = gp.open_dataset(root).fingerprint()
+    (root / "c" / name).unlink()
+    (root / "c" / name).symlink_to("gone.png")
+    assert gp.open_dataset(root).fingerprint() != whole
+
+    protocol = {"ways": 2, "shots": 1, "queries": 1, "min_class_size": 4}  # class c is too small to be drawn
+    results = gp.evaluate(root, "protonet", tiny_backbone(), protocol=protocol, episodes=2, progress=False)
+    assert len(results["results"][0]["accuracies"]) == 2
+
+
+def test_the_fingerprint_of_a_users_image_set_survives_a_missing_file(tmp_path):
+    class Files(gp.ImageSet):
+        name, split, class_names, class_sizes = "files", "test", ("a",), (3,)
+
+        def read(self, image):
+            return (tmp_path / "a" / f"{image.position}.png").read_bytes()
+
+    make_folders(tmp_path, "a")
+    whole = Files().fingerprint()
+    (tmp_path / "a" / "2.png").unlink()
+    assert Files().fingerprint() != whole
 
 
 @pytest.mark.parametrize(("white", "odd"), [(1, 1.001), (1, 40), (255, 255.3), (255, 9000), (65535, 65600), (3.7, 3.7)])

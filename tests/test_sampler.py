@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from gemd_plugin.data.episodes import EpisodeSampler, Protocol, default_protocol, share_shots, support_budget
 from gemd_plugin.data.source import Hierarchy, ImageSet
+from gemd_plugin.data.subset import limit_images
 from gemd_plugin.errors import DataError
 from gemd_plugin.plugins import open_dataset
 from gemd_plugin.reporting.grid import META_DATASET
@@ -153,6 +154,20 @@ def test_an_episode_depends_on_seed_name_split_and_index_alone():
     assert len({draw(), draw(), draw(seed=1), draw(name="b"), draw(split="train"), draw(index=4)}) == 5
     # Saved results are paired by seed, so the stream must be the same under every release and Python.
     assert draw().support + draw().query == ((0, 24), (13, 33), (0, 2), (13, 45))
+
+
+@pytest.mark.parametrize("integer", [np.int64, np.uint8])
+def test_numpy_numbers_draw_and_are_recorded_as_pythons_do(integer):
+    def outcome(number, real):
+        images = limit_images(Sizes([400] * 9), number(250), number(3))
+        fixed = default_protocol(images, number(3), number(100), number(100), min_class_size=number(2))
+        uneven = Protocol(shots=[number(1), number(4)], max_ways=number(7), ignore_hierarchy_probability=real(0.5))
+        samplers = [EpisodeSampler(images, protocol, number(7)) for protocol in (fixed, uneven)]
+        recorded = json.dumps([[sampler.seed, sampler.protocol.recorded()] for sampler in samplers])
+        names = [images.image_name(image) for image in images.ids()]
+        return recorded, names, [(sampler[number(2)], list(sampler.shapes(3))) for sampler in samplers]
+
+    assert outcome(integer, np.float32) == outcome(int, float)
 
 
 def test_images_come_from_the_whole_class():

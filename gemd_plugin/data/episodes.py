@@ -1,4 +1,8 @@
-"""Meta-Dataset's episode sampler (Triantafillou et al. 2020), of which N-way K-shot is a special case."""
+"""Meta-Dataset's episode sampler (Triantafillou et al. 2020). N-way K-shot sampling is a special case of it.
+
+An episode is drawn in three steps: its classes, then the numbers of support and query images of each class, and then
+the images. Stored results are paired by their seed, so the order of the random draws must never change.
+"""
 
 import math
 import random
@@ -7,21 +11,33 @@ from dataclasses import asdict, dataclass, fields
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from gemd_plugin.data.source import ImageId, ImageSet
 from gemd_plugin.errors import DataError, check_choice, check_integer, check_number, unknown
 from gemd_plugin.files import digest
 
-_MAX_LEAVES = 392  # an ontology node that spans more classes than this is never drawn
+_FIXED_WAYS, _FIXED_SHOTS, _FIXED_QUERIES = 5, 5, 15
+_MAX_LEAVES = 392  # Meta-Dataset never draws a node of ImageNet's ontology that spans more classes
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """How episodes are drawn. A count left as `None` follows the official rule; the defaults are official.
+    """How episodes are drawn. The defaults are Meta-Dataset's, which we call the official protocol.
 
-    `shots` may be an inclusive range, from which each episode draws one number. `queries` counts per class.
-    `max_support_per_class` limits what a class adds to the support budget, not the shots it receives.
-    With `dirichlet`, the classes share all those queries in proportions drawn from a symmetric Dirichlet
-    distribution of that concentration; Veilleux et al. (2021) take 2.
+    Attributes:
+        ways: The number of classes. With `None`, each episode draws it from `min_ways` to `max_ways`.
+        shots: The support images of each class, or a range (fewest, most) from which each episode draws one number.
+            With `None`, the classes share a random budget unevenly: see `support_budget` and `share_shots`.
+        queries: The query images of each class. With `None`, the smallest class decides, up to `max_queries`.
+        max_support: The largest support budget.
+        max_support_per_class: The most that one class adds to the budget. The class may still get more shots.
+        min_log_weight, max_log_weight: The range of the random alpha_c in `share_shots`.
+        min_class_size: Classes with fewer images are never drawn.
+        ignore_hierarchy: Whether to draw from all classes, even if the image set has a `Hierarchy`.
+        ignore_hierarchy_probability: The probability that one episode ignores the hierarchy.
+        dirichlet: If set, the ways x queries query images are shared unevenly among the classes. The proportions come
+            from a symmetric Dirichlet distribution with this concentration. Veilleux et al. (2021) use 2.
     """
 
     ways: int | None = None
@@ -40,20 +56,9 @@ class Protocol:
     dirichlet: float | None = None
 
     def __post_init__(self) -> None:
-        if self.ways is not None:
-            check_integer("ways", self.ways, 2)
-        if isinstance(self.shots, list | tuple) and len(self.shots) == 2:
-            object.__setattr__(self, "shots", tuple(self.shots))  # JSON and YAML give a list
-            check_integer("the fewest shots", self.shots[0])
-            check_integer("the most shots", self.shots[1], self.shots[0])
-        elif self.shots is not None:
-            check_integer("shots", self.shots)
-        if self.queries is not None:
-            check_integer("queries", self.queries)
-        for name in ("min_ways", "max_queries", "max_support", "max_support_per_class"):
-            check_integer(name, getattr(self, name))
-        check_integer("max_ways", self.max_ways, self.min_ways if self.ways is None else 1)
-        check_integer("min_class_size", self.min_class_size, 0)
+        for field in fields(self):
+            object.__setattr__(self, field.name, _python_value(getattr(self, field.name)))
+        self._check_counts()
         check_choice("ignore_hierarchy", self.ignore_hierarchy, (False, True))
         if self.ignore_hierarchy_probability != 1:
             check_number("ignore_hierarchy_probability", self.ignore_hierarchy_probability, zero=True, below=1)
@@ -64,34 +69,60 @@ class Protocol:
         if not (isinstance(low, Real) and isinstance(high, Real) and -100 <= low <= high <= 100):
             raise ValueError(f"The log weights must be in order, from -100 to 100, not {low!r} and {high!r}.")
 
+    def _check_counts(self) -> None:
+        if self.ways is not None:
+            check_integer("ways", self.ways, 2)
+        if isinstance(self.shots, tuple) and len(self.shots) == 2:
+            fewest, most = self.shots
+            check_integer("the fewest shots", fewest)
+            check_integer("the most shots", most, fewest)
+        elif self.shots is not None:
+            check_integer("shots", self.shots)
+        if self.queries is not None:
+            check_integer("queries", self.queries)
+        for name in ("min_ways", "max_queries", "max_support", "max_support_per_class"):
+            check_integer(name, getattr(self, name))
+        check_integer("max_ways", self.max_ways, self.min_ways if self.ways is None else 1)
+        check_integer("min_class_size", self.min_class_size, 0)
+
     @property
     def shot_range(self) -> tuple[int, int] | None:
-        return self.shots if self.shots is None or isinstance(self.shots, tuple) else (self.shots, self.shots)
+        """The fewest and the most shots, or `None` if the classes share a budget."""
+        if isinstance(self.shots, int):
+            return self.shots, self.shots
+        return self.shots
 
     def recorded(self) -> dict[str, Any]:
-        """The fields, as files hold and hash them. Even queries go unsaid, as they did before they were a choice."""
-        return {key: value for key, value in asdict(self).items() if key != "dirichlet" or value}
+        """The fields, as files store and hash them."""
+        settings = asdict(self)
+        if self.dirichlet is None:  # the first release had no such field, and its hashes must stay valid
+            del settings["dirichlet"]
+        return settings
 
     @property
     def title(self) -> str:
-        """Such as "official" or "5-way 1-shot", followed by every setting that is not the usual one."""
-        name, usual, own = "official", asdict(Protocol()), self.recorded()
+        """A name such as "official" or "5-way 1-shot", followed by every setting that is unusual for that name."""
+        settings = asdict(self)
+        dirichlet = settings.pop("dirichlet")
         if self.ways and self.shot_range:
-            name = f"{self.ways}-way {' to '.join(map(str, dict.fromkeys(self.shot_range)))}-shot"
-            usual.update(own, queries=15, min_class_size=0)  # the official rule's constants play no part
-        uneven = [f"Dirichlet({own.pop('dirichlet'):g}) queries"] if self.dirichlet else []
-        return ", ".join([name, *(f"{key}={value}" for key, value in own.items() if value != usual[key]), *uneven])
+            fewest, most = self.shot_range
+            shots = str(most) if fewest == most else f"{fewest} to {most}"
+            name = f"{self.ways}-way {shots}-shot"
+            usual = settings | {"queries": _FIXED_QUERIES, "min_class_size": 0}  # only these two are worth showing
+        else:
+            name = "official"
+            usual = asdict(Protocol())
+        parts = [name, *(f"{key}={value}" for key, value in settings.items() if value != usual[key])]
+        if dirichlet:
+            parts.append(f"Dirichlet({dirichlet:g}) queries")
+        return ", ".join(parts)
 
 
-@dataclass(frozen=True)
-class Episode:
-    """Images by id, grouped by class. Target t stands for class `classes[t]` of the image set."""
-
-    classes: tuple[int, ...]
-    support: tuple[ImageId, ...]
-    query: tuple[ImageId, ...]
-    support_targets: tuple[int, ...]
-    query_targets: tuple[int, ...]
+def _python_value(value: Any) -> Any:
+    """Turn NumPy's numbers, which JSON would store as text, into Python's, and the lists of JSON into tuples."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_python_value, value))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def default_protocol(
@@ -102,75 +133,71 @@ def default_protocol(
     sampler: str = "auto",
     **other_fields: Any,
 ) -> Protocol:
-    """The protocol that a user means.
+    """Complete the user's settings to a `Protocol` for `images`.
 
-    "official" draws every count that is not given, as Meta-Dataset does. "fixed" takes 5 ways, 5 shots and
-    15 queries for those, and ignores hierarchies. "auto" is "official" for records when no count is given,
-    and otherwise "fixed".
+    Args:
+        sampler: What happens to the counts that are `None`. "official" draws them, as Meta-Dataset does. "fixed" uses
+            5 ways, 5 shots and 15 queries, and ignores hierarchies. "auto" means "official" if `images` are
+            Meta-Dataset records and no count is given, and "fixed" otherwise.
+        other_fields: Any other fields of `Protocol`.
     """
     check_choice("sampler", sampler, ("auto", "official", "fixed"))
-    known = [field.name for field in fields(Protocol)]
+    field_names = [field.name for field in fields(Protocol)]
     for name in other_fields:
-        if name not in known:
-            raise unknown("protocol field", name, known)
-    if sampler == "official" or (sampler == "auto" and images.official and (ways, shots, queries) == (None,) * 3):
+        if name not in field_names:
+            raise unknown("protocol field", name, field_names)
+    no_counts = ways is None and shots is None and queries is None
+    if sampler == "official" or (sampler == "auto" and images.official and no_counts):
         return Protocol(ways, shots, queries, **other_fields)
-    ways = 5 if ways is None else ways
-    fixed = {"min_ways": ways, "max_ways": ways, "ignore_hierarchy": True, **other_fields}
-    return Protocol(ways, 5 if shots is None else shots, 15 if queries is None else queries, **fixed)
+    ways = _FIXED_WAYS if ways is None else ways
+    shots = _FIXED_SHOTS if shots is None else shots
+    queries = _FIXED_QUERIES if queries is None else queries
+    other_fields = {"min_ways": ways, "max_ways": ways, "ignore_hierarchy": True, **other_fields}
+    return Protocol(ways, shots, queries, **other_fields)
 
 
-def support_budget(remaining: Sequence[int], beta: float, protocol: Protocol) -> int:
-    """B = min(500, sum_c floor(beta min(100, r_c) + 1)), where r_c images of class c are not queries."""
-    shares = (math.floor(beta * min(protocol.max_support_per_class, count) + 1) for count in remaining)
-    return min(protocol.max_support, sum(shares))
+@dataclass(frozen=True)
+class Episode:
+    """The ids of an episode's images, sorted by target. Target t stands for the class `classes[t]` of the image set."""
 
-
-def share_shots(sizes: Sequence[int], remaining: Sequence[int], budget: int, alphas: Sequence[float]) -> list[int]:
-    """k_c = min(r_c, floor((B - N) w_c / sum w) + 1), with w_c = n_c exp(alpha_c)."""
-    weights = [size * math.exp(alpha) for size, alpha in zip(sizes, alphas, strict=True)]
-    total, spare = math.fsum(weights), budget - len(sizes)
-    return [min(most, math.floor(weight / total * spare) + 1) for weight, most in zip(weights, remaining, strict=True)]
-
-
-def share_queries(total: int, weights: Sequence[float], room: Sequence[int]) -> list[int]:
-    """`total` in proportion to `weights`, by largest remainders. What a class has no `room` for goes to the others."""
-    shares = [total * weight / (math.fsum(weights) or 1) for weight in weights]
-    counts = [min(math.floor(share), most) for share, most in zip(shares, room, strict=True)]
-    for _ in range(total - sum(counts)):
-        free = (place for place, most in enumerate(room) if counts[place] < most)
-        counts[max(free, key=lambda place: shares[place] - counts[place])] += 1
-    return counts
+    classes: tuple[int, ...]
+    support: tuple[ImageId, ...]
+    query: tuple[ImageId, ...]
+    support_targets: tuple[int, ...]
+    query_targets: tuple[int, ...]
 
 
 class EpisodeSampler:
-    """`sampler[index]` is a function of the seed, the set's name and split, and the index alone.
+    """`sampler[index]` draws an episode. Episodes can be drawn in any order and in any process.
 
-    Every image is drawn uniformly from its whole class, and none is both support and query.
+    The random numbers of an episode depend only on the seed, the name and split of the image set, and the index.
+    Each image is drawn uniformly from its whole class, and no image is in both the support set and the queries.
     """
 
     def __init__(self, images: ImageSet, protocol: Protocol, seed: int = 0) -> None:
         check_integer("seed", seed, 0)
-        self.images, self.protocol, self.seed = images, protocol, int(seed)
-        self._where = f"{images.name} ({images.split} split)"
-        self._classes = [label for label, size in enumerate(images.class_sizes) if size >= protocol.min_class_size]
-        self._require_classes(protocol.min_ways)
+        self.images = images
+        self.protocol = protocol
+        self.seed = int(seed)
+        self._set_name = f"{images.name} ({images.split} split)"
+        self._sizes = [int(size) for size in images.class_sizes]
+        self._classes = [label for label, size in enumerate(self._sizes) if size >= protocol.min_class_size]
+        self._check_enough_classes(protocol.min_ways)
         self._hierarchy = None if protocol.ignore_hierarchy else images.hierarchy
-        self._groups = self._eligible_groups()
+        self._groups = self._usable_groups()
 
     def __getitem__(self, index: int) -> Episode:
         check_integer("episode index", index, 0)
-        rng, classes, sizes, shots, each = self._outline(int(index))
-        queries = [each] * len(classes)
-        if alpha := self.protocol.dirichlet:
-            room = [size - count for size, count in zip(sizes, shots, strict=True)]
-            queries = share_queries(sum(queries), [rng.gammavariate(alpha, 1) for _ in classes], room)
+        rng = self._generator(int(index))
+        classes = self._draw_classes(rng)
+        shots, queries = self._draw_counts(rng, classes)
+
         support: list[ImageId] = []
         query: list[ImageId] = []
-        for label, size, count, asked in zip(classes, sizes, shots, queries, strict=True):
-            drawn = [ImageId(label, position) for position in rng.sample(range(size), count + asked)]
-            support += drawn[:count]
-            query += drawn[count:]
+        for label, shot_count, query_count in zip(classes, shots, queries, strict=True):
+            positions = rng.sample(range(self._sizes[label]), shot_count + query_count)
+            support += [ImageId(label, position) for position in positions[:shot_count]]
+            query += [ImageId(label, position) for position in positions[shot_count:]]
         targets = {label: target for target, label in enumerate(classes)}
         return Episode(
             classes=tuple(classes),
@@ -181,81 +208,142 @@ class EpisodeSampler:
         )
 
     def shapes(self, episodes: int) -> Iterator[tuple[int, int]]:
-        """The support's size and the ways of the first episodes. It raises whatever drawing one of them would."""
-        protocol = self.protocol
-        needed = (protocol.shot_range or (1, 1))[1] + (protocol.queries or 1)
-        alike = protocol.ways and isinstance(protocol.shots, int) and min(self.images.class_sizes) >= needed
-        for index in range(1 if alike else episodes):
-            _, classes, _, shots, _ = self._outline(index)
+        """Yield (support images, ways) for the first `episodes` episodes, or only once if that is always the same.
+
+        This raises the errors that drawing the episodes would raise, so a caller can check them before any work.
+        """
+        is_fixed = self.protocol.ways is not None and isinstance(self.protocol.shots, int)
+        if is_fixed and min(self._sizes) >= sum(self._needed_per_class()):
+            episodes = 1
+        for index in range(episodes):
+            rng = self._generator(index)
+            classes = self._draw_classes(rng)
+            shots, _ = self._draw_counts(rng, classes)
             yield sum(shots), len(classes)
 
-    def _outline(self, index: int) -> tuple[random.Random, list[int], list[int], list[int], int]:
-        """An episode's generator, its classes, their sizes and shots, and the queries of each."""
-        rng = random.Random(int(digest(self.seed, self.images.name, self.images.split, index), 16))
-        classes = self._draw_classes(rng)
-        sizes = [int(self.images.class_sizes[label]) for label in classes]
-        return rng, classes, sizes, *self._draw_counts(rng, classes, sizes)
+    def _generator(self, index: int) -> random.Random:
+        return random.Random(int(digest(self.seed, self.images.name, self.images.split, index), 16))
 
-    def _require_classes(self, needed: int) -> None:
+    def _draw_classes(self, rng: random.Random) -> list[int]:
+        protocol = self.protocol
+        candidates = self._classes
+        if self._hierarchy is not None and rng.random() >= protocol.ignore_hierarchy_probability:
+            candidates = rng.choice(self._groups)
+            if self._hierarchy.kind == "dag":  # the episode takes all classes below the node, up to max_ways
+                return rng.sample(candidates, min(protocol.max_ways, len(candidates)))
+        ways = protocol.ways
+        if ways is None:
+            ways = rng.randint(protocol.min_ways, min(protocol.max_ways, len(candidates)))
+        self._check_enough_classes(ways)
+        return rng.sample(candidates, ways)
+
+    def _draw_counts(self, rng: random.Random, classes: list[int]) -> tuple[list[int], list[int]]:
+        """Return the number of support images and the number of query images of each class."""
+        self._check_enough_images(classes)
+        protocol = self.protocol
+        sizes = [self._sizes[label] for label in classes]
+        if protocol.shot_range is None:
+            per_class = protocol.queries or min(protocol.max_queries, min(sizes) // 2)
+            shots = self._draw_uneven_shots(rng, sizes, per_class)
+        else:
+            fewest, most = protocol.shot_range
+            per_class = protocol.queries or min(protocol.max_queries, min(sizes) - most)
+            shots = [rng.randint(fewest, most)] * len(classes)
+        if protocol.dirichlet is None:
+            return shots, [per_class] * len(classes)
+
+        weights = [rng.gammavariate(protocol.dirichlet, 1) for _ in classes]  # normalised, these are Dirichlet
+        available = [size - shot_count for size, shot_count in zip(sizes, shots, strict=True)]
+        return shots, share_queries(per_class * len(classes), weights, available)
+
+    def _draw_uneven_shots(self, rng: random.Random, sizes: list[int], queries_per_class: int) -> list[int]:
+        protocol = self.protocol
+        if protocol.max_support < len(sizes):
+            raise ValueError(f"max_support is {protocol.max_support}, too few for {len(sizes)} ways. Raise it.")
+        remaining = [size - queries_per_class for size in sizes]
+        beta = rng.random()
+        alphas = [rng.uniform(protocol.min_log_weight, protocol.max_log_weight) for _ in sizes]
+        return share_shots(sizes, remaining, support_budget(remaining, beta, protocol), alphas)
+
+    def _usable_groups(self) -> list[list[int]]:
+        """The hierarchy's groups that an episode may be drawn from, without the classes that are too small."""
+        if self._hierarchy is None:
+            return []
+        where, min_ways = self._set_name, self.protocol.min_ways
+        remedy = "Ignore the hierarchy (ignore_hierarchy), as the fixed sampler does."
+        if self.protocol.ways is not None:
+            raise ValueError(f"The hierarchy of {where} decides the ways, so they cannot be fixed. {remedy}")
+        large_enough = set(self._classes)
+        groups = [[label for label in group if label in large_enough] for group in self._hierarchy.groups]
+
+        if self._hierarchy.kind == "dag":
+            groups = [group for group in groups if min_ways <= len(group) <= _MAX_LEAVES]
+            if not groups:
+                raise DataError(f"No node of {where} spans {min_ways} to {_MAX_LEAVES} classes. {remedy}")
+            return groups
+
+        if len(large_enough) < len(self._sizes):
+            raise ValueError(f"min_class_size cannot leave classes out of the alphabets of {where}. {remedy}")
+        fewest = min(map(len, groups))
+        if fewest < min_ways:
+            raise DataError(f"An alphabet of {where} has {fewest} classes, but an episode needs {min_ways}. {remedy}")
+        return groups
+
+    def _needed_per_class(self) -> tuple[int, int]:
+        """The support images and the query images that every class of an episode must be able to give."""
+        shot_range = self.protocol.shot_range
+        shots = 1 if shot_range is None else max(shot_range)
+        return shots, self.protocol.queries or 1
+
+    def _check_enough_classes(self, needed: int) -> None:
         if len(self._classes) < needed:
-            floor = self.protocol.min_class_size
-            kind = f"classes of {floor} images or more" if floor else "classes"
+            min_size = self.protocol.min_class_size
+            classes = f"classes of {min_size} images or more" if min_size else "classes"
             raise DataError(
-                f"{self._where} has {len(self._classes)} {kind}, "
+                f"{self._set_name} has {len(self._classes)} {classes}, "
                 f"but an episode needs {needed}. Ask for fewer ways, or add classes."
             )
 
-    def _eligible_groups(self) -> list[list[int]]:
-        if self._hierarchy is None:
-            return []
-        protocol, surviving = self.protocol, set(self._classes)
-        remedy = "Ignore the hierarchy (ignore_hierarchy), as the fixed sampler does."
-        if protocol.ways is not None:
-            raise ValueError(f"The hierarchy of {self._where} decides the ways, so they cannot be fixed. {remedy}")
-        groups = [[label for label in group if label in surviving] for group in self._hierarchy.groups]
-        if self._hierarchy.kind == "dag":
-            groups = [group for group in groups if protocol.min_ways <= len(group) <= _MAX_LEAVES]
-            if not groups:
-                raise DataError(
-                    f"No node of {self._where} spans {protocol.min_ways} to {_MAX_LEAVES} classes. {remedy}"
-                )
-        elif len(surviving) < len(self.images.class_sizes):
-            raise ValueError(f"min_class_size cannot leave classes out of the alphabets of {self._where}. {remedy}")
-        elif (fewest := min(map(len, groups))) < protocol.min_ways:
+    def _check_enough_images(self, classes: list[int]) -> None:
+        shots, queries = self._needed_per_class()
+        needed = shots + queries
+        smallest = min(classes, key=lambda label: self._sizes[label])
+        if self._sizes[smallest] < needed:
             raise DataError(
-                f"An alphabet of {self._where} has {fewest} classes, but an episode needs {protocol.min_ways}. {remedy}"
+                f"Class {self.images.class_names[smallest]!r} of {self._set_name} has {self._sizes[smallest]} images, "
+                f"but an episode needs {needed} ({shots} support + {queries} query). Ask for fewer shots or queries, "
+                f"add images, or leave small classes out (min_class_size {needed})."
             )
-        return groups
 
-    def _draw_classes(self, rng: random.Random) -> list[int]:
-        protocol, pool = self.protocol, self._classes
-        if self._hierarchy is not None and rng.random() >= protocol.ignore_hierarchy_probability:
-            pool = rng.choice(self._groups)
-            if self._hierarchy.kind == "dag":
-                return rng.sample(pool, min(protocol.max_ways, len(pool)))
-        ways = protocol.ways or rng.randint(protocol.min_ways, min(protocol.max_ways, len(pool)))
-        self._require_classes(ways)
-        return rng.sample(pool, ways)
 
-    def _draw_counts(self, rng: random.Random, classes: list[int], sizes: list[int]) -> tuple[list[int], int]:
-        """The shots of each class, and the queries that every class gets."""
-        protocol, smallest = self.protocol, min(sizes)
-        shot_range = protocol.shot_range
-        most_shots, fewest_queries = shot_range[1] if shot_range else 1, protocol.queries or 1
-        if smallest < (needed := most_shots + fewest_queries):
-            name = self.images.class_names[classes[sizes.index(smallest)]]
-            raise DataError(
-                f"Class {name!r} of {self._where} has {smallest} images, but an episode needs {needed} "
-                f"({most_shots} support + {fewest_queries} query). Ask for fewer shots or queries, add "
-                f"images, or leave small classes out (min_class_size {needed})."
-            )
-        if shot_range:
-            queries = protocol.queries or min(protocol.max_queries, smallest - most_shots)
-            return [rng.randint(*shot_range)] * len(sizes), queries
-        if protocol.max_support < len(sizes):
-            raise ValueError(f"max_support is {protocol.max_support}, too few for {len(sizes)} ways. Raise it.")
-        queries = protocol.queries or min(protocol.max_queries, smallest // 2)
-        remaining = [size - queries for size in sizes]
-        budget = support_budget(remaining, rng.random(), protocol)
-        alphas = [rng.uniform(protocol.min_log_weight, protocol.max_log_weight) for _ in sizes]
-        return share_shots(sizes, remaining, budget, alphas), queries
+def support_budget(remaining: Sequence[int], beta: float, protocol: Protocol) -> int:
+    """Return the most support images of an official episode: B = min(500, sum_c floor(beta min(100, r_c) + 1)).
+
+    r_c = `remaining[c]` images of class c are not queries, and `beta` is uniform from 0 to 1. The numbers 500 and 100
+    are the protocol's `max_support` and `max_support_per_class`.
+    """
+    shares = (math.floor(beta * min(protocol.max_support_per_class, count) + 1) for count in remaining)
+    return min(protocol.max_support, sum(shares))
+
+
+def share_shots(sizes: Sequence[int], remaining: Sequence[int], budget: int, alphas: Sequence[float]) -> list[int]:
+    """Share the budget B among N classes: class c gets k_c = min(r_c, floor((B - N) w_c / sum w) + 1) shots.
+
+    The weight of a class is its size times a random factor, w_c = `sizes[c]` exp(`alphas[c]`).
+    """
+    weights = [size * math.exp(alpha) for size, alpha in zip(sizes, alphas, strict=True)]
+    total = math.fsum(weights)
+    spare = budget - len(sizes)  # every class gets one shot first
+    return [min(most, math.floor(weight / total * spare) + 1) for weight, most in zip(weights, remaining, strict=True)]
+
+
+def share_queries(total: int, weights: Sequence[float], available: Sequence[int]) -> list[int]:
+    """Share `total` queries in proportion to `weights`. Class c gets at most `available[c]` of them."""
+    weight_sum = math.fsum(weights) or 1  # a tiny concentration can make every weight zero
+    shares = [total * weight / weight_sum for weight in weights]
+    counts = [min(math.floor(share), most) for share, most in zip(shares, available, strict=True)]
+    for _ in range(total - sum(counts)):  # each leftover query goes to the class that is furthest below its share
+        not_full = (target for target, most in enumerate(available) if counts[target] < most)
+        neediest = max(not_full, key=lambda target: shares[target] - counts[target])
+        counts[neediest] += 1
+    return counts

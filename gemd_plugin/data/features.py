@@ -1,4 +1,4 @@
-"""Ready features as a dataset: what some model made of each image, in place of the image."""
+"""Ready features as a dataset: it holds what another program has computed for each image, and no images."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,15 +11,21 @@ from gemd_plugin.data.source import ImageId, ImageSet
 
 
 @dataclass(frozen=True)
-class Origin:
-    """The model that made the features, as far as a head needs to know it: its name, and each stage's width."""
+class FeatureOrigin:
+    """The model that computed the features: its name, and the channels of each stage. Heads are sized for it."""
 
     name: str
     channels: dict[Stage, int]
 
 
 class FeatureSet(ImageSet):
-    """Maps [N, C, H, W] for each stage, of a model called `backbone`."""
+    """An image set whose images are rows of arrays. It has no classes until `hold` is called.
+
+    Args:
+        stages: The maps [N, C, H, W] of each stage.
+        backbone: The name of the model that computed them.
+        image_names: A name for each of the N rows.
+    """
 
     def __init__(
         self,
@@ -30,20 +36,20 @@ class FeatureSet(ImageSet):
         image_names: Sequence[str] | None = None,
     ) -> None:
         self.name, self.split = name, split
-        self.origin = Origin(backbone, {stage: maps.shape[1] for stage, maps in stages.items()})
-        self.layout = (
-            f"ready features of {' and '.join('x'.join(map(str, maps.shape[1:])) for maps in stages.values())}"
-        )
+        self.origin = FeatureOrigin(backbone, {stage: maps.shape[1] for stage, maps in stages.items()})
+        shapes = ["x".join(map(str, maps.shape[1:])) for maps in stages.values()]
+        self.layout = f"ready features of {' and '.join(shapes)}"
         self._stages, self._image_names = stages, image_names
 
     def hold(self, rows: Mapping[str, Sequence[int]]) -> None:
-        """Take these rows of the maps as the images of each named class."""
+        """Set the classes. `rows` maps the name of each class to its rows of the arrays."""
         self.class_names, self._rows = list(rows), list(rows.values())
-        self.class_sizes = [len(own) for own in self._rows]
+        self.class_sizes = [len(class_rows) for class_rows in self._rows]
 
     def read(self, image: ImageId) -> Any:
-        """The image's `Features`."""
-        return {stage: maps[self._rows[image.label][image.position]] for stage, maps in self._stages.items()}
+        """Return the image's `Features`, in place of a picture."""
+        row = self._rows[image.label][image.position]
+        return {stage: maps[row] for stage, maps in self._stages.items()}
 
     def image_name(self, image: ImageId) -> str:
         row = self._rows[image.label][image.position]

@@ -1,4 +1,4 @@
-"""The one image loader: any photo to 8-bit RGB, as a viewer would show it."""
+"""The image loader. It turns any photo into 8-bit RGB, as a viewer would show it."""
 
 import io
 import os
@@ -19,6 +19,7 @@ MAX_FILE_BYTES = 512 * 2**20
 # Raster formats only: Pillow would hand an EPS file, whatever its extension, to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "HEIF")
 _HEIC_BRANDS = tuple(b"ftyp" + brand for brand in (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1"))
+_CHANNEL_COUNTS = (1, 3, 4)
 _ORIENTATION_TAG = 0x0112
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -38,14 +39,17 @@ def load_image(
     as_stored: bool = False,
     at_least: int | None = None,
 ) -> Image.Image:
-    """A file, its bytes or a picture, as upright 8-bit RGB with transparency laid on white.
+    """Load a picture as upright 8-bit RGB, with a white background where it is transparent.
 
-    Errors call the image `name`, or by its path. Of an animation, the first frame is taken.
-    `as_stored` ignores rotation and transparency, as Meta-Dataset's decoder does. With `at_least`, a large JPEG
-    is decoded faster, at a reduced size of no fewer pixels a side.
+    Args:
+        source: A path, the bytes of a file, or a picture. Of an animation, the first frame is used.
+        name: What error messages call the image. The default is its path.
+        as_stored: Whether to ignore rotation and transparency, as Meta-Dataset's decoder does.
+        at_least: If set, a large JPEG is decoded faster at a reduced size, with at least this many pixels a side.
     """
     if isinstance(source, str | os.PathLike):
-        name, source = name or os.fspath(source), read_image_file(source)
+        name = name or os.fspath(source)
+        source = read_image_file(source)
     elif not isinstance(source, bytes | Image.Image):
         raise ValueError(f"An image must be a path, bytes or a PIL image, not {type(source).__name__}.")
     name = name or "The image"
@@ -75,7 +79,7 @@ def load_image(
 
 
 def read_image_file(path: PathLike) -> bytes:
-    """The bytes of an image file, once it is known to be a regular file of a sane size."""
+    """Return the bytes of an image file, after checking that it is a regular file and not too large."""
     file = Path(path)
     try:
         if not file.is_file():
@@ -87,47 +91,59 @@ def read_image_file(path: PathLike) -> bytes:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from error
 
 
-def file_size(path: Path) -> int:
+def file_size(path: Path) -> int | None:
+    """Return the size for a fingerprint, or `None` for a file such as a broken link, which may never be needed."""
     try:
         return path.stat().st_size
-    except OSError as error:
-        raise DataError(f"{path} cannot be read: {error.strerror}.") from error
+    except OSError:
+        return None
 
 
 def is_plain_jpeg(content: bytes) -> bool:
-    """Whether a file that loads is an upright RGB JPEG, which every decoder shows alike."""
+    """Whether a valid image file is an upright RGB JPEG, which looks the same with every decoder."""
     picture = _open(content)
-    return picture.format == "JPEG" and picture.mode == "RGB" and _turn(picture) is None
+    return picture.format == "JPEG" and picture.mode == "RGB" and _exif_turn(picture) is None
 
 
 def white_of(arrays: Iterable[Any]) -> int:
-    """1 or 255. It is best decided for a whole set: alone, a dark image of 0 to 255 looks like one of 0 to 1."""
-    return 255 if any(_array(array).max(initial=0) > 1.001 for array in arrays) else 1
+    """Guess whether white is 1 or 255 in these arrays.
+
+    Pass many images if possible: a single dark image on the scale to 255 looks like one on the scale to 1.
+    """
+    return 255 if any(_as_numpy(array).max(initial=0) > 1.001 for array in arrays) else 1
 
 
 def array_picture(content: Any, name: str, white: int | None = None) -> Image.Image:
-    """An array or tensor [C, H, W], [H, W, C] or [H, W], of bytes or of values from 0 to `white`."""
-    pixels, channels = _array(content), (1, 3, 4)
-    if pixels.ndim == 3 and len(pixels) in channels:
-        first = not isinstance(content, np.ndarray) or pixels.shape[2] not in channels
-        pixels = pixels.transpose(1, 2, 0) if first else pixels
-    if not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in channels)) or not pixels.size:
+    """Make a picture of an array or tensor [C, H, W], [H, W, C] or [H, W], with uint8 or values from 0 to `white`."""
+    pixels = _as_numpy(content)
+    if pixels.ndim == 3 and pixels.shape[0] in _CHANNEL_COUNTS:
+        # If both ends could be the channels, follow the custom: first in a tensor, and last in a NumPy array.
+        channels_last = isinstance(content, np.ndarray) and pixels.shape[2] in _CHANNEL_COUNTS
+        if not channels_last:
+            pixels = pixels.transpose(1, 2, 0)
+    has_image_shape = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in _CHANNEL_COUNTS)
+    if not has_image_shape or pixels.size == 0:
         raise DataError(f"{name} has shape {list(content.shape)}, not [C, H, W], [H, W, C] or [H, W].")
     if pixels.dtype != np.uint8:
-        scaled = pixels.astype(np.float32) * (255 / (white or white_of([pixels])))
+        white = white or white_of([pixels])
+        scaled = pixels.astype(np.float32) * (255 / white)
         if not ((scaled > -0.5) & (scaled < 255.5)).all():
             raise DataError(
                 f"{name} has values from {pixels.min():.3g} to {pixels.max():.3g}, not 0 to 1 or 0 to "
-                "255. Take the normalisation out of its transform: the backbone does its own."
+                "255. Take the normalisation out of its transform: gemd normalises the images for the backbone."
             )
         pixels = np.rint(scaled).astype(np.uint8)
-    return Image.fromarray(pixels[:, :, 0] if pixels.shape[2:] == (1,) else pixels)
+    if pixels.ndim == 3 and pixels.shape[2] == 1:
+        pixels = pixels[:, :, 0]
+    return Image.fromarray(pixels)
 
 
-def _array(image: Any) -> np.ndarray:
+def _as_numpy(image: Any) -> np.ndarray:
     if isinstance(image, np.ndarray):
         return image
-    return (image.float() if image.is_floating_point() else image).numpy(force=True)
+    if image.is_floating_point():
+        image = image.float()  # NumPy has no bfloat16
+    return image.numpy(force=True)
 
 
 def _open(content: bytes) -> Image.Image:
@@ -137,13 +153,13 @@ def _open(content: bytes) -> Image.Image:
     except UnidentifiedImageError:
         if not content.startswith(_HEIC_BRANDS, 4):
             raise
-    from pillow_heif import HeifImageFile  # not registered with Pillow, which would change the whole process
+    from pillow_heif import HeifImageFile  # registering it with Pillow would affect the user's other code
 
     return HeifImageFile(io.BytesIO(content))
 
 
-def _turn(picture: Image.Image) -> Image.Transpose | None:
-    with suppress(Exception):  # broken EXIF does not spoil the pixels
+def _exif_turn(picture: Image.Image) -> Image.Transpose | None:
+    with suppress(Exception):  # the pixels are still usable if the EXIF data is broken
         return _UPRIGHT.get(picture.getexif().get(_ORIENTATION_TAG, 1))
     return None
 
@@ -154,8 +170,9 @@ def _as_stored(picture: Image.Image) -> Image.Image:
 
 
 def _upright_rgb(picture: Image.Image) -> Image.Image:
-    turn, rgb = _turn(picture), _rgb(picture)
-    rgb.info = {}  # or a second pass through the loader would turn it again
+    turn = _exif_turn(picture)
+    rgb = _rgb(picture)
+    rgb.info = {}  # otherwise, loading the result again would turn it a second time
     return rgb if turn is None else rgb.transpose(turn)
 
 
@@ -169,32 +186,34 @@ def _rgb(picture: Image.Image) -> Image.Image:
             srgb = ImageCms.createProfile("sRGB")
             picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), srgb, outputMode="RGB") or picture
     if picture.has_transparency_data:
-        straight = picture.convert("LA") if picture.mode == "La" else picture
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), straight.convert("RGBA"))
+        if picture.mode == "La":  # Pillow cannot convert premultiplied grey directly to RGBA
+            picture = picture.convert("LA")
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")
 
 
 def _eight_bit(picture: Image.Image) -> Image.Image:
-    """Deep grey scaled to 8 bits, where Pillow's own conversion would clip it to white."""
+    """Scale a 16-bit or 32-bit grey picture to 8 bits. Pillow's conversion would clip it to white."""
     values = np.asarray(picture).astype(np.float32)
     if not np.isfinite(values).all():
         raise ValueError("some pixels are not finite")
     if picture.mode.startswith("I;16") or picture.format in ("PNG", "PPM"):
         white = 65535.0
     else:
-        white = _white_of_32_bits(values, picture.mode == "F")
-    if isinstance(transparent := picture.info.get("transparency"), int):
+        white = _white_of_32_bits(values, is_float=picture.mode == "F")
+    transparent = picture.info.get("transparency")
+    if isinstance(transparent, int):
         values[values == transparent] = white
     return Image.fromarray(np.rint(np.clip(values / white, 0, 1) * 255).astype(np.uint8))
 
 
-def _white_of_32_bits(values: np.ndarray, floats: bool) -> float:
-    """Such pixels have no fixed white: take the smallest usual range that holds them.
-
-    Floats overshoot after resampling and have hot pixels, so a tenth more, and one lit pixel in 100, may be clipped.
-    """
+def _white_of_32_bits(values: np.ndarray, *, is_float: bool) -> float:
+    """32-bit pixels have no fixed white. Choose the first of 1, 255 and 65535 that is at least as bright as they."""
     brightest = level = float(values.max())
-    if floats and brightest > 1:
+    may_overshoot = is_float and brightest > 1
+    if may_overshoot:  # as after resampling or with hot pixels, so ignore the brightest 1%, and allow a tenth more
         level = float(np.quantile(values[values > 0], 0.99)) / 1.1
-    white = next((top for top in (1.0, 255.0, 65535.0) if level <= top), brightest)
-    return brightest if floats and 1 < brightest < white / 16 else white  # which would be all but black
+    white = next((usual for usual in (1.0, 255.0, 65535.0) if level <= usual), brightest)
+    if may_overshoot and brightest < white / 16:  # the picture would be almost black
+        return brightest
+    return white

@@ -13,9 +13,9 @@ from gemd_plugin.data.source import ImageId, ImageSet
 
 
 class ImageDataset(Dataset[tuple[Any, int]]):
-    """`dataset[number or ImageId]` is (transform(picture), class index). Numbers run class by class.
+    """`dataset[index]` is (transform(picture), class index). The index is an `ImageId` or a number.
 
-    Only one number per class is held, however many images there are.
+    The images are numbered class by class. Only the first number of each class is stored, so memory stays small.
     """
 
     def __init__(self, images: ImageSet, transform: Callable[[Image.Image], Any]) -> None:
@@ -30,6 +30,6 @@ class ImageDataset(Dataset[tuple[Any, int]]):
         return self.transform(self.images.load(image)), image.label
 
     def image_id(self, index: int) -> ImageId:
-        number = range(len(self))[operator.index(index)]
+        number = range(len(self))[operator.index(index)]  # as for a list: negative indices and IndexError
         label = bisect_right(self.class_starts, number) - 1
         return ImageId(label, number - self.class_starts[label])

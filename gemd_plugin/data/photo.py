@@ -1,4 +1,4 @@
-"""One image that is read only when needed, and the key of its content."""
+"""`Photo`: one image that is read only when it is needed, and the hash that identifies its content."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,22 +12,23 @@ from gemd_plugin.errors import DataError
 from gemd_plugin.files import digest
 
 Features = dict[Stage, np.ndarray]
-"""What some model made of one image: a map [C, H, W] for each stage."""
+"""The features that another program has computed for one image: a map [C, H, W] for each stage."""
 
 Content = bytes | Image.Image | Features
+"""The bytes of an image file, a picture, or ready features."""
 
 View = tuple[float, float, float, float, float, float]
-"""The two rows of an affine map from a view's coordinates to the image's, both from -1 to 1."""
+"""A 2x3 affine matrix, row by row, that maps a point of the view to a point of the image. Both run from -1 to 1."""
 
 
 class Photo(NamedTuple):
-    """An image by its source.
+    """A handle on one image, wherever it comes from.
 
     Attributes:
-        name: what errors call it.
-        read: gives the encoded file, the picture, or ready features.
-        as_stored: decode it as Meta-Dataset does, without rotation or transparency.
-        view: how to shift, scale or turn it once it is preprocessed.
+        name: What error messages call the image.
+        read: A function that returns the image's content.
+        as_stored: Whether to ignore rotation and transparency when decoding, as Meta-Dataset does.
+        view: A mirror, zoom, shift or turn to apply after the preprocessing.
     """
 
     name: str
@@ -36,7 +37,7 @@ class Photo(NamedTuple):
     view: View | None = None
 
     def load(self) -> Image.Image:
-        """The picture in RGB."""
+        """Read the image and decode it to RGB."""
         return self.decode(self.read())
 
     def decode(self, content: Content) -> Image.Image:
@@ -45,8 +46,13 @@ class Photo(NamedTuple):
         return load_image(content, self.name, as_stored=self.as_stored)
 
     def key(self, content: Content | None = None) -> str:
-        """A hash of `content`, or of what it reads now. Stored classifiers hold these, so they must not change."""
-        content = self.read() if content is None else content
+        """Hash `content`, or else what `read` returns now. Every content key in the package comes from here.
+
+        A file is hashed by its bytes, and a picture by its RGB pixels. Classifiers and results store these keys, so
+        their values must never change.
+        """
+        if content is None:
+            content = self.read()
         if isinstance(content, bytes):
             return digest("as stored", content) if self.as_stored else digest(content)
         if isinstance(content, dict):

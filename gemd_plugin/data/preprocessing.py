@@ -1,4 +1,4 @@
-"""From a picture to a backbone's input."""
+"""Resizing and normalising a picture for a backbone."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -22,11 +22,13 @@ _FILTERS = {name: Image.Resampling[name.upper()] for name in ("nearest", "biline
 class Preprocessing:
     """Resize to `size` pixels a side, then normalise each channel.
 
+    The defaults are those of Meta-Dataset.
+
     Attributes:
-        resize: timm's modes scale to size / crop_fraction and keep the centre: "crop" scales the shorter side,
-            "squash" both, and "border" the longer one, padding with `mean`. "stretch" is Meta-Dataset's decoding:
-            bilinear, corners aligned, no antialiasing, no rounding. The defaults are Meta-Dataset's too.
-        mean, std: one number for each colour, or one for all, on a scale from 0 to 1.
+        resize: "stretch" resizes as Meta-Dataset does: bilinear, with aligned corners, and without antialiasing or
+            rounding. The other modes are timm's. They scale to size / crop_fraction and keep the centre. "crop" scales
+            the shorter side to that length, "squash" both sides, and "border" the longer side, padding with `mean`.
+        mean, std: One number for each colour, or one for all, on a scale from 0 to 1.
     """
 
     size: int = 84
@@ -47,7 +49,7 @@ class Preprocessing:
         object.__setattr__(self, "std", _per_colour("std", self.std))
 
     def updated(self, settings: "Mapping[str, Any] | Preprocessing") -> "Preprocessing":
-        """With the fields that a user gave."""
+        """Return a copy with the fields in `settings` replaced. A whole `Preprocessing` replaces all of them."""
         if isinstance(settings, Preprocessing):
             return settings
         if not isinstance(settings, Mapping):
@@ -59,55 +61,61 @@ class Preprocessing:
         return replace(self, **settings)
 
     def __call__(self, picture: Image.Image) -> Tensor:
-        """An RGB picture to [3, size, size]."""
+        """Turn an RGB picture into the backbone's input, [3, size, size]."""
         return self.normalise(self.resized(picture))
 
     def negative(self) -> "Preprocessing":
-        """What gives a picture's negative the input that this gives the picture."""
+        """Return a preprocessing that also inverts the colours: ((1 - x) - mean) / std = (x - (1 - mean)) / -std."""
         return replace(self, mean=tuple(1 - mean for mean in self.mean), std=tuple(-std for std in self.std))
 
     def resized(self, picture: Image.Image) -> Tensor:
-        """An RGB picture to [3, size, size], with values from 0 to 1."""
-        side = (self.size, self.size)
+        """Resize an RGB picture to [3, size, size], with values from 0 to 1."""
+        shape = (self.size, self.size)
         if self.resize == "stretch":
-            return F.interpolate(to_tensor(picture)[None], side, mode="bilinear", align_corners=True)[0]
+            return F.interpolate(to_tensor(picture)[None], shape, mode="bilinear", align_corners=True)[0]
         if self.resize != "crop":
             return to_tensor(self._scaled_and_centred(picture))
-        kept = min(picture.size) * min(self.crop_fraction, 1.0)
-        left, top = (picture.width - kept) / 2, (picture.height - kept) / 2
-        # Resizing only the kept box bounds the memory that a very long, thin picture takes.
-        return to_tensor(picture.resize(side, _FILTERS[self.interpolation], (left, top, left + kept, top + kept)))
+        # Crop first: scaling a very long, thin picture as a whole could take gigabytes.
+        side = min(picture.size) * min(self.crop_fraction, 1.0)
+        left, top = (picture.width - side) / 2, (picture.height - side) / 2
+        return to_tensor(picture.resize(shape, _FILTERS[self.interpolation], (left, top, left + side, top + side)))
 
     def _scaled_and_centred(self, picture: Image.Image) -> Image.Image:
-        full = math.floor(self.size / self.crop_fraction)
-        width, height = (
-            full if self.resize == "squash" else max(1, round(side / (max(picture.size) / full)))
-            for side in picture.size
-        )
-        fill = tuple(min(max(round(255 * mean), 0), 255) for mean in (self.mean * 3)[:3])
+        longer_side = math.floor(self.size / self.crop_fraction)
+        if self.resize == "squash":
+            width = height = longer_side
+        else:
+            shrink = max(picture.size) / longer_side
+            width, height = (max(1, round(side / shrink)) for side in picture.size)
+        mean = self.mean if len(self.mean) == 3 else self.mean * 3
+        fill = tuple(min(max(round(255 * value), 0), 255) for value in mean)
         canvas = Image.new("RGB", (self.size, self.size), fill)
-        left, top = (
-            (self.size - side) // 2 if side < self.size else -round((side - self.size) / 2) for side in (width, height)
-        )
-        canvas.paste(picture.resize((width, height), _FILTERS[self.interpolation]), (left, top))
+        scaled = picture.resize((width, height), _FILTERS[self.interpolation])
+        canvas.paste(scaled, (self._centring_offset(width), self._centring_offset(height)))
         return canvas
 
+    def _centring_offset(self, side: int) -> int:
+        """Padding and cropping round differently, as they do in timm."""
+        if side < self.size:
+            return (self.size - side) // 2
+        return -round((side - self.size) / 2)
+
     def normalise(self, images: Tensor) -> Tensor:
-        """[..., 3, H, W] with values from 0 to 1, to the backbone's scale."""
+        """Return (images - mean) / std, for images [..., 3, H, W] with values from 0 to 1."""
         return (images - images.new_tensor(self.mean)[:, None, None]) / images.new_tensor(self.std)[:, None, None]
 
 
-def _per_colour(name: str, given: Any) -> tuple[float, ...]:
-    """A tuple, since JSON and YAML give lists, which would not compare equal to one."""
-    values = given.tolist() if isinstance(given, Tensor | np.ndarray) else given
+def _per_colour(name: str, setting: Any) -> tuple[float, ...]:
+    """Check `mean` or `std` and make it a tuple. The lists of JSON and YAML would not compare equal to tuples."""
+    values = setting.tolist() if isinstance(setting, Tensor | np.ndarray) else setting
     values = tuple(values) if isinstance(values, Sequence) else (values,) * 3
-    usable = all(isinstance(value, Real) and math.isfinite(value) and (value or name == "mean") for value in values)
-    if not usable or len(values) not in (1, 3):
-        which = "three numbers" if name == "mean" else "three numbers other than 0"
-        raise ValueError(f"preprocessing's {name} must be {which}, one per colour, or one for all; not {given!r}.")
+    finite = all(isinstance(value, Real) and math.isfinite(value) for value in values)
+    if not finite or len(values) not in (1, 3) or (name == "std" and 0 in values):
+        wanted = "three numbers" if name == "mean" else "three numbers other than 0"
+        raise ValueError(f"preprocessing's {name} must be {wanted}, one per colour, or one for all; not {setting!r}.")
     return values
 
 
 def to_tensor(picture: Image.Image) -> Tensor:
-    """An RGB picture as [3, H, W], with values from 0 to 1."""
+    """Turn an RGB picture into a tensor [3, H, W], with values from 0 to 1."""
     return torch.from_numpy(np.array(picture)).permute(2, 0, 1).float().div_(255)

@@ -1,4 +1,4 @@
-"""A smaller view of an image set."""
+"""An image set with a limited number of images in each class."""
 
 import random
 from pathlib import Path
@@ -11,7 +11,9 @@ from gemd_plugin.errors import check_integer
 from gemd_plugin.files import digest
 
 
-class _Limited(ImageSet):
+class _LimitedSet(ImageSet):
+    """The images of `whole` at `positions[label]`, for each class."""
+
     def __init__(self, whole: ImageSet, positions: list[list[int]]) -> None:
         self._whole, self._positions = whole, positions
         self.name, self.split, self.class_names = whole.name, whole.split, whole.class_names
@@ -32,9 +34,6 @@ class _Limited(ImageSet):
     def image_name(self, image: ImageId) -> str:
         return self._whole.image_name(self._original(image))
 
-    def content_key(self, image: ImageId) -> str:
-        return self._whole.content_key(self._original(image))
-
     def path(self, image: ImageId) -> Path | None:
         return self._whole.path(self._original(image))
 
@@ -46,15 +45,15 @@ class _Limited(ImageSet):
 
 
 def limit_images(images: ImageSet, per_class: int, seed: int = 0) -> ImageSet:
-    """At most `per_class` images of every class, drawn uniformly. A larger limit only adds images."""
+    """Keep at most `per_class` images of each class, drawn uniformly. A larger limit keeps these images and more."""
     check_integer("images per class", per_class)
     if max(images.class_sizes) <= per_class:
         return images
     positions = []
     for name, size in zip(images.class_names, images.class_sizes, strict=True):
-        rng = random.Random(int(digest(seed, images.name, name), 16))
+        rng = random.Random(int(digest(int(seed), images.name, name), 16))
         kept: set[int] = set()
-        while len(kept) < min(per_class, size):  # one stream of draws, cut short, is what makes the limits nest
+        while len(kept) < min(per_class, size):  # unlike rng.sample, this begins with the same draws for any limit
             kept.add(rng.randrange(size))
         positions.append(sorted(kept))
-    return _Limited(images, positions)
+    return _LimitedSet(images, positions)

@@ -1,4 +1,4 @@
-"""The one reader of tables, as people and spreadsheets save them."""
+"""Reading tables as people and spreadsheets save them: with any separator, and with or without a header or a title."""
 
 import csv
 import io
@@ -15,9 +15,9 @@ from gemd_plugin.files import PathLike, user_path
 from gemd_plugin.printing import spreadsheet_text
 
 _DELIMITERS = "\t;,|"
-_TOP_ROWS = 50  # in which the header must lie
+_TOP_ROWS = 50  # the header is looked for in this many rows
 _PICTURE = "(image|img|photo|picture|pic|file)s?"
-# Each kind of column's usual names, as `column_key` spells them, the surest first.
+# For each kind of column, patterns that match the `column_key` of its usual names. The most certain comes first.
 USUAL_NAMES = {
     "path": (
         rf"(rel|relative|full)?({_PICTURE}){{0,2}}(name|path)?s?(?<!^name)(?<!^names)|fname",
@@ -32,11 +32,12 @@ USUAL_NAMES = {
 }
 
 Row = tuple[int, list[str]]
+"""A line number, and the cells of that line without the empty ones at its end."""
 
 
 @dataclass(frozen=True)
 class Table:
-    """`header` is empty if there is none. Each row has its line number, and no empty cells at its end."""
+    """A table of text cells. `header` is empty if the file has none. Columns are counted from 0."""
 
     path: Path
     header: list[str]
@@ -44,36 +45,50 @@ class Table:
 
     @property
     def width(self) -> int:
-        return len(self.header) or max((len(cells) for _, cells in self.rows), default=0)
+        if self.header:
+            return len(self.header)
+        return max((len(cells) for _, cells in self.rows), default=0)
 
     def name(self, column: int) -> str:
-        return (self.header and self.header[column]) or str(column + 1)
+        """Return the column's name in the header, or else its number from 1."""
+        if self.header and self.header[column]:
+            return self.header[column]
+        return str(column + 1)
 
     def column(self, column: int, required: str | None = None) -> list[str]:
-        """Its cells, of which none may be empty if it is the `required` something."""
+        """Return the column's cells. With `required`, which says what they hold, an empty cell is an error."""
         values = [cells[column] if column < len(cells) else "" for _, cells in self.rows]
         if required and "" in values:
-            line = self.rows[values.index("")][0]
+            line, _ = self.rows[values.index("")]
             raise DataError(f"{self.path}, line {line}, has no {required}. Fill it in, or remove the row.")
         return values
 
     def usual(self, kind: str) -> list[list[int]]:
-        """The columns that bear a usual name of `kind`, one list for each degree of sureness."""
-        keys = list(enumerate(map(column_key, self.header)))
-        return [[column for column, key in keys if key and re.fullmatch(names, key)] for names in USUAL_NAMES[kind]]
+        """For each pattern of `USUAL_NAMES[kind]`, list the columns whose names match it."""
+        keys = [column_key(name) for name in self.header]
+        return [
+            [column for column, key in enumerate(keys) if key and re.fullmatch(pattern, key)]
+            for pattern in USUAL_NAMES[kind]
+        ]
 
     def check_widths(self, used: Sequence[int]) -> None:
-        """Refuse rows in which an unquoted delimiter may have cut a name or shifted the cells."""
-        long = [(line, cells[self.width :]) for line, cells in self.rows if len(cells) > self.width]
-        if 2 * len(long) > len(self.rows):  # then the header is short, which matters only if it ends in a name
-            long = [(line, rest) for line, rest in long if self.width - 1 in used and not all(map(is_number, rest))]
-        if long:
+        """Refuse rows with more cells than the header: a separator without quotes may have cut a name in two."""
+        width = self.width
+        surplus = {line: cells[width:] for line, cells in self.rows if len(cells) > width}
+        if len(surplus) > len(self.rows) / 2:
+            # The header is probably too short. That is harmless, unless text follows a last column that is in use.
+            if width - 1 not in used:
+                return
+            surplus = {line: cells for line, cells in surplus.items() if not all(map(is_number, cells))}
+        if surplus:
             raise DataError(
-                f"{self.path}, line {long[0][0]}, has more cells than the header. Quote names that hold the separator."
+                f"{self.path}, line {min(surplus)}, has more cells than the header. "
+                "Quote names that hold the separator."
             )
 
 
 def column_key(name: str) -> str:
+    """Reduce a name to lower-case letters and digits, so that "File name" and "file_name" are the same."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
@@ -84,80 +99,136 @@ def is_number(cell: str) -> bool:
 def read_table(
     path: Path, is_image: Callable[[str], bool] = is_image_name, cut: Callable[[str], list[str]] | None = None
 ) -> Table:
-    """Blank rows, and titles above the header, are skipped. The data begins by the first row that names an image.
+    """Read a table, and skip blank rows, titles above the header, and repeats of the header.
 
-    `cut` parts a line into cells, for a file without separators.
+    Args:
+        is_image: Whether a cell names an image. The header must come before the first row with such a cell.
+        cut: A function that splits a line into cells, for a file without separators.
     """
-    text = re.sub(r'\A"?sep=.*', "", read_text(path), flags=re.IGNORECASE)  # Excel's hint
-    reader = csv.reader(io.StringIO(text), delimiter=_delimiter(text), skipinitialspace=True, strict=True)
-    try:
-        parsed = [(reader.line_num, cut(row[0]) if cut and row else row) for row in reader]
-    except csv.Error as error:
-        raise DataError(f"{path}, line {reader.line_num}, is not valid CSV: {error}.") from error
-    rows = [(line, cells) for line, row in parsed if (cells := _cells(row))]
+    raw_rows = _parse_csv(path, cut)
+    rows = [(line, _clean_cells(cells)) for line, cells in raw_rows.items()]
+    rows = [(line, cells) for line, cells in rows if cells]
     top = [cells for _, cells in rows[:_TOP_ROWS]]
-    imaged = [any(map(is_image_name if _is_header_like(cells) else is_image, cells)) for cells in top]
-    wide = [len(cells) > 1 for cells in top]
-    first = next((place for place, fits in enumerate(imaged) if fits and (wide[place] or not any(wide))), len(top))
-    place = max(reversed(range(first)), key=lambda place: (wide[place], _usual_count(top[place])), default=None)
-    if place is not None and not (_usual_count(top[place]) and (wide[place] or not any(wide[place:]))):
-        # Without a usual name, the header is the first row as wide as the data, unless its cells recur below.
-        place = next((own for own in range(first) if wide[own] and len(top[own]) >= len(top[-1])), None)
-        if place is not None and any(set(top[place]) & set(cells) - {"", "0", "1"} for cells in top[place + 1 :]):
-            return Table(path, [], rows[place:])
-    if place is None:
-        return Table(path, [], rows[first if first < len(top) and any(wide) else 0 :])
-    nameless = [""] * (next(len(row) for line, row in parsed if line == rows[place][0]) - len(top[place]))
-    return Table(path, top[place] + nameless, [row for row in rows[place + 1 :] if row[1] != top[place]])
+    data_start = _first_image_row(top, is_image)
+
+    header_row = _header_by_names(top, data_start)
+    if header_row is None:
+        header_row = _header_by_width(top, data_start)
+        if header_row is None:
+            may_have_titles = data_start < len(top) and any(len(cells) > 1 for cells in top)
+            return Table(path, [], rows[data_start:] if may_have_titles else rows)
+        if _cells_recur_below(top, header_row):  # then it is a row of data
+            return Table(path, [], rows[header_row:])
+
+    header_line, header = rows[header_row]
+    nameless_columns = [""] * (len(raw_rows[header_line]) - len(header))
+    body = [(line, cells) for line, cells in rows[header_row + 1 :] if cells != header]
+    return Table(path, header + nameless_columns, body)
 
 
 def read_rows(
     path: PathLike, required: Sequence[str], optional: Sequence[str] = ()
 ) -> list[tuple[int, dict[str, str]]]:
-    """Each row's line number and its cells in the named columns. An optional column may be absent or empty."""
+    """Return each row's line number, and its cells by column name. An optional column may be absent or empty."""
     table = read_table(user_path(path))
-    found: dict[str, int] = {}
+    columns: dict[str, int] = {}
     for name in (*required, *optional):
-        exact = [column for column, own in enumerate(table.header) if column_key(own) == column_key(name)]
-        columns = exact or (table.usual(name)[0] if name in USUAL_NAMES else [])
-        if len(columns) > 1 or (name in required and not columns):
+        matches = [column for column, title in enumerate(table.header) if column_key(title) == column_key(name)]
+        if not matches and name in USUAL_NAMES:
+            matches = table.usual(name)[0]
+        if len(matches) > 1 or (name in required and not matches):
             header = ", ".join(table.header) or "none"
             raise DataError(f"{path} needs a header that names the column {name} once. Its columns: {header}.")
-        found |= dict.fromkeys([name], columns[0]) if columns else {}
-    table.check_widths(list(found.values()))
-    values = {name: table.column(column, name if name in required else None) for name, column in found.items()}
-    return [
-        (line, dict.fromkeys(optional, "") | {name: own[place] for name, own in values.items()})
-        for place, (line, _) in enumerate(table.rows)
-    ]
+        if matches:
+            columns[name] = matches[0]
+    table.check_widths(list(columns.values()))
+
+    rows = [(line, dict.fromkeys(optional, "")) for line, _ in table.rows]
+    for name, column in columns.items():
+        values = table.column(column, required=name if name in required else None)
+        for (_, cells), value in zip(rows, values, strict=True):
+            cells[name] = value
+    return rows
 
 
-def _usual_count(cells: Sequence[str]) -> int:
-    """How many kinds of column a row names. Only the label's surest names count, since the others match much."""
-    names = (*USUAL_NAMES["path"], USUAL_NAMES["label"][0], *USUAL_NAMES["split"])
-    keys = [key for cell in cells if (key := column_key(cell))]
-    return sum(any(re.fullmatch(pattern, key) for key in keys) for pattern in names)
-
-
-def _is_header_like(cells: Sequence[str]) -> bool:
-    """Then a cell such as 1 is a one-hot column's class, though an image may have that id."""
-    return len(cells) > 1 and (_usual_count(cells) > 1 or _usual_count(cells[:1]) > 0)
+def _parse_csv(path: Path, cut: Callable[[str], list[str]] | None) -> dict[int, list[str]]:
+    """Return the cells of each row by its line number."""
+    text = re.sub(r'\A"?sep=.*', "", read_text(path), flags=re.IGNORECASE)  # Excel's first line may be "sep=;"
+    reader = csv.reader(io.StringIO(text), delimiter=_delimiter(text), skipinitialspace=True, strict=True)
+    rows = {}
+    try:
+        for cells in reader:
+            rows[reader.line_num] = cut(cells[0]) if cut and cells else cells
+    except csv.Error as error:
+        raise DataError(f"{path}, line {reader.line_num}, is not valid CSV: {error}.") from error
+    return rows
 
 
 def _delimiter(text: str) -> str:
-    """That of the line most like a header, or else of a row of data: titles and ragged rows mislead the sniffer."""
-    lines = list(islice(filter(column_key, io.StringIO(text)), _TOP_ROWS))
-    cut = re.compile(f"[{_DELIMITERS}]")
-    parted = [line for line in lines if cut.search(line)] or [""]
-    header = next((line for line in parted if _usual_count(cut.split(line)) > 1), "")
-    bare = re.sub(r'"[^"]*"|\'', "", (header or parted[-1])[:4096])
+    """Guess the separator from a single line, because titles and ragged rows mislead `csv.Sniffer`."""
+    any_delimiter = re.compile(f"[{_DELIMITERS}]")
+    top_lines = islice(filter(column_key, io.StringIO(text)), _TOP_ROWS)  # the lines with a letter or a digit
+    lines = [line for line in top_lines if any_delimiter.search(line)]
+    if not lines:
+        return ","
+    header = next((line for line in lines if _usual_name_count(any_delimiter.split(line)) > 1), "")
+    sample = header or lines[-1]
+    sample = re.sub(r'"[^"]*"|\'', "", sample[:4096])  # without quoted cells and apostrophes
+    if not any_delimiter.search(sample):
+        return ","
     sniffer = csv.Sniffer()
-    sniffer.preferred = sorted(_DELIMITERS, key=header.count, reverse=True)  # in data, commas are often text
-    return sniffer.sniff(bare, _DELIMITERS).delimiter if cut.search(bare) else ","
+    sniffer.preferred = sorted(_DELIMITERS, key=header.count, reverse=True)  # commas are often part of a name
+    return sniffer.sniff(sample, _DELIMITERS).delimiter
 
 
-def _cells(row: list[str]) -> list[str]:
+def _clean_cells(row: list[str]) -> list[str]:
+    """Remove spaces, empty cells at the end, and the apostrophe that `spreadsheet_text` puts before a formula."""
     cells = [cell.strip() for cell in row]
     while cells and not cells[-1]:
         cells.pop()
-    return [cell[1:] if cell[:1] == "'" and spreadsheet_text(cell[1:]) == cell else cell for cell in cells]
+    return [cell[1:] if cell.startswith("'") and spreadsheet_text(cell[1:]) == cell else cell for cell in cells]
+
+
+def _first_image_row(top: list[list[str]], is_image: Callable[[str], bool]) -> int:
+    """Return the index of the first row that names an image, or `len(top)` if there is none."""
+    has_columns = any(len(cells) > 1 for cells in top)
+    for index, cells in enumerate(top):
+        if has_columns and len(cells) == 1:  # a title
+            continue
+        # In a header, a cell such as "1" names a one-hot column, even if an image has the id 1.
+        names_image = is_image_name if _looks_like_header(cells) else is_image
+        if any(map(names_image, cells)):
+            return index
+    return len(top)
+
+
+def _header_by_names(top: list[list[str]], data_start: int) -> int | None:
+    """Find the row above the data with the most usual column names. Of equally good rows, the last is taken."""
+    if data_start == 0:
+        return None
+    best = max(range(data_start), key=lambda index: (len(top[index]) > 1, _usual_name_count(top[index]), index))
+    is_title = len(top[best]) == 1 and any(len(cells) > 1 for cells in top[best:])
+    if is_title or _usual_name_count(top[best]) == 0:
+        return None
+    return best
+
+
+def _header_by_width(top: list[list[str]], data_start: int) -> int | None:
+    """Find the first row above the data that has several cells and is as wide as the data."""
+    return next((index for index in range(data_start) if len(top[index]) >= max(2, len(top[-1]))), None)
+
+
+def _cells_recur_below(top: list[list[str]], index: int) -> bool:
+    names = set(top[index]) - {"", "0", "1"}  # 0 and 1 may be both the names and the values of one-hot columns
+    return any(names.intersection(cells) for cells in top[index + 1 :])
+
+
+def _looks_like_header(cells: Sequence[str]) -> bool:
+    return len(cells) > 1 and (_usual_name_count(cells) > 1 or _usual_name_count(cells[:1]) > 0)
+
+
+def _usual_name_count(cells: Sequence[str]) -> int:
+    """Count the patterns of usual names that a row matches. The label's looser patterns match too much to count."""
+    patterns = (*USUAL_NAMES["path"], USUAL_NAMES["label"][0], *USUAL_NAMES["split"])
+    keys = [key for key in map(column_key, cells) if key]
+    return sum(any(re.fullmatch(pattern, key) for key in keys) for pattern in patterns)

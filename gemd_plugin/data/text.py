@@ -14,13 +14,17 @@ _MAX_BYTES = 512 * 2**20
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 with a byte-order mark, or Excel's Windows-1252, with any kind of line ending."""
+    """Read UTF-8, UTF-16 with a byte-order mark, or Excel's Windows-1252. All line endings become line feeds."""
     if not path.is_file():
         raise DataError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
     if path.stat().st_size > _MAX_BYTES:
         raise DataError(f"{path} is too large for a list of names: the limit is {_MAX_BYTES >> 20} MiB.")
-    decoded = UnicodeDammit(path.read_bytes() or b"\n", user_encodings=["utf-8", "cp1252"])
-    text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+    content = path.read_bytes()
+    if not content:
+        return ""
+    decoded = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])  # no standard codec reads all three
+    text = decoded.unicode_markup or ""
+    encoding = decoded.original_encoding or "utf-8"
     if "\0" in text:
         raise DataError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
     if not encoding.startswith("utf"):
@@ -33,19 +37,24 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(mapping := dict(pairs)) < len(pairs):
-            raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is repeated")
-        return mapping
-
     text = read_text(path)
     try:
-        return json.loads(text, object_pairs_hook=without_repeats)
+        return json.loads(text, object_pairs_hook=_without_repeated_keys)
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is not valid JSON: {error}. Mend or replace it.") from error
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    if not isinstance(content := read_json(path), dict):
+    content = read_json(path)
+    if not isinstance(content, dict):
         raise DataError(f"{path} must hold a JSON object ({{...}}), not a {type(content).__name__}.")
     return content
+
+
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """By default, `json` keeps the last value of a repeated key and drops the others in silence."""
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        key, _ = Counter(key for key, _ in pairs).most_common(1)[0]
+        raise ValueError(f"the key {key!r} is repeated")
+    return mapping

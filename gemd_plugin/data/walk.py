@@ -1,4 +1,4 @@
-"""The one folder walk. Links are followed, and whatever cannot be followed or listed is reported."""
+"""Walking through folders. Links are followed, and a folder that cannot be entered is reported."""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gemd_plugin.files import user_path
 
-# HEIC is listed although it needs pillow-heif: an error serves better than photos dropped in silence.
+# HEIC is listed although it needs pillow-heif: an error is better than dropping photos in silence.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif"),
@@ -18,9 +18,13 @@ _SYSTEM_FOLDERS = frozenset(
 
 
 class Listing(NamedTuple):
-    """One folder's visible files, sorted by name. `parts` lead to it from where the walk began.
+    """The visible files of one folder, sorted by name.
 
-    `fault` says why it is not entered, and `links` names those of its entries that are links.
+    Attributes:
+        parts: The names of the folders that lead from the start of the walk to this one.
+        images, others: The names of the image files, and of the other files.
+        links: The names of the files and sub-folders that are symbolic links.
+        fault: If the folder could not be entered, the reason. It continues a sentence that begins with the path.
     """
 
     parts: tuple[str, ...]
@@ -35,43 +39,57 @@ def is_image_name(name: str) -> bool:
 
 
 def walk(folder: str | os.PathLike[str]) -> Iterator[Listing]:
-    """A folder, then its sub-folders in depth, by name. Hidden entries and those of systems are skipped."""
+    """List a folder and then its sub-folders, depth first and by name. Hidden and system entries are skipped."""
     return _walk(os.fspath(folder), (), ())
 
 
 def find_photo_files(folder: str) -> Iterator[tuple[str, str | None]]:
-    """The photos below a folder, by paths that begin as typed, and beside them (path, fault) for what was skipped."""
+    """Yield (path, None) for each photo below `folder`, and (path, fault) for each folder that cannot be entered.
+
+    The paths begin with `folder` exactly as the user typed it, which `pathlib` would normalise.
+    """
     for listing in walk(user_path(folder)):
-        place = os.path.join(folder, *listing.parts)  # noqa: PTH118 (keeps the path as it was typed)
+        parent = os.path.join(folder, *listing.parts)  # noqa: PTH118
         if listing.fault:
-            yield place, listing.fault
-        yield from ((os.path.join(place, name), None) for name in listing.images)  # noqa: PTH118
+            yield parent, listing.fault
+        for name in listing.images:
+            yield os.path.join(parent, name), None  # noqa: PTH118
 
 
 def _walk(path: str, parts: tuple[str, ...], ancestors: tuple[PurePath, ...]) -> Iterator[Listing]:
-    real = PurePath(os.path.realpath(path))
-    if any(ancestor.is_relative_to(real) for ancestor in ancestors):
-        yield Listing(parts, [], [], [], "is a link back to a folder that holds it")
+    listing = Listing(parts, images=[], others=[], links=[])
+    real_path = PurePath(os.path.realpath(path))
+    if any(ancestor.is_relative_to(real_path) for ancestor in ancestors):
+        yield listing._replace(fault="is a link back to a folder that holds it")
         return
-    listing, inner = Listing(parts, [], [], []), []
     try:
         with os.scandir(path) as entries:
             visible = [entry for entry in entries if entry.name[0] != "." and entry.name not in _SYSTEM_FOLDERS]
     except OSError as error:
-        broken = os.path.lexists(path) and not os.path.exists(path)  # noqa: PTH110
-        yield listing._replace(
-            fault="is a link that leads nowhere" if broken else f"cannot be listed: {error.strerror}"
-        )
+        fault = "is a link that leads nowhere" if _is_broken_link(path) else f"cannot be listed: {error.strerror}"
+        yield listing._replace(fault=fault)
         return
+    folders = []
     for entry in sorted(visible, key=lambda entry: entry.name):
         if entry.is_symlink():
             listing.links.append(entry.name)
-        broken = entry.is_symlink() and not os.path.exists(entry.path)  # noqa: PTH110
-        # A broken link may have led to a folder. One with an image's name fails by that name when it is read.
-        if not is_image_name(entry.name) if broken else entry.is_dir():
-            inner.append(entry)
+        if _counts_as_folder(entry):
+            folders.append(entry)
+        elif is_image_name(entry.name):
+            listing.images.append(entry.name)
         else:
-            (listing.images if is_image_name(entry.name) else listing.others).append(entry.name)
+            listing.others.append(entry.name)
     yield listing
-    for entry in inner:
-        yield from _walk(entry.path, (*parts, entry.name), (*ancestors, real))
+    for folder in folders:
+        yield from _walk(folder.path, (*parts, folder.name), (*ancestors, real_path))
+
+
+def _counts_as_folder(entry: os.DirEntry[str]) -> bool:
+    """A broken link is taken for a folder, so that the walk reports it. A broken image is reported when it is read."""
+    if entry.is_symlink() and _is_broken_link(entry.path):
+        return not is_image_name(entry.name)
+    return entry.is_dir()
+
+
+def _is_broken_link(path: str) -> bool:
+    return os.path.lexists(path) and not os.path.exists(path)  # noqa: PTH110
