@@ -45,6 +45,13 @@ def test_the_sheet_replaces_its_own_kind_and_no_photo(gemd, tmp_path):
     assert gemd("data", root, "--out", photo)[0] == 1 and photo.read_bytes() == encoded(noise(0))
 
 
+def test_the_column_flags_reach_the_table(gemd, tmp_path):
+    make_folders(tmp_path, ["all"], 3)
+    (table := tmp_path / "labels.csv").write_text("path,label,coat\nall/0.png,a,x\nall/1.png,a,y\nall/2.png,b,z\n")
+    assert "2 classes" in gemd("data", table, "--no-sheet")[1]
+    assert "3 classes" in gemd("data", table, "--no-sheet", "--label-column", "coat")[1]
+
+
 def test_a_faulty_split_does_not_hide_the_others(gemd, tmp_path):
     make_folders(tmp_path, "ab")
     (tmp_path / "splits.json").write_text('{"train": ["a", "zebra"], "test": ["b"]}')

@@ -52,11 +52,11 @@ def described(model, photos=PHOTOS, **options):
 
 
 def test_a_stream_equals_the_model_and_names_what_it_cannot_read():
-    built, seen = model(), []
+    built = model()
     photos = [*PHOTOS[:2], Photo("broken.png", lambda: b"<html>"), *PHOTOS[2:]]
-    batches = list(describe(built, photos, batch_size=2, on_picture=lambda key, picture: seen.append(key)))
+    batches = list(describe(built, photos, batch_size=2))
     readings = [reading for batch in batches for reading in batch.readings]
-    assert [reading.key for reading in readings if reading.key] == seen == [digest(file) for file in FILES]
+    assert [reading.key for reading in readings if reading.key] == [digest(file) for file in FILES]
     assert "broken.png" in str(readings[2].fault)
     expected = built.describe(torch.stack([built.preprocessing(photo.load()) for photo in PHOTOS]))
     torch.testing.assert_close(torch.cat([batch.descriptions for batch in batches]), expected)
@@ -105,6 +105,11 @@ def test_the_key_is_that_of_the_bytes_that_were_decoded():
     assert torch.equal(described(model(), cache=MapCache()), described(model()))
 
 
+def test_a_batch_of_cached_and_new_photos_keeps_its_order():
+    described(model(), PHOTOS[1::2], cache=MapCache())
+    assert torch.equal(described(model(), cache=MapCache()), described(model()))
+
+
 def test_a_callers_autocast_does_not_reach_the_cache():
     built = model(nn.Conv2d(3, 4, 3))
     with torch.autocast("cpu", torch.bfloat16):
@@ -117,8 +122,12 @@ def test_views_are_cached_apart_and_move_the_picture():
     torch.testing.assert_close(viewed(pixels, VIEWS["mirror"][0]), pixels.flip(2))
     torch.testing.assert_close(viewed(pixels, VIEWS["shift"][-1])[:, :-1, :-1], pixels[:, 1:, 1:])
     embedder = Embedder(model().backbone, cache=MapCache())
-    plain = embedder.maps(PHOTOS, [-1])[-1]
-    mirrored = embedder.maps([photo._replace(view=VIEWS["mirror"][0]) for photo in PHOTOS], [-1])[-1]
+
+    def last_stage(photos):
+        return torch.cat([maps[-1] for _, maps in embedder.map(dict, photos, [-1])])
+
+    plain = last_stage(PHOTOS)
+    mirrored = last_stage([photo._replace(view=VIEWS["mirror"][0]) for photo in PHOTOS])
     torch.testing.assert_close(mirrored, plain.flip(3))
 
 

@@ -1,4 +1,4 @@
-"""`gemd cache`."""
+"""`gemd cache`: show or clear the disk cache of feature maps."""
 
 import argparse
 
@@ -7,7 +7,13 @@ from gemd_plugin.printing import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", nargs="?", choices=("show", "clear"), default="show", help="default: %(default)s")
+    parser.add_argument(
+        "action",
+        nargs="?",
+        choices=("show", "clear"),
+        default="show",
+        help="show the cache's folder and size, or delete its feature maps; default: %(default)s",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from statistics import median_low
 from typing import TYPE_CHECKING
 
-from gemd_plugin.cli.data_options import add_table_arguments, located
+from gemd_plugin.cli.data_options import add_table_arguments, chosen_columns
+from gemd_plugin.data.location import Columns
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike
 from gemd_plugin.outputs import Output, check_outputs
@@ -15,21 +16,21 @@ from gemd_plugin.printing import note, plain_text, say
 
 if TYPE_CHECKING:
     from gemd_plugin.data.source import ImageSet
-    from gemd_plugin.inspection.copies import Member
+    from gemd_plugin.inspection.copies import Findings, ImageInSet
 
-_MOST_LINES = 20
+_MAX_LINES = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", metavar="DATA", help="a folder, whose layout is detected, or a table of labels")
-    add("--out", default="contact-sheet.png", metavar="FILE", help="the contact sheet, a PNG; default: %(default)s")
-    add("--no-sheet", dest="out", action="store_const", const=None, help="write no contact sheet")
-    add("--split-file", metavar="FILE", help="the class names of each split, or a split's list, or a folder of lists")
+    add("--out", default="contact-sheet.png", metavar="FILE", help="a PNG of sample images; default: %(default)s")
+    add("--no-sheet", dest="out", action="store_const", const=None, help="do not write that PNG")
+    add("--split-file", metavar="FILE", help="a JSON file of each split's classes, a list, or a folder of lists")
     add_table_arguments(parser)
-    add("--images-per-class", type=int, metavar="N", help="check at most this many of each class; default: all")
-    add("--all", action="store_true", help=f"list every class and finding, and not only {_MOST_LINES} of each kind")
-    add("--quiet", action="store_true", help="no progress bar")
+    add("--images-per-class", type=int, metavar="N", help="check at most N images of each class; default: all")
+    add("--all", action="store_true", help=f"list every class and finding, and not only {_MAX_LINES} of each kind")
+    add("--quiet", action="store_true", help="show no progress bar")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -39,77 +40,111 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.out and not arguments.out.lower().endswith(".png"):
         raise ValueError(f"The contact sheet is a PNG, so --out must end in .png, unlike {arguments.out}.")
-    sets, faults = _open_splits(located(arguments, arguments.data), arguments.split_file)
+    sets, errors = _open_splits(arguments.data, arguments.split_file, chosen_columns(arguments))
     check_outputs(Output(arguments.out, CONTACT_SHEET), inputs=[arguments.data, arguments.split_file])
-    limit, most = arguments.images_per_class, None if arguments.all else _MOST_LINES
-    checked = sets if limit is None else [limit_images(images, limit) for images in sets]
-    for line in (*(images.summary() for images in sets), "", *_class_sizes(sets, most)):
-        say(line)
+    checked = sets
+    if arguments.images_per_class is not None:
+        checked = [limit_images(images, arguments.images_per_class) for images in sets]
+    max_lines = None if arguments.all else _MAX_LINES
+
+    for images in sets:
+        say(images.summary())
+    say("")
+    _print_class_sizes(sets, max_lines)
     if arguments.out:
         write_contact_sheet(sets, arguments.out)
         note(f"Wrote {arguments.out}")
 
-    found = check_images(checked, not arguments.quiet)
+    findings = check_images(checked, progress=not arguments.quiet)
     say(f"\nChecked {sum(sum(images.class_sizes) for images in checked):,} images.")
-    _list("Unreadable files", found.unreadable, most)
-    across = [group for group in found.copies if len({member.images.split for member in group}) > 1]
-    within = [group for group in found.copies if len({member.images.split for member in group}) == 1]
-    _list("Duplicates within a split", [_copies(group) for group in within], most)
-    if len(sets) > 1:
-        _list("Duplicates across splits", [_copies(group) for group in across], most)
-    _list("Look-alikes, as from resizing or saving again", [_copies(group, " ~ ") for group in found.lookalikes], most)
-    for fault in faults:
-        note(f"gemd: error: {fault}")
-    return int(bool(faults))
+    _print_findings(findings, max_lines, several_splits=len(sets) > 1)
+    for error in errors:
+        note(f"gemd: error: {error}")
+    return 1 if errors else 0
 
 
-def _open_splits(data: PathLike, split_file: str | None) -> tuple[list[ImageSet], list[str]]:
-    """The splits that open, and why the others do not."""
+def _open_splits(data: PathLike, split_file: str | None, columns: Columns) -> tuple[list[ImageSet], list[str]]:
+    """Return the splits that can be opened, and the error messages of the others."""
     from gemd_plugin.data.source import EmptySplitError
-    from gemd_plugin.plugins import open_dataset
+    from gemd_plugin.opening import as_image_set
 
-    sets, faults = [], []
+    sets, errors = [], []
     for split in ("train", "valid", "test"):
         try:
-            sets.append(open_dataset(data, split, split_file))
+            images = as_image_set(data, split, split_file, columns=columns)
         except EmptySplitError:
             continue
         except DataError as error:
-            faults.append(str(error))
+            errors.append(str(error))
             continue
-        if sets[-1].unsplit:
+        sets.append(images)
+        if images.unsplit:  # every split would hold the same images
             break
-    if faults and not sets:
-        raise DataError(faults[0])
-    return sets or [open_dataset(data, "all", split_file)], list(dict.fromkeys(faults))
+    if not sets:
+        if errors:
+            raise DataError(errors[0])
+        sets = [as_image_set(data, "all", split_file, columns=columns)]
+    return sets, list(dict.fromkeys(errors))
 
 
-def _class_sizes(sets: Sequence[ImageSet], most: int | None) -> list[str]:
-    """A table of classes by splits. A long one keeps the smallest and the largest classes."""
-    sizes = [dict(zip(images.class_names, map(int, images.class_sizes), strict=True)) for images in sets]
-    names = list(dict.fromkeys(name for own in sizes for name in own))
-    rows = [[plain_text(name), *(f"{own[name]:,}" if name in own else "-" for own in sizes)] for name in names]
-    if most and len(names) > most:
-        order = sorted(range(len(names)), key=lambda row: sum(own.get(names[row], 0) for own in sizes))
-        gap = [f"... {len(names) - most:,} more, which --all lists", *[""] * len(sets)]
-        rows = [*(rows[row] for row in order[: most // 2]), gap, *(rows[row] for row in order[-most // 2 :])]
-        for word, measure in (("fewest", min), ("median", median_low), ("most", max)):
-            rows.append([f"({word})", *(f"{measure(list(own.values())):,}" for own in sizes)])  # type: ignore[operator]
-    rows.insert(0, ["Class", *("images" if images.unsplit else images.split for images in sets)])
+def _print_class_sizes(sets: Sequence[ImageSet], max_lines: int | None) -> None:
+    """Print a row for each class and a column for each split. Of many classes, show the smallest and the largest."""
+    split_sizes = [dict(zip(images.class_names, map(int, images.class_sizes), strict=True)) for images in sets]
+    names = list(dict.fromkeys(name for sizes in split_sizes for name in sizes))
+
+    def class_row(name: str) -> list[str]:
+        return [plain_text(name), *(f"{sizes[name]:,}" if name in sizes else "-" for sizes in split_sizes)]
+
+    rows = [["Class", *("images" if images.unsplit else images.split for images in sets)]]
+    if max_lines is None or len(names) <= max_lines:
+        rows += map(class_row, names)
+    else:
+        names.sort(key=lambda name: sum(sizes.get(name, 0) for sizes in split_sizes))
+        half = max_lines // 2
+        rows += map(class_row, names[:half])
+        rows.append([f"... {len(names) - 2 * half:,} more, which --all lists"])
+        rows += map(class_row, names[-half:])
+        rows.append(["(fewest)", *(f"{min(sizes.values()):,}" for sizes in split_sizes)])
+        rows.append(["(median)", *(f"{median_low(sizes.values()):,}" for sizes in split_sizes)])
+        rows.append(["(most)", *(f"{max(sizes.values()):,}" for sizes in split_sizes)])
     width = max(len(row[0]) for row in rows)
-    return [(row[0].ljust(width) + "".join(f"{cell:>10}" for cell in row[1:])).rstrip() for row in rows]
+    for name, *cells in rows:
+        say((name.ljust(width) + "".join(cell.rjust(10) for cell in cells)).rstrip())
 
 
-def _copies(group: Sequence[Member], sign: str = " = ") -> str:
-    splits, classes = ({member.images.split for member in group}, {member.class_name for member in group})
-    names = [member.name + f" ({member.images.split})" * (len(splits) > 1) for member in group[:_MOST_LINES]]
-    more = f" and {len(group) - len(names):,} more" if len(group) > len(names) else ""
-    return sign.join(names) + more + (f", in {len(classes)} different classes" if len(classes) > 1 else "")
+def _print_findings(findings: Findings, max_lines: int | None, *, several_splits: bool) -> None:
+    within = [_group_text(group, " = ") for group in findings.copies if not _crosses_splits(group)]
+    across = [_group_text(group, " = ") for group in findings.copies if _crosses_splits(group)]
+    lookalikes = [_group_text(group, " ~ ") for group in findings.lookalikes]
+    _print_list("Unreadable files", findings.unreadable, max_lines)
+    _print_list("Duplicates within a split", within, max_lines)
+    if several_splits:
+        _print_list("Duplicates across splits", across, max_lines)
+    _print_list("Look-alikes, as from resizing or saving again", lookalikes, max_lines)
 
 
-def _list(title: str, lines: Sequence[str], most: int | None) -> None:
-    say(f"{title}: {f'{len(lines):,}' if lines else 'none'}")
-    for line in lines[:most]:
+def _crosses_splits(group: Sequence[ImageInSet]) -> bool:
+    return len({image.images.split for image in group}) > 1
+
+
+def _group_text(group: Sequence[ImageInSet], separator: str) -> str:
+    shown = group[:_MAX_LINES]
+    if _crosses_splits(group):
+        text = separator.join(f"{image.name} ({image.images.split})" for image in shown)
+    else:
+        text = separator.join(image.name for image in shown)
+    if len(group) > len(shown):
+        text += f" and {len(group) - len(shown):,} more"
+    classes = {image.class_name for image in group}
+    if len(classes) > 1:
+        text += f", in {len(classes)} different classes"
+    return text
+
+
+def _print_list(title: str, lines: Sequence[str], max_lines: int | None) -> None:
+    count = f"{len(lines):,}" if lines else "none"
+    say(f"{title}: {count}")
+    for line in lines[:max_lines]:
         say(f"  {plain_text(line)}")
-    if most and len(lines) > most:
-        say(f"  ... {len(lines) - most:,} more, which --all lists")
+    if max_lines is not None and len(lines) > max_lines:
+        say(f"  ... {len(lines) - max_lines:,} more, which --all lists")

@@ -1,1 +1,1 @@
-"""The one way from pictures, or ready features, to descriptions."""
+"""From pictures or ready features to a head's descriptions, with the caches on the way."""

@@ -1,4 +1,4 @@
-"""Feature maps by key: on disk where possible, and otherwise in memory."""
+"""The cache of feature maps, which keeps them on disk if possible and otherwise in memory."""
 
 import threading
 import warnings
@@ -15,18 +15,21 @@ from gemd_plugin.errors import SpeedWarning
 
 _OVERHEAD_BYTES = 512  # a small tensor costs far more than its elements
 _TOLERATED_REPEATS = 64
+_HEADER_BYTES = 32  # an entry on disk begins with four int64: H, W, C and the bytes of one element
 
 
 class Memory:
-    """Tensors by key, each with a remark, up to a limit. The least recently used go first."""
+    """Keeps pairs of a tensor and a text by key. When `limit_gb` is reached, the least recently used are dropped."""
 
     def __init__(self, limit_gb: float) -> None:
-        self._held: LRUCache[Any, tuple[Tensor, str]] = LRUCache(int(limit_gb * 2**30), lambda held: _cost(held[0]))
-        self.get = self._held.get
+        self._pairs: LRUCache[Any, tuple[Tensor, str]] = LRUCache(int(limit_gb * 2**30), lambda pair: _cost(pair[0]))
 
-    def put(self, key: object, tensor: Tensor, remark: str = "") -> None:
-        if _cost(tensor) <= self._held.maxsize:
-            self._held[key] = tensor.clone(), remark  # a view would keep its whole batch alive
+    def get(self, key: object) -> tuple[Tensor, str] | None:
+        return self._pairs.get(key)
+
+    def put(self, key: object, tensor: Tensor, text: str = "") -> None:
+        if _cost(tensor) <= self._pairs.maxsize:
+            self._pairs[key] = tensor.clone(), text  # a view would keep its whole batch in memory
 
 
 def _cost(tensor: Tensor) -> int:
@@ -34,16 +37,21 @@ def _cost(tensor: Tensor) -> int:
 
 
 class Repeats:
-    """Warns once when a cache is too small: when work is done again more than half as often as it is new."""
+    """Counts work that had to be done again, and warns once if there is so much that a cache must be too small.
+
+    Args:
+        work: What is done, as it fits into the sentence "Images ... again and again".
+    """
 
     def __init__(self, work: str) -> None:
         self._work = work
         self._done: set[int] = set()
-        self._repeats = self._bytes = 0
+        self._bytes = 0
+        self._repeats = 0
         self._warned = False
 
     def count(self, key: object, size: int, flag: str) -> None:
-        """Count one piece of work, whose result of `size` bytes belongs in the cache that `flag` limits."""
+        """Count one piece of work. Its result takes `size` bytes, and `flag` is the option that enlarges its cache."""
         if hash(key) not in self._done:
             self._done.add(hash(key))
             self._bytes += size + _OVERHEAD_BYTES
@@ -52,20 +60,20 @@ class Repeats:
         if not self._warned and self._repeats > max(_TOLERATED_REPEATS, len(self._done) // 2):
             self._warned = True
             warnings.warn(
-                f"Images {self._work} again and again, because the cache is too small: the {len(self._done):,} met so "
-                f"far take {self._bytes / 2**30:.2g} GB. Raise {flag}, or lower --images-per-class or --image-size.",
+                f"Images {self._work} again and again, because the cache is too small: the {len(self._done):,} images "
+                f"so far take {self._bytes / 2**30:.2g} GB. Raise {flag}, or lower --images-per-class or --image-size.",
                 SpeedWarning,
                 stacklevel=2,
             )
 
 
 class MapCache:
-    """One image's maps [H, W, C] under each key. `disk_gb=0` keeps them in memory alone."""
+    """Keeps the maps [H, W, C] of one image and one stage under each key. With `disk_gb=0`, it uses only memory."""
 
     def __init__(self, disk_gb: float = DEFAULT_DISK_GB, memory_gb: float = DEFAULT_MEMORY_GB) -> None:
         self._disk = DiskCache(disk_gb) if disk_gb > 0 else None
         self._memory = Memory(memory_gb)
-        self._lock = threading.Lock()  # photos are opened in threads, and a look-up reorders the memory
+        self._lock = threading.Lock()  # several threads call `get`, and even a look-up changes an LRU cache
 
     @property
     def on_disk(self) -> bool:
@@ -73,16 +81,24 @@ class MapCache:
 
     def get(self, key: str) -> Tensor | None:
         with self._lock:
-            if held := self._memory.get(key):
-                return held[0]
-        if self._disk is None or (content := self._disk.get(key)) is None:
+            pair = self._memory.get(key)
+        if pair is not None:
+            return pair[0]
+        content = None if self._disk is None else self._disk.get(key)
+        if content is None:
             return None
-        *shape, width = np.frombuffer(content[:32], dtype="<i8").tolist()
-        return torch.from_numpy(np.frombuffer(content[32:], dtype=f"<f{width}").reshape(shape))
+        *shape, element_size = np.frombuffer(content[:_HEADER_BYTES], dtype="<i8").tolist()
+        return torch.from_numpy(np.frombuffer(content[_HEADER_BYTES:], dtype=f"<f{element_size}").reshape(shape))
 
-    def put(self, key: str, maps: Tensor, *, lasting: bool, needed: bool) -> None:
-        """Keep maps that are on the CPU. Only `lasting` ones may go to disk, and only `needed` ones to memory."""
-        if lasting and self._disk is not None:
-            self._disk.put(key, np.array([*maps.shape, maps.element_size()], "<i8").tobytes() + raw_bytes(maps))
-        if needed and not (lasting and self.on_disk):
+    def put(self, key: str, maps: Tensor, *, to_disk: bool, needed: bool) -> None:
+        """Keep maps that are on the CPU.
+
+        Args:
+            to_disk: Whether they may be written to disk. The key must then be valid in later runs too.
+            needed: Whether this run will ask for them. If so, they go to memory when they do not go to disk.
+        """
+        if to_disk and self._disk is not None:
+            header = np.array([*maps.shape, maps.element_size()], "<i8").tobytes()
+            self._disk.put(key, header + raw_bytes(maps))
+        if needed and not (to_disk and self.on_disk):  # the write above may have found the disk unusable
             self._memory.put(key, maps)

@@ -8,34 +8,30 @@ from torch import Tensor
 from gemd_plugin.contract import Head, evaluating
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.describing.cache import MapCache
-from gemd_plugin.describing.embedder import Embedder, OnPicture, Reading, Stages
+from gemd_plugin.describing.embedder import Embedder, Reading, StageMaps
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.models.heads import maps_for
 
 
-class Batch(NamedTuple):
-    """Some photos' readings, and the descriptions [N, ...] of those without a fault, if there are any."""
+class DescribedBatch(NamedTuple):
+    """A reading for each photo, and the descriptions [N, ...] of the N readable ones, or `None` if N is 0."""
 
     readings: list[Reading]
     descriptions: Tensor | None
 
 
 def describe(
-    model: FewShotModel,
-    photos: Iterable[Photo],
-    batch_size: int | None = None,
-    cache: MapCache | None = None,
-    on_picture: OnPicture | None = None,
-) -> Iterator[Batch]:
-    """Batch after batch, in flat memory, however many photos come. See `Embedder` for the options."""
-    return describe_with(Embedder(model.backbone, None, cache, batch_size, on_picture=on_picture), model.head, photos)
+    model: FewShotModel, photos: Iterable[Photo], batch_size: int | None = None, cache: MapCache | None = None
+) -> Iterator[DescribedBatch]:
+    """Describe photos batch by batch, so that memory does not grow with their number. The options are `Embedder`'s."""
+    return describe_with(Embedder(model.backbone, cache=cache, batch_size=batch_size), model.head, photos)
 
 
-def describe_with(embedder: Embedder, head: Head, photos: Iterable[Photo]) -> Iterator[Batch]:
-    """`describe`, for an embedder that several heads share."""
+def describe_with(embedder: Embedder, head: Head, photos: Iterable[Photo]) -> Iterator[DescribedBatch]:
+    """Like `describe`, with an embedder that several heads can share."""
 
-    def finish(stages: Stages) -> Tensor:
+    def describe_maps(maps: StageMaps) -> Tensor:
         with evaluating(head):
-            return head.describe(maps_for(head, stages))
+            return head.describe(maps_for(head, maps))
 
-    return (Batch(*batch) for batch in embedder.map(finish, photos, head.stages, head.views))
+    return (DescribedBatch(*batch) for batch in embedder.map(describe_maps, photos, head.stages, head.views))

@@ -1,4 +1,4 @@
-"""A bounded store of byte strings on disk, safe against kills and against other runs."""
+"""A cache of byte strings on disk, with a size limit. Several processes may use it at once, and may be killed."""
 
 import os
 import re
@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from gemd_plugin.errors import SpeedWarning
 from gemd_plugin.files import atomic_path, cache_root
@@ -15,14 +16,21 @@ from gemd_plugin.files import atomic_path, cache_root
 DEFAULT_DISK_GB = 20.0
 DEFAULT_MEMORY_GB = 2.0
 
-_OURS = re.compile(r"[0-9a-f]{32}|\.[0-9a-f]{32}\.tmp")
-_ABANDONED_SECONDS = 600
+_OUR_FILE_NAME = re.compile(r"[0-9a-f]{32}|\.[0-9a-f]{32}\.tmp")  # a key, or the scratch file of `atomic_path`
+_ABANDONED_SECONDS = 600  # a scratch file of this age was left by a killed process
+_CHECKSUM_BYTES = 4
+
+
+class _CacheFile(NamedTuple):
+    last_used: float
+    size: int
+    path: str
 
 
 class DiskCache:
-    """One file per key, written atomically, with a checksum. The least recently used go first.
+    """Keeps one file for each key, written atomically and with a checksum. The least recently used are deleted first.
 
-    A missing or damaged entry is a miss, so no lock is needed and nothing here can fail a run.
+    A missing or damaged file counts as a cache miss. So no lock is needed, and the cache can never make a run fail.
     """
 
     def __init__(self, limit_gb: float = DEFAULT_DISK_GB) -> None:
@@ -40,11 +48,12 @@ class DiskCache:
         except OSError:
             return None
         with suppress(OSError):
-            os.utime(path)
-        return content[:-4] if content[-4:] == _checksum(key, content[:-4]) else None
+            os.utime(path)  # the time of the last change serves as the time of the last use
+        content, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
+        return content if checksum == _checksum(key, content) else None
 
     def put(self, key: str, content: bytes) -> None:
-        size = len(content) + 4
+        size = len(content) + _CHECKSUM_BYTES
         if not self.writable or size > self.limit // 10:
             return
         try:
@@ -55,7 +64,7 @@ class DiskCache:
                 file.write(content)
                 file.write(_checksum(key, content))
         except FileNotFoundError:
-            pass  # cleared by another process meanwhile
+            pass  # another process has just cleared the cache
         except (OSError, ValueError) as error:
             self.writable = False
             warnings.warn(
@@ -63,37 +72,42 @@ class DiskCache:
             )
 
     def usage(self) -> tuple[int, int]:
-        """The number of entries, and their bytes."""
-        sizes = [size for _, size, _ in self._entries()]
+        """Return the number of files and their total bytes."""
+        sizes = [file.size for file in self._files()]
         return len(sizes), sum(sizes)
 
     def clear(self) -> None:
-        for _, _, path in self._entries():
-            Path(path).unlink(missing_ok=True)
+        for file in self._files():
+            Path(file.path).unlink(missing_ok=True)
 
     def _path(self, key: str) -> Path:
         return self.folder / key[:2] / key
 
-    def _entries(self) -> Iterator[tuple[float, int, str]]:
-        """(time of last use, bytes, path) of each file that this class wrote."""
-        for shelf in self.folder.glob("??"):
-            with suppress(OSError), os.scandir(shelf) as files:
-                for file in files:
-                    if _OURS.fullmatch(file.name):
+    def _files(self) -> Iterator[_CacheFile]:
+        for subfolder in self.folder.glob("??"):
+            with suppress(OSError), os.scandir(subfolder) as entries:
+                for entry in entries:
+                    if _OUR_FILE_NAME.fullmatch(entry.name):
                         with suppress(FileNotFoundError):
-                            yield file.stat().st_mtime, file.stat().st_size, file.path
+                            yield _CacheFile(entry.stat().st_mtime, entry.stat().st_size, entry.path)
 
     def _make_room(self) -> None:
-        """Free a tenth of the limit. Measuring again after writing that much also counts other runs' files."""
+        """Delete files until a tenth of the limit is free.
+
+        `put` calls this again when that tenth is used up, so the files of other processes are counted too.
+        """
         self._room = self.limit // 10
-        entries = sorted(self._entries())
-        total = sum(size for _, size, _ in entries)
-        for used, size, path in entries:
-            scratch = path.endswith(".tmp")
-            if time.time() - used > _ABANDONED_SECONDS if scratch else total > self.limit - self._room:
-                Path(path).unlink(missing_ok=True)
-                total -= size
+        files = sorted(self._files())
+        total = sum(file.size for file in files)
+        for file in files:
+            if file.path.endswith(".tmp"):
+                delete = time.time() - file.last_used > _ABANDONED_SECONDS
+            else:
+                delete = total > self.limit - self._room
+            if delete:
+                Path(file.path).unlink(missing_ok=True)
+                total -= file.size
 
 
 def _checksum(key: str, content: bytes | memoryview) -> bytes:
-    return zlib.crc32(content, zlib.crc32(key.encode())).to_bytes(4, "little")
+    return zlib.crc32(content, zlib.crc32(key.encode())).to_bytes(_CHECKSUM_BYTES, "little")

@@ -1,17 +1,21 @@
-"""From photos to a backbone's maps, with each image passing the backbone at most once."""
+"""From photos to a backbone's feature maps, in batches and through a cache.
+
+Each photo is read once, and its content is hashed. If the cache has maps for that hash, they are used. Otherwise the
+photo is decoded, preprocessed and passed through the backbone, and its maps go into the cache.
+"""
 
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import PIL
 import timm
 import torch
-from PIL import Image, ImageFile
+from PIL import ImageFile
 from torch import Tensor, nn
 
 from gemd_plugin.abilities import Stage
@@ -30,42 +34,60 @@ from gemd_plugin.models.heads import run_backbone
 from gemd_plugin.plugins import stages_in_use
 from gemd_plugin.version import __version__
 
-Stages = dict[Stage, Tensor]
-OnPicture = Callable[[str, Image.Image], object]
+StageMaps = dict[Stage, Tensor]
+_Result = TypeVar("_Result")
 
-_CROPS_PER_IMAGE = 8  # about; the batch halves if there are far more
+_CROPS_PER_IMAGE = 8  # an estimate; if a head takes far more, the batch is halved when memory runs out
 
 
 class Reading(NamedTuple):
-    """A photo with the key of the very content that was used, or with what kept it from being read."""
+    """The outcome of reading one photo: the hash of the content that was read, or else the error."""
 
     photo: Photo
     key: str | None
     fault: DataError | None = None
 
 
-class _Opened(NamedTuple):
-    """A reading, with its maps [H, W, C] if they were at hand, and otherwise its pixels [3, H, W]."""
+def keys_of(readings: Iterable[Reading]) -> list[str]:
+    """Return the key of each reading, or raise the error of the first photo that could not be read."""
+    keys = []
+    for reading in readings:
+        if reading.key is None:
+            assert reading.fault is not None
+            raise reading.fault
+        keys.append(reading.key)
+    return keys
+
+
+@dataclass
+class _OpenedPhoto:
+    """A readable photo has `maps` [H, W, C] if they are known, and otherwise `pixels` [3, H, W] for the backbone."""
 
     reading: Reading
-    maps: Stages | None = None
+    maps: StageMaps | None = None
     pixels: Tensor | None = None
 
 
-class _Shelf(NamedTuple):
-    """The part of a cache key that a backbone and its settings decide. Only a `lasting` one holds in other runs."""
+class _ModelKey(NamedTuple):
+    """The part of a cache key that stands for the backbone and its settings. A `persistent` one holds in later runs."""
 
     key: str
-    lasting: bool
+    persistent: bool
 
 
 class Embedder:
-    """A backbone's maps under one preprocessing, in evaluation mode and outside autocast.
+    """Computes a backbone's maps under one preprocessing, in evaluation mode and without autocast.
 
     Args:
-        backbone: it must not change while this object is in use. Photos that hold ready features need none.
-        batch_size: images in one pass. By default it follows the free memory.
-        on_picture: is called with the key and the picture of each photo that is decoded, perhaps from a thread.
+        backbone: It must not change while the embedder is in use. It is `None` for photos that hold ready features.
+        preprocessing: The default is the backbone's.
+        cache: Where maps are looked up and kept. Without it, they are computed every time.
+        batch_size: The number of images in one pass. The default depends on the free memory.
+        device: Where the maps are returned. The default is the backbone's device.
+
+    Attributes:
+        wanted: The stages that this run reads. Only these are cached in memory when the disk cannot be used. A caller
+            may add stages in advance, so that one pass through the backbone serves several heads.
     """
 
     def __init__(
@@ -76,171 +98,206 @@ class Embedder:
         batch_size: int | None = None,
         *,
         device: torch.device | None = None,
-        on_picture: OnPicture | None = None,
     ) -> None:
         if batch_size is not None:
             check_integer("batch_size", batch_size)
-        self.backbone, self.cache, self._on_picture = backbone, cache, on_picture
+        self.backbone = backbone
+        self.cache = cache
         self.preprocessing = preprocessing or (Preprocessing() if backbone is None else backbone.preprocessing)
         self.device = device or (torch.device("cpu") if backbone is None else backbone.like.device)
         self.batch_size = batch_size or images_per_batch(self.device, self.preprocessing.size)
         self.wanted: set[Stage] = set()
-        """The stages that this run reads, which are worth memory where the disk cannot take them."""
-        self._batches: dict[bool, Batcher] = {}
-        self._shelves: dict[nn.Module | None, _Shelf] = {}
+        self._image_batcher = Batcher(self.batch_size)
+        self._crop_batcher = Batcher(max(1, self.batch_size // _CROPS_PER_IMAGE))
+        self._model_keys: dict[nn.Module | None, _ModelKey] = {}
         self._repeats = Repeats("pass the backbone")
 
     def map(
         self,
-        finish: Callable[[Stages], Any],
+        function: Callable[[StageMaps], _Result],
         photos: Iterable[Photo],
         stages: Sequence[Stage],
         crops: nn.Module | None = None,
-    ) -> Iterator[tuple[list[Reading], Any]]:
-        """Batch after batch: the readings, and `finish` of the maps [N, C, H, W] of those without a fault, if any.
+    ) -> Iterator[tuple[list[Reading], _Result | None]]:
+        """Apply `function` to the maps of the photos, one batch at a time.
 
-        `crops` is a head's `views`. Each thread holds one photo at a time at its full size.
+        Args:
+            function: It gets the maps [N, C, H, W] of each stage, for the N readable photos of a batch. If it runs
+                out of memory, the batch is halved and tried again.
+            photos: They are read only as they are needed, so there may be any number.
+            stages: The outputs of the backbone that `function` needs.
+            crops: A head's `views`: a module that cuts each image into crops before the backbone.
+
+        Yields:
+            The readings of all photos of a batch, and the function's result, which is `None` if no photo is readable.
         """
-        size = self.batch_size if crops is None else max(1, self.batch_size // _CROPS_PER_IMAGE)
-        batches = self._batches.setdefault(crops is None, Batcher(size))
         self.wanted.update(stages)
         if self.cache is not None:
-            self._shelf(crops)  # before any thread asks for it
+            self._model_key(crops)  # compute it now, or several threads would do so at once
 
-        def work(batch: list[Photo]) -> tuple[list[Reading], Any]:
-            opened = self._each(partial(self._open, stages=stages, crops=crops), batch)
-            maps = self._stacked([own for own in opened if own.reading.fault is None], stages, crops)
-            return [own.reading for own in opened], None if maps is None else finish(maps)
+        def process(batch: list[Photo]) -> tuple[list[Reading], _Result | None]:
+            opened = self._open_all(batch, stages, crops)
+            readings = [photo.reading for photo in opened]
+            readable = [photo for photo in opened if photo.reading.fault is None]
+            if not readable:
+                return readings, None
+            return readings, function(self._batch_maps(readable, stages, crops))
 
-        return batches.map(work, photos)
+        batcher = self._image_batcher if crops is None else self._crop_batcher
+        return batcher.map(process, photos)
 
-    def maps(self, photos: Iterable[Photo], stages: Sequence[Stage], crops: nn.Module | None = None) -> Stages:
-        """The maps [N, C, H, W] of all the photos at once. An unreadable one is an error."""
-        parts = []
+    def maps(self, photos: Iterable[Photo], stages: Sequence[Stage], crops: nn.Module | None = None) -> StageMaps:
+        """Return the maps [N, C, H, W] of all the photos at once. An unreadable photo is an error."""
+        parts: list[Any] = []
         for readings, maps in self.map(dict, photos, stages, crops):
             keys_of(readings)
             parts.append(maps)
         return {stage: torch.cat([part[stage] for part in parts]) for stage in stages}
 
     def pixels(self, photos: Sequence[Photo]) -> tuple[list[str], Tensor]:
-        """The photos' keys, and the backbone's input [N, 3, size, size] on its device."""
-        opened = self._each(self._open, photos)
-        return keys_of([own.reading for own in opened]), self._prepared(opened)
+        """Return the photos' keys and the backbone's input [N, 3, size, size]. An unreadable photo is an error."""
+        opened = self._open_all(photos, stages=(), crops=None)
+        return keys_of(photo.reading for photo in opened), self._backbone_input(opened)
 
     def identity(self) -> str:
-        """A hash of all that shapes the maps. Where some of that cannot be seen, it is new in every run."""
-        return self._shelf(None).key
+        """Return a hash of the backbone and its settings. If the backbone cannot be hashed, it differs in every run."""
+        return self._model_key(None).key
 
-    def _each(self, work: Callable[[Photo], _Opened], photos: Sequence[Photo]) -> list[_Opened]:
+    # Reading photos.
+
+    def _open_all(
+        self, photos: Sequence[Photo], stages: Sequence[Stage], crops: nn.Module | None
+    ) -> list[_OpenedPhoto]:
+        open_photo = partial(self._open, stages=stages, crops=crops)
         if self.device.type == "cpu" or self.backbone is None:
-            return list(map(work, photos))
-        with ThreadPoolExecutor() as pool:  # a GPU outruns one decoding thread
-            return list(pool.map(work, photos))
+            return [open_photo(photo) for photo in photos]
+        with ThreadPoolExecutor() as pool:  # one thread cannot decode as fast as a GPU computes
+            return list(pool.map(open_photo, photos))
 
-    def _open(self, photo: Photo, stages: Sequence[Stage] = (), crops: nn.Module | None = None) -> _Opened:
-        """Read the photo once, so that its key and its pixels come from the same bytes."""
+    def _open(self, photo: Photo, stages: Sequence[Stage], crops: nn.Module | None) -> _OpenedPhoto:
         try:
-            content = photo.read()
-            reading = Reading(photo, key := photo.key(content))
+            content = photo.read()  # only once, so that the key and the pixels agree even if the file changes
+            reading = Reading(photo, photo.key(content))
             if isinstance(content, dict) and self.backbone is None:
-                return _Opened(reading, {stage: torch.tensor(content[stage]).permute(1, 2, 0) for stage in stages})
-            if self.cache is not None and stages:
-                found: Any = {stage: self.cache.get(self._key(reading, stage, crops)) for stage in stages}
-                if all(maps is not None for maps in found.values()):
-                    return _Opened(reading, found)
+                ready = {stage: torch.tensor(content[stage]).permute(1, 2, 0) for stage in stages}
+                return _OpenedPhoto(reading, maps=ready)
+            if cached := self._cached_maps(reading, stages, crops):
+                return _OpenedPhoto(reading, maps=cached)
             picture = photo.decode(content)
         except DataError as error:
-            return _Opened(Reading(photo, None, DataError(str(error))))  # its traceback holds the file's bytes
-        if self._on_picture is not None:
-            self._on_picture(key, picture)
-        return _Opened(reading, pixels=viewed(self.preprocessing(picture), photo.view))
+            fault = DataError(str(error))  # a copy, because the traceback would keep the file's bytes in memory
+            return _OpenedPhoto(Reading(photo, None, fault))
+        return _OpenedPhoto(reading, pixels=viewed(self.preprocessing(picture), photo.view))
 
-    def _prepared(self, opened: Sequence[_Opened]) -> Tensor:
+    # Computing maps.
+
+    def _batch_maps(self, photos: list[_OpenedPhoto], stages: Sequence[Stage], crops: nn.Module | None) -> StageMaps:
+        """Return the maps [N, C, H, W] of readable photos. Only those without maps pass through the backbone."""
+        new_photos = [photo for photo in photos if photo.maps is None]
+        if new_photos:
+            computed = self._run_backbone(self._backbone_input(new_photos), crops)
+            if missing := [stage for stage in stages if stage not in computed]:
+                raise ValueError(f"The head reads the stages {missing}, but the backbone offers {list(computed)}.")
+            self._store(new_photos, computed, crops)
+            if len(new_photos) == len(photos):  # the maps can stay on the device
+                return {stage: computed[stage] for stage in stages}
+        rows = [photo.maps for photo in photos if photo.maps is not None]  # by now, every photo has maps
+        stacked = {stage: torch.stack([row[stage] for row in rows]) for stage in stages}
+        return {stage: maps.to(self.device).permute(0, 3, 1, 2) for stage, maps in stacked.items()}
+
+    def _backbone_input(self, photos: Sequence[_OpenedPhoto]) -> Tensor:
         assert self.backbone is not None
-        return self.backbone.prepared(torch.stack([own.pixels for own in opened if own.pixels is not None]))
+        return self.backbone.prepared(torch.stack([photo.pixels for photo in photos if photo.pixels is not None]))
 
-    def _stacked(self, opened: list[_Opened], stages: Sequence[Stage], crops: nn.Module | None) -> Stages | None:
-        if not opened:
-            return None
-        fresh = [own for own in opened if own.maps is None]
-        made = self._run(self._prepared(fresh), crops) if fresh else {}
-        if missing := [stage for stage in stages if fresh and stage not in made]:
-            raise ValueError(f"The head reads the stages {missing}, but the backbone offers {list(made)}.")
-        rows = iter(self._keep(fresh, made, crops))
-        if len(fresh) == len(opened):
-            return {stage: made[stage] for stage in stages}
-        every = [own.maps or next(rows) for own in opened]
-        return {s: torch.stack([row[s] for row in every]).to(self.device).permute(0, 3, 1, 2) for s in stages}
+    def _run_backbone(self, pixels: Tensor, crops: nn.Module | None) -> StageMaps:
+        """Return the maps of all stages, in float32 or float64.
 
-    def _run(self, pixels: Tensor, crops: nn.Module | None) -> Stages:
-        """The maps in float32 or better, and laid out as cached ones are, so that both give equal descriptions."""
-        assert self.backbone is not None
-        with evaluating(self.backbone, *([] if crops is None else [crops])), full_precision(self.device):
-            stages = run_backbone(self.backbone, pixels, crops)
+        They get the memory layout of cached maps, so that a head computes exactly the same numbers from both.
+        """
+        with evaluating(*self._modules(crops)), full_precision(self.device):
+            assert self.backbone is not None
+            outputs = run_backbone(self.backbone, pixels, crops)
         return {
             stage: maps.to(torch.promote_types(maps.dtype, torch.float32)).contiguous(memory_format=torch.channels_last)
-            for stage, maps in stages.items()
+            for stage, maps in outputs.items()
         }
 
-    def _keep(self, fresh: list[_Opened], made: Stages, crops: nn.Module | None) -> list[Stages]:
-        """Cache each image's maps, and return them. Stages that other heads read may serve a later run."""
+    def _modules(self, crops: nn.Module | None) -> list[nn.Module]:
+        return [module for module in (self.backbone, crops) if module is not None]
+
+    # The cache.
+
+    def _cached_maps(self, reading: Reading, stages: Sequence[Stage], crops: nn.Module | None) -> StageMaps | None:
         if self.cache is None:
-            return []
-        lasting = self._shelf(crops).lasting and self.cache.on_disk
-        kept = {"vector", *self.wanted, *stages_in_use()} if lasting else self.wanted
-        on_cpu = {stage: maps.cpu().permute(0, 2, 3, 1) for stage, maps in made.items() if stage in kept}
-        rows = [{stage: maps[place] for stage, maps in on_cpu.items()} for place in range(len(fresh))]
-        for own, row in zip(fresh, rows, strict=True):
-            for stage, maps in row.items():
-                self.cache.put(self._key(own.reading, stage, crops), maps, lasting=lasting, needed=stage in self.wanted)
-            size = sum(maps.nbytes for maps in row.values())
-            self._repeats.count(self._key(own.reading, -1, crops), size, "--disk-gb" if lasting else "--memory-gb")
-        return rows
+            return None
+        cached = {}
+        for stage in stages:
+            maps = self.cache.get(self._cache_key(reading, stage, crops))
+            if maps is None:
+                return None
+            cached[stage] = maps
+        return cached
 
-    def _key(self, reading: Reading, stage: Stage, crops: nn.Module | None) -> str:
-        return digest([self._shelf(crops).key, stage, reading.key, reading.photo.view])
+    def _store(self, photos: list[_OpenedPhoto], computed: StageMaps, crops: nn.Module | None) -> None:
+        """Put each photo's part of the `computed` maps [N, C, H, W] into the cache, and into `photo.maps`."""
+        if self.cache is None:
+            return
+        to_disk = self._model_key(crops).persistent and self.cache.on_disk
+        # The disk also gets the stages that other installed heads read, since a later run may need them.
+        stages = {"vector", *self.wanted, *stages_in_use()} if to_disk else self.wanted
+        on_cpu = {stage: maps.cpu().permute(0, 2, 3, 1) for stage, maps in computed.items() if stage in stages}
+        for index, photo in enumerate(photos):
+            photo.maps = {stage: maps[index] for stage, maps in on_cpu.items()}
+            for stage, maps in photo.maps.items():
+                key = self._cache_key(photo.reading, stage, crops)
+                self.cache.put(key, maps, to_disk=to_disk, needed=stage in self.wanted)
+            size = sum(maps.nbytes for maps in photo.maps.values())
+            flag = "--disk-gb" if to_disk else "--memory-gb"
+            self._repeats.count(self._cache_key(photo.reading, -1, crops), size, flag)
 
-    def _shelf(self, crops: nn.Module | None) -> _Shelf:
+    def _cache_key(self, reading: Reading, stage: Stage, crops: nn.Module | None) -> str:
+        return digest([self._model_key(crops).key, stage, reading.key, reading.photo.view])
+
+    def _model_key(self, crops: nn.Module | None) -> _ModelKey:
         if self.backbone is None:
-            return _Shelf("ready features", lasting=True)
-        if crops not in self._shelves:
-            with evaluating(self.backbone, *([] if crops is None else [crops])):
-                seen = self._seen(self.backbone, crops)
-            if seen is None and self.cache is not None and self.cache.on_disk:
+            return _ModelKey("ready features", persistent=True)
+        if crops not in self._model_keys:
+            with evaluating(*self._modules(crops)):
+                module_hash = self._hash_modules(self.backbone, crops)
+            if module_hash is None and self.cache is not None and self.cache.on_disk:
                 warnings.warn(
-                    "The backbone, or the head's views, is random or holds something that cannot be pickled. No key "
-                    "can stand for it, so its maps are not kept on disk.",
+                    "The feature maps are not kept on disk, because the backbone or the head's views cannot be hashed: "
+                    "the module gives random outputs, or it holds something that cannot be pickled.",
                     SpeedWarning,
                     stacklevel=2,
                 )
-            key = digest(seen or uuid.uuid4().hex, asdict(self.preprocessing), _settings(self.device))
-            self._shelves[crops] = _Shelf(key, lasting=seen is not None)
-        return self._shelves[crops]
+            key = digest(module_hash or uuid.uuid4().hex, asdict(self.preprocessing), _environment(self.device))
+            self._model_keys[crops] = _ModelKey(key, persistent=module_hash is not None)
+        return self._model_keys[crops]
 
-    def _seen(self, backbone: Backbone, crops: nn.Module | None) -> str | None:
-        """The modules' fingerprint. A user's code may also read globals, so its output on a pattern joins in."""
-        held = fingerprint(backbone.channels, backbone, crops)
-        if held is None or (backbone.config is not None and crops is None):
-            return held
+    def _hash_modules(self, backbone: Backbone, crops: nn.Module | None) -> str | None:
+        """Hash the backbone and the crops. Return `None` if they cannot be pickled or their output is random."""
+        contents = fingerprint(backbone.channels, backbone, crops)
+        may_run_users_code = backbone.config is None or crops is not None
+        if contents is None or not may_run_users_code:
+            return contents
+        # A user's code may read global variables, which `fingerprint` cannot see. So hash an output as well.
         blank = backbone.blank_image()
         pattern = torch.arange(blank.numel(), device=self.device).sin().view_as(blank).to(blank)
-        first, second = (digest(*map(raw_bytes, self._run(pattern, crops).values())) for _ in range(2))
-        return digest(held, first) if first == second else None
+
+        def hash_output() -> str:
+            return digest(*map(raw_bytes, self._run_backbone(pattern, crops).values()))
+
+        output = hash_output()
+        is_repeatable = hash_output() == output
+        return digest(contents, output) if is_repeatable else None
 
 
-def _settings(device: torch.device) -> list[object]:
-    """What else decides the pixels and the arithmetic."""
+def _environment(device: torch.device) -> list[object]:
+    """The settings and library versions that can change the decoded pixels or the backbone's arithmetic."""
     cudnn: Any = torch.backends.cudnn
-    tf32 = device.type == "cuda" and (cudnn.conv.fp32_precision if hasattr(cudnn, "conv") else cudnn.allow_tf32)
+    tf32 = False
+    if device.type == "cuda":
+        tf32 = cudnn.conv.fp32_precision if hasattr(cudnn, "conv") else cudnn.allow_tf32  # newer torch, older torch
     versions = [__version__, torch.__version__, timm.__version__, PIL.__version__]
     return [device.type, tf32, ImageFile.LOAD_TRUNCATED_IMAGES, *versions]
-
-
-def keys_of(readings: Iterable[Reading]) -> list[str]:
-    """The readings' keys. The first fault among them is raised."""
-    keys = []
-    for _, key, fault in readings:
-        if key is None:
-            raise fault or DataError()
-        keys.append(key)
-    return keys

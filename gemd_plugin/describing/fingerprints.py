@@ -1,4 +1,4 @@
-"""Hashes of modules, for the keys of all that is stored about their outputs."""
+"""Hashes of modules. Caches and results use them to tell whether two modules compute the same."""
 
 import io
 import marshal
@@ -19,7 +19,7 @@ def raw_bytes(tensor: Tensor) -> bytes:
 
 
 def weights_fingerprint(module: nn.Module) -> str:
-    """A hash of a module's structure, parameters and buffers. Results files tell backbones apart by it."""
+    """Hash a module's `repr`, parameters and buffers. Results files store this hash, so it must never change."""
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     return digest(
         repr(module),
@@ -28,20 +28,20 @@ def weights_fingerprint(module: nn.Module) -> str:
 
 
 def fingerprint(*values: object) -> str | None:
-    """A hash of all that the values hold: weights, plain attributes, hooks, and their classes' code.
+    """Hash everything that the values hold: weights, plain attributes, hooks, and the code of their classes.
 
-    It is `None` if some part cannot be seen. The pickle is only hashed, and never read back.
+    Returns `None` if some part cannot be pickled. The pickle is only hashed, and is never loaded.
     """
     pickled = io.BytesIO()
     try:
-        _Outline(pickled).dump(values)
+        _ContentPickler(pickled).dump(values)
     except Exception:  # an object's own __reduce__ may raise anything
         return None
     return digest(pickled.getvalue())
 
 
-class _Outline(pickle.Pickler):
-    """Writes by content what pickle would write by name, by address or in no fixed order."""
+class _ContentPickler(pickle.Pickler):
+    """Writes the content of objects that pickle would write by name, by address or in no fixed order."""
 
     def persistent_id(self, value: Any) -> object:
         if isinstance(value, Tensor):
@@ -51,21 +51,23 @@ class _Outline(pickle.Pickler):
         if isinstance(value, FunctionType):
             # A list or dict that a function closes over is nearly always its log, which differs in every run.
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
-            return _code(value), value.__defaults__, [cell for cell in cells if not isinstance(cell, list | dict)]
+            captured = [cell for cell in cells if not isinstance(cell, list | dict)]
+            return _code(value), value.__defaults__, captured
         if isinstance(value, ModuleType):
             return value.__name__
         if isinstance(value, set | frozenset) and value:
             return sorted(value, key=repr)
         if type(value) is OrderedDict and value and all(isinstance(key, int) for key in value):
-            return list(value.values())  # hooks, whose keys count up through the process
+            return list(value.values())  # a module's hooks: their keys come from a global counter
         return None
 
 
 def _code(function: FunctionType) -> bytes:
-    return marshal.dumps(function.__code__, 2)  # later versions depend on reference counts
+    return marshal.dumps(function.__code__, 2)  # later versions of the format depend on reference counts
 
 
 @lru_cache(1024)
 def _class_code(kind: type) -> str:
     members = [member for base in kind.__mro__ for member in vars(base).values()]
-    return digest(kind.__module__, kind.__qualname__, *(_code(m) for m in members if isinstance(m, FunctionType)))
+    methods = [_code(member) for member in members if isinstance(member, FunctionType)]
+    return digest(kind.__module__, kind.__qualname__, *methods)

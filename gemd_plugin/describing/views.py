@@ -1,4 +1,4 @@
-"""Further views of an image: fixed mirrors, zooms, shifts and turns."""
+"""Extra views of an image, which enlarge a support set: fixed mirrors, zooms, shifts and turns."""
 
 import math
 from collections.abc import Sequence
@@ -19,14 +19,14 @@ VIEWS: dict[str, list[View]] = {
 
 
 def named_views(names: Sequence[str]) -> list[View | None]:
-    """The image itself, as `None`, and then the views that each name stands for."""
+    """Return `None`, which stands for the unchanged image, followed by the `VIEWS` of each name."""
     for name in names:
         check_choice("kind of view", name, VIEWS)
     return [None, *(view for name in dict.fromkeys(names) for view in VIEWS[name])]
 
 
 def viewed(pixels: Tensor, view: View | None) -> Tensor:
-    """One view of an image [C, H, W], of the same size. The border's pixels continue past the edge."""
+    """Return one view of an image [C, H, W], at the same size. Outside the image, its edge pixels are repeated."""
     if view is None:
         return pixels
     grid = F.affine_grid(pixels.new_tensor(view).view(1, 2, 3), [1, *pixels.shape], align_corners=False)

@@ -1,4 +1,4 @@
-"""Reading every image of a dataset once, to find those that cannot be read and those that are copies."""
+"""Reading every image of a dataset once, to find the unreadable ones and the duplicates."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -12,16 +12,16 @@ from PIL import Image
 from gemd_plugin.data.images import load_image
 from gemd_plugin.data.source import ImageId, ImageSet, photo_of
 from gemd_plugin.errors import DataError
-from gemd_plugin.files import digest
 from gemd_plugin.progress import progress_bar
 
 _SIDE = 16  # of the thumbnails that are compared
-_TOLERANCE = 0.06  # their root-mean-square difference, as a share of their own contrast
-_NEIGHBOURS = 3
-_CHUNK = 64
+_TOLERANCE = 0.06  # look-alikes differ by less: the RMS difference of two thumbnails, over the first one's deviation
+_NEIGHBOURS = 3  # each thumbnail is compared with this many others
+_IMAGES_PER_CHUNK = 64
+_PAIRS_PER_CHUNK = 4096
 
 
-class Member(NamedTuple):
+class ImageInSet(NamedTuple):
     images: ImageSet
     image: ImageId
 
@@ -35,75 +35,115 @@ class Member(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """`copies` are groups with the same pixels. `lookalikes` are groups that differ as by resizing or compression."""
+    """What `check_images` found.
+
+    Attributes:
+        unreadable: The error message of each image that cannot be read.
+        copies: Groups of images with the same pixels.
+        lookalikes: Groups of images that differ only a little, as they do after resizing or compression.
+    """
 
     unreadable: list[str]
-    copies: list[list[Member]]
-    lookalikes: list[list[Member]]
+    copies: list[list[ImageInSet]]
+    lookalikes: list[list[ImageInSet]]
+
+
+class _Signature(NamedTuple):
+    """The key of an image's pixels, and its thumbnail. Ready features have no thumbnail."""
+
+    key: str
+    thumbnail: bytes | None
 
 
 def check_images(sets: Sequence[ImageSet], progress: bool = False) -> Findings:
-    members = (Member(images, image) for images in sets for image in images.ids())
+    all_images = (ImageInSet(images, image) for images in sets for image in images.ids())
+    total = sum(sum(images.class_sizes) for images in sets)
     unreadable: list[str] = []
-    groups: dict[str, list[Member]] = {}
-    pictured, thumbnails = [], bytearray()
-    with progress_bar(sum(sum(images.class_sizes) for images in sets), "checking", "image", show=progress) as bar:
-        for member, glance in _glances(members):
-            if isinstance(glance, DataError):
-                unreadable.append(str(glance))
-            else:
-                groups.setdefault(glance[0], []).append(member)
-                if glance[1] and len(groups[glance[0]]) == 1:
-                    pictured.append(member)
-                    thumbnails += glance[1]
+    by_key: dict[str, list[ImageInSet]] = {}
+    distinct: list[ImageInSet] = []  # the image of each thumbnail
+    thumbnails = bytearray()
+    with progress_bar(total, "checking", "image", show=progress) as bar:
+        for image, signature in _signatures(all_images):
             bar.update()
-    alike = _alike(np.frombuffer(thumbnails, np.uint8).reshape(-1, _SIDE, _SIDE, 3))
-    copies = [group for group in groups.values() if len(group) > 1]
-    return Findings(list(dict.fromkeys(unreadable)), copies, [[pictured[row] for row in rows] for rows in alike])
+            if isinstance(signature, DataError):
+                unreadable.append(str(signature))
+                continue
+            if signature.thumbnail is not None and signature.key not in by_key:
+                distinct.append(image)
+                thumbnails += signature.thumbnail
+            by_key.setdefault(signature.key, []).append(image)
+    similar = _similar_groups(np.frombuffer(thumbnails, np.uint8).reshape(-1, _SIDE, _SIDE, 3))
+    return Findings(
+        unreadable=list(dict.fromkeys(unreadable)),
+        copies=[group for group in by_key.values() if len(group) > 1],
+        lookalikes=[[distinct[index] for index in group] for group in similar],
+    )
 
 
-def _glances(members: Iterator[Member]) -> Iterator[tuple[Member, tuple[str, bytes] | DataError]]:
-    """On threads, since decoders release the interpreter's lock, and a few chunks at a time to bound the memory."""
+def _signatures(images: Iterator[ImageInSet]) -> Iterator[tuple[ImageInSet, _Signature | DataError]]:
+    """Decoders release the GIL, so threads help. Each gets one chunk at a time, which keeps the memory small."""
+
+    def work(chunk: list[ImageInSet]) -> list[tuple[ImageInSet, _Signature | DataError]]:
+        return [(image, _signature(image)) for image in chunk]
+
     workers = min(os.cpu_count() or 1, 16)
     with ThreadPoolExecutor(workers) as pool:
-        while chunks := [chunk for _ in range(workers) if (chunk := list(islice(members, _CHUNK)))]:
-            for done in pool.map(lambda chunk: [(member, _glance(member)) for member in chunk], chunks):
-                yield from done
+        while True:
+            chunks = [list(islice(images, _IMAGES_PER_CHUNK)) for _ in range(workers)]
+            if not any(chunks):
+                return
+            for results in pool.map(work, chunks):
+                yield from results
 
 
-def _glance(member: Member) -> tuple[str, bytes] | DataError:
-    """A hash of the pixels, and a thumbnail. Ready features have none."""
-    photo = photo_of(*member)
+def _signature(image: ImageInSet) -> _Signature | DataError:
+    photo = photo_of(image.images, image.image)
     try:
-        if isinstance(content := photo.read(), dict):
-            return photo.key(content), b""
+        content = photo.read()
+        if isinstance(content, dict):
+            return _Signature(photo.key(content), None)
         picture = load_image(content, photo.name, as_stored=photo.as_stored, at_least=256)
     except DataError as error:
         return error
-    return digest(picture.size, picture.tobytes()), picture.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR).tobytes()
+    # The key of the picture, and not of the file, also finds a copy in another format.
+    return _Signature(photo.key(picture), picture.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR).tobytes())
 
 
-def _alike(thumbnails: np.ndarray) -> list[list[int]]:
-    """Groups of rows of [N, side, side, 3]. A tree of coarser versions proposes the pairs to compare."""
+def _similar_groups(thumbnails: np.ndarray) -> list[list[int]]:
+    """Group the indices of thumbnails [N, side, side, 3] that look alike, directly or through others."""
     from scipy.sparse import coo_matrix
     from scipy.sparse.csgraph import connected_components
+
+    count = len(thumbnails)
+    if count < 2:
+        return []
+    pairs = _candidate_pairs(thumbnails)
+    is_similar = np.zeros(len(pairs), bool)
+    for start in range(0, len(pairs), _PAIRS_PER_CHUNK):
+        chunk = slice(start, start + _PAIRS_PER_CHUNK)
+        first = thumbnails[pairs[chunk, 0]].astype(np.float32)
+        second = thumbnails[pairs[chunk, 1]].astype(np.float32)
+        squared_difference = np.square(first - second).mean((1, 2, 3))
+        variance = first.var((1, 2)).mean(1)
+        is_similar[chunk] = squared_difference < _TOLERANCE**2 * variance
+    edges = pairs[is_similar]
+    graph = coo_matrix((np.ones(len(edges)), edges.T), (count, count))
+    _, components = connected_components(graph, directed=False)
+    groups: dict[int, list[int]] = {}
+    for index, component in enumerate(components.tolist()):
+        groups.setdefault(component, []).append(index)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _candidate_pairs(thumbnails: np.ndarray) -> np.ndarray:
+    """Pair each thumbnail with its nearest neighbours, judged on grey versions of 4x4 pixels. Returns [pairs, 2]."""
     from scipy.spatial import KDTree
 
-    if (count := len(thumbnails)) < 2:
-        return []
+    count = len(thumbnails)
     coarse = thumbnails.reshape(count, 4, _SIDE // 4, 4, -1).mean((2, 4), dtype=np.float32).reshape(count, 16)
-    # Averaging only shrinks a difference, and no contrast is above 128, so no pair lies beyond this bound.
-    nearest = KDTree(coarse).query(coarse, _NEIGHBOURS + 1, eps=3, distance_upper_bound=4 * 128 * _TOLERANCE)[1]
-    pairs = np.array(
-        [(row, other) for row, own in enumerate(nearest.tolist()) for other in own if row != other < count]
-    )
-    close = []
-    for start in range(0, len(pairs), 4096):
-        first, second = (thumbnails[rows].astype(np.float32) for rows in pairs[start : start + 4096].T)
-        difference, contrast = np.square(first - second).mean((1, 2, 3)), first.var((1, 2)).mean(1)
-        close += pairs[start : start + 4096][difference < _TOLERANCE**2 * contrast].tolist()
-    links = coo_matrix((np.ones(len(close)), np.array(close, int).reshape(-1, 2).T), (count, count))
-    groups: dict[int, list[int]] = {}
-    for row, group in enumerate(connected_components(links, directed=False)[1].tolist()):
-        groups.setdefault(group, []).append(row)
-    return [rows for rows in groups.values() if len(rows) > 1]
+    # No look-alikes are further apart: averaging only shrinks a difference, and a deviation is at most 128.
+    max_distance = 4 * 128 * _TOLERANCE
+    _, neighbours = KDTree(coarse).query(coarse, _NEIGHBOURS + 1, eps=3, distance_upper_bound=max_distance)
+    first = np.arange(count).repeat(_NEIGHBOURS + 1)
+    second = neighbours.ravel()  # the tree gives `count` for a neighbour that it did not find
+    return np.stack([first, second], axis=1)[(second != first) & (second < count)]
