@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
 from safetensors.numpy import save_file
 
@@ -38,6 +39,7 @@ CLASSIFIERS = {"fitted.safetensors", "corrected.safetensors", MODEL}
 ALIKE = [CLASSIFIERS, {"made.json", "results.json"}, {"table.md", "report.csv"}]
 OWN = ["notes.md", "labels.csv", "settings.json", "index.html", "holiday.png", "holiday.jpg", "weights.safetensors"]
 STORED = [MODEL, PHOTO, "checkpoint.safetensors", "results.json", "recipe.yaml", "stopped/last.safetensors"]
+UNMARKED = Path(__file__).parent / "unmarked_figures"  # drawn by release 8a6d41d, which put no mark in them
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +94,34 @@ def test_no_file_of_another_kind_is_replaced_whatever_its_name(made, work, gemd)
 def test_replacing_a_file_of_its_own_kind_is_said(made, work, gemd):
     status, _, said = gemd(*WRITERS[made], made)
     assert status == 0 and f"Replacing {made}" in said
+
+
+@pytest.mark.parametrize("name", ["plot.png", "plot.pdf", "plot.svg"])
+def test_a_figure_of_the_first_release_is_drawn_again_with_a_warning(name, work, gemd):
+    shutil.copy(UNMARKED / name, name)
+    command = WRITERS[f"{Path(name).stem}.png"]
+    status, _, said = gemd(*command, name)
+    assert status == 0 and f"warning: Replacing {name}" in said and "first release" in said
+    assert f"note: Replacing {name}" in gemd(*command, name)[2]
+
+
+@pytest.mark.parametrize("suffix", [".png", ".pdf", ".svg"])
+@pytest.mark.parametrize(("made", "other"), [("plot.png", "why"), ("why.png", "plot")])
+def test_other_figures_of_matplotlib_are_kept(made, other, suffix, work, gemd):
+    figure = Figure()
+    axes = figure.subplots()
+    axes.plot([1, 3, 2])
+    axes.set_xlabel("Accuracy in percent")
+    figure.savefig(f"mine{suffix}", dpi=150)
+    for victim in (f"mine{suffix}", shutil.copy(UNMARKED / f"{other}{suffix}", f"old{suffix}")):
+        before = Path(victim).read_bytes()
+        status, _, said = gemd(*WRITERS[made], victim)
+        assert status == 1 and "is not replaced" in said and Path(victim).read_bytes() == before
+
+
+def test_a_table_of_the_first_release_is_replaced(work, gemd):
+    status, _, said = gemd("report", "results.json", "--out", "report.csv")
+    assert status == 0 and "note: Replacing report.csv" in said
 
 
 def test_an_input_or_another_output_is_known_under_any_name(work, gemd):

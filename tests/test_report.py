@@ -12,10 +12,11 @@ import pytest
 from PIL import Image
 
 from gemd_plugin.data.episodes import Protocol
+from gemd_plugin.evaluation.results import parse_results
 from gemd_plugin.reporting.comparisons import ranks
-from gemd_plugin.reporting.grid import META_DATASET, Figure
+from gemd_plugin.reporting.grid import META_DATASET, Estimate
 from gemd_plugin.reporting.published import published_tables
-from gemd_plugin.reporting.table import format_results
+from gemd_plugin.reporting.table import format_results, format_rows
 
 FIXED = asdict(Protocol(5, 1, 15, min_ways=5, max_ways=5, ignore_hierarchy=True))
 
@@ -171,7 +172,7 @@ def test_the_transcribed_figures_give_the_papers_averages(table, printed):
 
 
 def test_ties_are_measured_from_the_best_and_do_not_chain():
-    assert ranks([Figure(mean, ci95) for mean, ci95 in [(80, 0.3), (81, 0.3), (80.5, 0.4), (70, 0)]]) == [
+    assert ranks([Estimate(mean, ci95) for mean, ci95 in [(80, 0.3), (81, 0.3), (80.5, 0.4), (70, 0)]]) == [
         3,
         1.5,
         1.5,
@@ -185,7 +186,7 @@ def test_the_rank_rule_gives_the_ranks_of_the_papers_table_1(shared):
     found = np.full((13, 12), np.nan)  # five methods have no figures for the last three datasets
     for own, row in zip(found, rows, strict=True):
         numbers = [re.findall(r"\d+\.\d", cell) for cell in row]
-        own[list(map(bool, numbers))] = ranks([Figure(*map(float, pair)) for pair in numbers if pair])
+        own[list(map(bool, numbers))] = ranks([Estimate(*map(float, pair)) for pair in numbers if pair])
     printed = next(line for line in lines if "\tRank\t" in line).split("\t")[2:]
     assert np.nanmean(found, axis=0) == pytest.approx(list(map(float, printed)), abs=0.1)
 
@@ -290,6 +291,17 @@ def test_tuned_and_untuned_runs_are_kept_apart(report):
     tuned = entry("mnist", "rfs", [95, 95], tuning={"summary": "up to 9 trials"}, options={"c": 9})
     out = report([content([ENTRIES[0], tuned])])[1]
     assert "rfs (untuned)" in out and "chosen in up to 9 trials, for rfs (tuned)." in out
+
+
+def test_untrained_weights_are_marked_and_never_pooled_with_trained_ones():
+    files = [content([entry("mnist", "gemd_m", [mean, mean])], seed=seed) for seed, mean in enumerate((90, 30))]
+    trained, untrained = (parse_results(file, f"file {file['settings']['seed']}")[0] for file in files)
+    object.__setattr__(untrained, "untrained_weights", ("reduction.weight",))
+    alone = format_rows([untrained])
+    assert "- gemd_m (untrained weights) ran without trained values for 'reduction.weight'" in alone
+    both = format_rows([trained, untrained])
+    assert "90.00" in both and "30.00" in both and "pooled" not in both
+    assert "untrained" not in format_rows([trained])
 
 
 def test_counts_that_were_numpy_integers_are_read(report):

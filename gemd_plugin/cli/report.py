@@ -1,4 +1,4 @@
-"""`gemd report`: results files as a paper's table, or as a plot."""
+"""`gemd report`: turn results files into the tables of a paper, or into a plot."""
 
 import argparse
 from pathlib import Path
@@ -11,7 +11,7 @@ from gemd_plugin.reporting.formats import FORMATS, REPORT, render
 from gemd_plugin.reporting.published import published_tables
 from gemd_plugin.reporting.table import Report, suits_papers
 
-_SUFFIXES = {".tex": "latex", ".csv": "csv"}
+_FORMAT_OF_SUFFIX = {".tex": "latex", ".csv": "csv"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,26 +28,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("auto", "papers", "datasets"),
         default="auto",
         help="papers: a row for each head and backbone, with seeds pooled; datasets: a row for each dataset; "
-        "auto: papers for several shot counts or seeds, or over six heads",
+        "auto: papers if there are several shot counts or seeds, or more than six heads",
     )
     parser.add_argument("--out", metavar="FILE", type=Path, help="write the table here, not to the terminal")
-    parser.add_argument("--plot", metavar="FILE", type=Path, help="also draw it, as .png, .pdf or .svg")
+    parser.add_argument("--plot", metavar="FILE", type=Path, help="also draw the results, as .png, .pdf or .svg")
     parser.add_argument(
         "--published",
         metavar="TABLE",
         action="append",
         default=[],
         choices=list(published_tables()),
-        help="set a paper's figures beside ours; may be repeated: %(choices)s",
+        help="show a paper's accuracies beside yours; may be repeated: %(choices)s",
     )
     parser.add_argument(
-        "--baseline", metavar="HEAD", help="the head that paired differences start from (default: the first)"
+        "--baseline", metavar="HEAD", help="the head that the others are compared with; default: the first"
     )
     parser.add_argument(
         "--in-domain",
         metavar="DATASET",
         nargs="+",
-        help="the datasets that the backbone was trained on (default: its checkpoint's, or ImageNet)",
+        help="the datasets that the backbone was trained on; default: those in its checkpoint, or else ImageNet",
     )
 
 
@@ -60,8 +60,10 @@ def run(arguments: argparse.Namespace) -> None:
         outputs.append(Output(plot, PLOT, "--plot"))
     check_outputs(*outputs, inputs=arguments.results)
     results = [result for path in arguments.results for result in read_results(path)]
-    format = arguments.format or _SUFFIXES.get(out.suffix.lower() if out else "", "markdown")
-    papers = arguments.layout == "papers" or (arguments.layout == "auto" and format != "csv" and suits_papers(results))
+    format = arguments.format or _FORMAT_OF_SUFFIX.get(out.suffix.lower() if out else "", "markdown")
+    papers = arguments.layout == "papers"
+    if arguments.layout == "auto" and format != "csv":
+        papers = suits_papers(results)
     grid, tables, notes = Report(papers, arguments.published, arguments.baseline, arguments.in_domain).build(results)
     if plot:
         save_plot(grid, notes, plot)
@@ -70,5 +72,6 @@ def run(arguments: argparse.Namespace) -> None:
         write_text(out, text)
     else:
         say(text, end="")
-    for remark in notes if format == "csv" else ():
-        note(f"gemd: note: {plain_text(remark)}")
+    if format == "csv":  # a CSV has no place for notes
+        for remark in notes:
+            note(f"gemd: note: {plain_text(remark)}")

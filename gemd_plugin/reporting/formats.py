@@ -1,4 +1,4 @@
-"""Tables as Markdown, LaTeX or CSV. Names come from users, and stay plain text in each."""
+"""Writing tables as Markdown, LaTeX or CSV. Names come from users, so each format escapes them."""
 
 import csv
 import io
@@ -11,40 +11,60 @@ from typing import NamedTuple
 from gemd_plugin.errors import check_choice
 from gemd_plugin.outputs import Kind, starts_like
 from gemd_plugin.printing import latex_text, markdown_text, plain_text, spreadsheet_text
-from gemd_plugin.reporting.grid import Figure, Method
+from gemd_plugin.reporting.grid import Estimate, Method
 
 FORMATS = ("markdown", "latex", "csv")
 TITLE = "Accuracy in percent"
 _CSV_COLUMNS = ("dataset", "head", "mean", "ci95", "episodes", "kind", "backbone", "training_data")
-REPORT = Kind(
-    "a report", starts_like(rf"(\\begin.table.\s+\\centering\s+\\caption.)?{TITLE}|{','.join(_CSV_COLUMNS)}".encode())
-)
+_LATEX_START = r"\\begin.table.\s+\\centering\s+\\caption."
+REPORT = Kind("a report", starts_like(f"({_LATEX_START})?{TITLE}|{','.join(_CSV_COLUMNS)}".encode()))
+
+# Shows box 0, shrunk to the width of the text if it is wider and the document has loaded graphicx.
+_FITTED_BOX = r"\ifdefined\resizebox\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi\usebox0"
+
+_Block = list[list[str]]
+"""Rows of cells, between two horizontal rules."""
 
 
-class Line(NamedTuple):
-    """One figure for each method, on a task or over several. The papers head its column with `name` over `shots`."""
+class Series(NamedTuple):
+    """One estimate for each method, on one task or as a summary of several.
+
+    Attributes:
+        label: Its heading in the datasets layout, where it is a row.
+        name, shots: The two parts of its heading in the papers layout, where it is a column.
+        best: `max` or `min`, whichever picks the best value.
+    """
 
     label: str
-    figures: Sequence[Figure | None]
+    estimates: Sequence[Estimate | None]
     name: str = ""
     shots: str = ""
     best: Callable[..., float] = max
 
 
 @dataclass
-class Table:
-    """`lines` are the tasks, before the `summary`. With a `baseline`, the figures are differences.
+class ReportTable:
+    """A table, before it is written in any format.
 
-    The `papers` layout has a row for each method, and the other a column. `bold` marks the best of each kind.
+    Attributes:
+        body: A series for each task.
+        summary: The averages and ranks.
+        baseline: If the numbers are differences, the label of the method that was subtracted.
+        papers: Whether each method is a row. Otherwise it is a column.
+        bold: Whether the best inductive and the best transductive value of each series are bold.
     """
 
     title: str
     methods: Sequence[Method]
-    lines: list[Line]
-    summary: list[Line] = field(default_factory=list)
+    body: list[Series]
+    summary: list[Series] = field(default_factory=list)
     baseline: str | None = None
     papers: bool = False
     bold: bool = False
+
+    @property
+    def all_series(self) -> list[Series]:
+        return self.body + self.summary
 
 
 class _Style(NamedTuple):
@@ -58,99 +78,130 @@ _MARKDOWN = _Style(markdown_text, "±", "-", "**{}**")
 _LATEX = _Style(latex_text, r"$\pm$", "--", r"\textbf{{{}}}")
 
 
-def render(tables: Sequence[Table], notes: Sequence[str], format: str) -> str:
-    """CSV has one figure a row and no place for notes."""
+def render(tables: Sequence[ReportTable], notes: Sequence[str], format: str) -> str:
+    """Write tables and notes as one text. CSV has a row for each number, and leaves the notes out."""
     check_choice("format", format, FORMATS)
     if format == "csv":
         return _csv(tables)
     if format == "latex":
-        return "\n\n".join(_latex(table, notes if table is tables[0] else ()) for table in tables) + "\n"
-    bullets = "\n".join(f"- {markdown_text(note)}" for note in notes)
-    return "\n\n".join(filter(None, [*map(_markdown, tables), bullets])) + "\n"
+        parts = [_latex(table, notes if table is tables[0] else ()) for table in tables]
+    else:
+        parts = [_markdown(table) for table in tables]
+        if notes:
+            parts.append("\n".join(f"- {markdown_text(note)}" for note in notes))
+    return "\n\n".join(parts) + "\n"
 
 
-def _shown(table: Table, line: Line, style: _Style) -> list[str]:
+def _cells(table: ReportTable, series: Series, style: _Style) -> list[str]:
+    """Format each method's estimate as "mean ± interval"."""
+    means_by_kind: dict[str, list[float]] = {}
+    for method, estimate in zip(table.methods, series.estimates, strict=True):
+        if estimate is not None and not method.published:
+            means_by_kind.setdefault(method.kind, []).append(estimate.mean)
+    sign = "+" if table.baseline else ""
     cells = []
-    for method, figure in zip(table.methods, line.figures, strict=True):
-        if figure is None:
+    for method, estimate in zip(table.methods, series.estimates, strict=True):
+        if estimate is None:
             cells.append(style.dash)
             continue
-        mean = f"{figure.mean:{'+' if table.baseline else ''}.{figure.digits}f}"
-        rivals = [own.mean for m, own in zip(table.methods, line.figures, strict=True) if own and m.kind == method.kind]
-        if table.bold and rivals[1:] and not method.published and math.isclose(figure.mean, line.best(rivals)):
-            mean = style.bold.format(mean)
-        cells.append(mean if figure.ci95 is None else f"{mean} {style.plus_minus} {figure.ci95:.{figure.digits}f}")
+        text = f"{estimate.mean:{sign}.{estimate.digits}f}"
+        rivals = means_by_kind.get(method.kind, [])
+        if table.bold and len(rivals) > 1 and math.isclose(estimate.mean, series.best(rivals)):
+            text = style.bold.format(text)
+        if estimate.ci95 is not None:
+            text += f" {style.plus_minus} {estimate.ci95:.{estimate.digits}f}"
+        cells.append(text)
     return cells
 
 
-def _blocks(table: Table, style: _Style) -> list[list[list[str]]]:
-    """The rows of cells, in the blocks that rules divide. The first is the header."""
-    lines, escape = table.lines + table.summary, style.escape
-    shown = [_shown(table, line, style) for line in lines]
+def _blocks(table: ReportTable, style: _Style) -> list[_Block]:
+    """Lay the table out. The first block is the header, and other blocks may be empty."""
+    escape = style.escape
     if not table.papers:
-        rows = [[escape(line.label), *cells] for line, cells in zip(lines, shown, strict=True)]
         header = ["Dataset", *(escape(method.label) for method in table.methods)]
-        return [[header], rows[: len(table.lines)], rows[len(table.lines) :]]
-    header = ["Head", "Backbone", *(escape(f"{line.name} {line.shots}".strip()) for line in lines)]
-    kinds = groupby(zip(table.methods, *shown, strict=True), lambda row: row[0].kind)
-    return [[header], *([[escape(m.name), escape(m.backbone), *cells] for m, *cells in own] for _, own in kinds)]
+        rows = [[escape(series.label), *_cells(table, series, style)] for series in table.all_series]
+        return [[header], rows[: len(table.body)], rows[len(table.body) :]]
+
+    header = ["Head", "Backbone", *(escape(f"{series.name} {series.shots}".strip()) for series in table.all_series)]
+    columns = [_cells(table, series, style) for series in table.all_series]
+    rows_by_kind: dict[str, _Block] = {}
+    for method, *cells in zip(table.methods, *columns, strict=True):
+        rows_by_kind.setdefault(method.kind, []).append([escape(method.name), escape(method.backbone), *cells])
+    return [[header], *rows_by_kind.values()]
 
 
-def _markdown(table: Table) -> str:
+def _markdown(table: ReportTable) -> str:
     header, *body = (row for block in _blocks(table, _MARKDOWN) for row in block)
-    widths, names = [max(3, *map(len, column)) for column in zip(header, *body, strict=True)], 1 + table.papers
-    rule = ["-" * (width - 1) + ("-" if place < names else ":") for place, width in enumerate(widths)]
-    lines = [
-        "| " + " | ".join([*map(str.ljust, row[:names], widths), *map(str.rjust, row[names:], widths[names:])]) + " |"
-        for row in (header, rule, *body)
-    ]
-    return "\n".join([markdown_text(table.title), "", *lines] if table.title else lines)
+    widths = [max(3, *map(len, column)) for column in zip(header, *body, strict=True)]
+    name_columns = 2 if table.papers else 1  # names are aligned left, and numbers right
+
+    def line(row: list[str]) -> str:
+        names = map(str.ljust, row[:name_columns], widths)
+        numbers = map(str.rjust, row[name_columns:], widths[name_columns:])
+        return f"| {' | '.join([*names, *numbers])} |"
+
+    rule = ["-" * width for width in widths[:name_columns]] + [":".rjust(width, "-") for width in widths[name_columns:]]
+    lines = [line(row) for row in (header, rule, *body)]
+    if table.title:
+        lines = [markdown_text(table.title), "", *lines]
+    return "\n".join(lines)
 
 
-def _latex(table: Table, notes: Sequence[str]) -> str:
-    """Needs no package. The papers' layout shrinks to the text's width where graphicx is loaded."""
-    blocks, lines, escape = _blocks(table, _LATEX), table.lines + table.summary, _LATEX.escape
-    columns = f"ll{'r' * len(lines)}" if table.papers else f"l{'r' * len(table.methods)}"
-    if table.papers and any(line.shots for line in lines):
-        spans = [(name, len(list(own))) for name, own in groupby(line.name for line in lines)]
-        names = [rf"\multicolumn{{{count}}}{{c}}{{{escape(name)}}}" for name, count in spans]
-        blocks[0] = [["Head", "Backbone", *names], ["", "", *(escape(line.shots) for line in lines)]]
-    body = [
-        text for block in filter(None, blocks) for text in (*(" & ".join(row) + r" \\" for row in block), r"\hline")
-    ]
-    tabular = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", *body, r"\end{tabular}"]
+def _latex(table: ReportTable, notes: Sequence[str]) -> str:
+    """Write a `table` environment that needs no package."""
+    lines = [r"\begin{table}", r"\centering"]
+    if table.title:
+        lines.append(rf"\caption{{{latex_text(table.title)}}}")
+    tabular = _latex_tabular(table)
     if table.papers:
-        fitted = r"\ifdefined\resizebox\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi\usebox0"
-        tabular = [r"\sbox0{\small%", *tabular[:-1], tabular[-1] + "}%", fitted]
-    return "\n".join(
-        [
-            r"\begin{table}",
-            r"\centering",
-            *([rf"\caption{{{escape(table.title)}}}"] if table.title else []),
-            *tabular,
-            *(rf"\par{{\raggedright\footnotesize {escape(note)}\par}}" for note in notes),
-            r"\end{table}",
+        lines += [r"\sbox0{\small%", tabular + "}%", _FITTED_BOX]
+    else:
+        lines.append(tabular)
+    lines += [rf"\par{{\raggedright\footnotesize {latex_text(note)}\par}}" for note in notes]
+    return "\n".join([*lines, r"\end{table}"])
+
+
+def _latex_tabular(table: ReportTable) -> str:
+    header, *blocks = _blocks(table, _LATEX)
+    if table.papers and any(series.shots for series in table.all_series):  # a dataset's name spans its shot counts
+        names = [
+            rf"\multicolumn{{{len(list(columns))}}}{{c}}{{{latex_text(name)}}}"
+            for name, columns in groupby(series.name for series in table.all_series)
         ]
-    )
+        shots = [latex_text(series.shots) for series in table.all_series]
+        header = [["Head", "Backbone", *names], ["", "", *shots]]
+    alignment = "ll" + "r" * len(table.all_series) if table.papers else "l" + "r" * len(table.methods)
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline"]
+    for block in (header, *blocks):
+        if block:
+            lines += [" & ".join(row) + r" \\" for row in block]
+            lines.append(r"\hline")
+    return "\n".join([*lines, r"\end{tabular}"])
 
 
-def _csv(tables: Sequence[Table]) -> str:
+def _csv(tables: Sequence[ReportTable]) -> str:
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(_CSV_COLUMNS)
+    writer = csv.DictWriter(text, _CSV_COLUMNS, lineterminator="\n")
+    writer.writeheader()
     for table in tables:
-        for line in table.lines + table.summary:
-            for method, figure in zip(table.methods, line.figures, strict=True):
-                kind = "published" if method.published else "measured"
-                kind = f"difference from {table.baseline}" if table.baseline else kind
-                words = (line.label, method.label, kind, method.backbone, method.training_data)
-                names = [plain_text(spreadsheet_text(word)) for word in words]
-                writer.writerow([*names[:2], *_numbers(figure), *names[2:]])
+        for series in table.all_series:
+            for method, estimate in zip(table.methods, series.estimates, strict=True):
+                writer.writerow(_csv_row(table, series, method, estimate))
     return text.getvalue()
 
 
-def _numbers(figure: Figure | None) -> list[str]:
-    if figure is None:
-        return ["", "", ""]
-    numbers = ["" if value is None else f"{value:.{figure.digits}f}" for value in (figure.mean, figure.ci95)]
-    return [*numbers, str(figure.episodes or "")]
+def _csv_row(table: ReportTable, series: Series, method: Method, estimate: Estimate | None) -> dict[str, str]:
+    kind = "published" if method.published else "measured"
+    names = {
+        "dataset": series.label,
+        "head": method.label,
+        "kind": f"difference from {table.baseline}" if table.baseline else kind,
+        "backbone": method.backbone,
+        "training_data": method.training_data,
+    }
+    row = {column: plain_text(spreadsheet_text(name)) for column, name in names.items()}
+    if estimate is not None:
+        row["mean"] = f"{estimate.mean:.{estimate.digits}f}"
+        row["ci95"] = "" if estimate.ci95 is None else f"{estimate.ci95:.{estimate.digits}f}"
+        row["episodes"] = str(estimate.episodes or "")
+    return row

@@ -1,11 +1,10 @@
-"""Results arranged as tasks by methods. Results share a cell, a task or a method only where they are comparable."""
+"""Arranging results in a grid of tasks and methods. Only comparable results share a task, a method or a cell."""
 
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from gemd_plugin.data.episodes import Protocol
 from gemd_plugin.evaluation.results import Result, mean_and_interval
 
 META_DATASET = (
@@ -20,73 +19,7 @@ _KNOWN_NAMES = {
     **dict.fromkeys(("cars", "cars196", "stanfordcars"), "cars"),
 }
 
-
-@dataclass(frozen=True)
-class Figure:
-    """A number in percent, with its 95% interval if it has one. One that we measured has its runs, one a seed."""
-
-    mean: float
-    ci95: float | None = None
-    digits: int = 2
-    episodes: int | None = None
-    runs: tuple[Result, ...] = ()
-
-    @classmethod
-    def of(cls, *runs: Result) -> "Figure":
-        accuracies = [accuracy for run in runs for accuracy in run.accuracies]
-        return cls(*mean_and_interval(accuracies), episodes=len(accuracies), runs=runs)
-
-
-@dataclass(frozen=True)
-class Task:
-    """One split of one dataset under one protocol. `label` is unique, and `name` is that without the protocol."""
-
-    label: str
-    name: str
-    dataset: str
-    split: str
-    protocol: str
-    family: str
-    shots: str
-
-
-@dataclass(eq=False)
-class Method:
-    """One head on one backbone. `label` is unique, and `name` is that without the backbone.
-
-    `in_domain` holds the datasets that it was trained on, if they are known.
-    """
-
-    label: str
-    name: str
-    backbone: str
-    training_data: str
-    in_domain: frozenset[str] | None
-    kind: str = "inductive"
-    cells: dict[Task, Figure] = field(default_factory=dict)
-
-    @property
-    def published(self) -> bool:
-        return self.kind == "published"
-
-
-@dataclass
-class Grid:
-    tasks: list[Task]
-    methods: list[Method]
-
-    def cells(self, tasks: Iterable[Task] | None = None) -> list[Figure]:
-        """The measured figures of these tasks, or of all."""
-        every = (method.cells.get(task) for task in tasks or self.tasks for method in self.methods)
-        return [cell for cell in every if cell and cell.runs]
-
-
-def known_name(dataset: str) -> str:
-    """One spelling for each benchmark, whatever its folder was called."""
-    return _KNOWN_NAMES.get(re.sub(r"[-_ ]", "", dataset.lower()), dataset)
-
-
-# What tells two tasks of one dataset, or two methods of one head, apart: its name, and how to show it.
+# The traits in which two results for one dataset, or for one head, may differ. Each function gives a text for labels.
 _Traits = Mapping[str, Callable[[Result], str]]
 TASK_TRAITS: _Traits = {
     "split": lambda run: run.split,
@@ -100,48 +33,177 @@ _METHOD_TRAITS: _Traits = {
 }
 
 
+@dataclass(frozen=True)
+class Estimate:
+    """The number in one cell: an accuracy in percent, a difference or a rank.
+
+    Attributes:
+        ci95: The half-width of its 95% confidence interval, if it has one.
+        digits: The number of decimals to print.
+        runs: For a measured accuracy, the results that it comes from, one for each seed.
+    """
+
+    mean: float
+    ci95: float | None = None
+    digits: int = 2
+    episodes: int | None = None
+    runs: tuple[Result, ...] = ()
+
+    @classmethod
+    def of(cls, *runs: Result) -> "Estimate":
+        """Pool the episodes of the runs."""
+        accuracies = [accuracy for run in runs for accuracy in run.accuracies]
+        return cls(*mean_and_interval(accuracies), episodes=len(accuracies), runs=runs)
+
+
+@dataclass(frozen=True)
+class Task:
+    """One split of one dataset under one protocol.
+
+    Attributes:
+        label: The dataset's name, with whatever is needed to make it unique: "cub (5-way 1-shot)".
+        name: The label without the protocol: "cub".
+        protocol: The protocol's title: "5-way 1-shot".
+        family, shots: The two parts of that title: "5-way" and "1-shot". The official protocol has no `shots`.
+    """
+
+    label: str
+    name: str
+    dataset: str
+    split: str
+    protocol: str
+    family: str
+    shots: str
+
+
+@dataclass(eq=False)
+class Method:
+    """One head on one backbone, with its accuracy on each task.
+
+    Attributes:
+        label: The head's name, with whatever is needed to make it unique: "rfs (resnet12, tuned)".
+        name: The label without the backbone: "rfs (tuned)".
+        training_data: What the backbone was trained on, in words.
+        in_domain: The `known_name` of each dataset that it was trained on, or `None` if they are not recorded.
+        kind: "inductive", "transductive" or "published".
+    """
+
+    label: str
+    name: str
+    backbone: str
+    training_data: str
+    in_domain: frozenset[str] | None
+    kind: str = "inductive"
+    cells: dict[Task, Estimate] = field(default_factory=dict)
+
+    @property
+    def published(self) -> bool:
+        return self.kind == "published"
+
+    @property
+    def runs(self) -> list[Result]:
+        return [run for cell in self.cells.values() for run in cell.runs]
+
+
+@dataclass
+class Grid:
+    tasks: list[Task]
+    methods: list[Method]
+
+    def cells(self, tasks: Iterable[Task] | None = None) -> list[Estimate]:
+        """Return the measured accuracies on `tasks`, or on all tasks."""
+        cells = (method.cells.get(task) for task in tasks or self.tasks for method in self.methods)
+        return [cell for cell in cells if cell and cell.runs]
+
+    def runs(self, tasks: Iterable[Task] | None = None) -> list[Result]:
+        """Return the results behind `cells(tasks)`."""
+        return [run for cell in self.cells(tasks) for run in cell.runs]
+
+
+def known_name(dataset: str) -> str:
+    """Return our spelling of a benchmark's name, such as "cub" for "CUB_200_2011". Other names stay as they are."""
+    return _KNOWN_NAMES.get(re.sub(r"[-_ ]", "", dataset.lower()), dataset)
+
+
+def untrained_weights(run: Result) -> Sequence[str]:
+    return getattr(run, "untrained_weights", None) or ()
+
+
 def arrange(runs: Sequence[Result], *, pool_seeds: bool = False) -> Grid:
-    """Runs share a task only if data, split and protocol agree, and a method only if head and weights do."""
+    """Sort results into a grid. With `pool_seeds`, results that differ only in their seed share a cell.
+
+    Results share a task if their dataset and `TASK_TRAITS` agree, and a method if their head and `_METHOD_TRAITS` do.
+    """
     if not runs:
         raise ValueError("There are no results to report: the files hold no finished evaluation.")
-    renewed = {run.former_episodes_fingerprint: run for run in runs if run.former_episodes_fingerprint}
-    runs = [_renewed(run, renewed) for run in runs]
-    task_traits = _differences(runs, [run.dataset for run in runs], TASK_TRAITS)
-    method_traits = _differences(runs, [(run.head, run.transductive) for run in runs], _METHOD_TRAITS)
-    tasks: dict[Task, Protocol] = {}
-    repeats: dict[str, list[Method]] = {}
-    for run, own_task, own_method in zip(runs, task_traits, method_traits, strict=True):
-        task = _task(run, own_task)
-        tasks[task] = run.protocol or Protocol()
-        traits = own_method | ({"kind": "transductive"} if run.transductive else {})
-        _place(run, task, traits, repeats.setdefault(_label(run.head, traits), []), pool_seeds)
-    order = [*META_DATASET, *(known_name(task.dataset) for task in tasks)]
-    return Grid(
-        sorted(tasks, key=lambda task: (order.index(known_name(task.dataset)), tasks[task].shot_range or (0, 0))),
-        sorted((method for own in repeats.values() for method in own), key=lambda method: method.kind),
+    runs = _with_current_fingerprints(runs)
+    task_traits = _distinguishing_traits(runs, [run.dataset for run in runs], TASK_TRAITS)
+    method_traits = _distinguishing_traits(runs, [(run.head, run.transductive) for run in runs], _METHOD_TRAITS)
+
+    shot_ranges: dict[Task, tuple[int, int] | None] = {}
+    methods_by_label: dict[str, list[Method]] = {}
+    for run, traits_of_task, traits in zip(runs, task_traits, method_traits, strict=True):
+        task = _new_task(run, traits_of_task)
+        shot_ranges[task] = run.protocol.shot_range if run.protocol else None
+        # These two marks are shown even if no other result has to be told apart from this one.
+        if run.transductive:
+            traits["kind"] = "transductive"
+        if untrained_weights(run):
+            traits["untrained"] = "untrained weights"
+        namesakes = methods_by_label.setdefault(_label(run.head, traits), [])
+        if not any(_try_to_add(method, task, run, pool_seeds) for method in namesakes):
+            namesakes.append(_new_method(run, task, traits, number=len(namesakes) + 1))
+
+    dataset_order = [*META_DATASET, *(known_name(task.dataset) for task in shot_ranges)]
+    tasks = sorted(
+        shot_ranges, key=lambda task: (dataset_order.index(known_name(task.dataset)), shot_ranges[task] or ())
     )
+    methods = [method for namesakes in methods_by_label.values() for method in namesakes]
+    return Grid(tasks, sorted(methods, key=lambda method: method.kind))
 
 
-def _renewed(run: Result, renewed: Mapping[str, Result]) -> Result:
-    """A result of the first release, under the fingerprints that a newer result shows to be its own."""
-    newer = None if run.episode_keys else renewed.get(run.episodes_fingerprint or "")
-    if newer is None:
-        return run
-    return replace(run, data_fingerprint=newer.data_fingerprint, episodes_fingerprint=newer.episodes_fingerprint)
+def varying(runs: Sequence[Result], fields: Iterable[str]) -> list[str]:
+    """Return those of the `fields` in which the runs differ."""
+    differing = []
+    for name in fields:
+        values = [getattr(run, name) for run in runs]
+        if values and all(isinstance(value, Mapping) for value in values):
+            # Compare the keys that all runs have, if there are any, because later releases record more options.
+            keys = set(values[0]).intersection(*values) or set().union(*values)
+            values = [{key: value.get(key) for key in keys} for value in values]
+        if len({json.dumps(value, sort_keys=True, default=str) for value in values}) > 1:
+            differing.append(name)
+    return differing
 
 
-def _differences(runs: Sequence[Result], names: Sequence[object], traits: _Traits) -> list[dict[str, str]]:
-    """For each run, the traits that set it apart from those that it would otherwise be taken for."""
-    found: list[dict[str, str]] = [{} for _ in runs]
-    for trait, show in traits.items():
-        seen: dict[object, set[str]] = {}
-        keys = [(name, *own.values()) for name, own in zip(names, found, strict=True)]
-        for alike, run in zip(keys, runs, strict=True):
-            seen.setdefault(alike, set()).add(show(run))
-        for alike, own, run in zip(keys, found, runs, strict=True):
-            if len(seen[alike]) > 1:
-                own[trait] = show(run)
-    return found
+def _with_current_fingerprints(runs: Sequence[Result]) -> list[Result]:
+    """The first release hashed data differently. A newer result records both hashes, so it can translate old ones."""
+    by_old_hash = {run.former_episodes_fingerprint: run for run in runs if run.former_episodes_fingerprint}
+    updated = []
+    for run in runs:
+        is_from_first_release = not run.episode_keys
+        if is_from_first_release and run.episodes_fingerprint in by_old_hash:
+            newer = by_old_hash[run.episodes_fingerprint]
+            run = replace(run, data_fingerprint=newer.data_fingerprint, episodes_fingerprint=newer.episodes_fingerprint)
+        updated.append(run)
+    return updated
+
+
+def _distinguishing_traits(runs: Sequence[Result], names: Sequence[object], traits: _Traits) -> list[dict[str, str]]:
+    """For each run, find the traits that its label needs, to tell it from other runs of the same name.
+
+    The traits are tried in order. One is added if it varies among the runs whose labels are still the same.
+    """
+    needed: list[dict[str, str]] = [{} for _ in runs]
+    for trait, text_of in traits.items():
+        same_label: dict[object, list[int]] = {}
+        for index, name in enumerate(names):
+            same_label.setdefault((name, *needed[index].values()), []).append(index)
+        for indices in same_label.values():
+            if len({text_of(runs[index]) for index in indices}) > 1:
+                for index in indices:
+                    needed[index][trait] = text_of(runs[index])
+    return needed
 
 
 def _label(name: str, traits: Mapping[str, str], without: str = "") -> str:
@@ -149,48 +211,56 @@ def _label(name: str, traits: Mapping[str, str], without: str = "") -> str:
     return f"{name} ({', '.join(shown)})" if shown else name
 
 
-def _task(run: Result, traits: dict[str, str]) -> Task:
+def _new_task(run: Result, traits: dict[str, str]) -> Task:
     protocol = TASK_TRAITS["protocol"](run)
     shots = re.search(r"(?<=-way) (\d+( to \d+)?-shot)", protocol)
-    family = protocol.replace(shots[0], "") if shots else protocol
-    labels = _label(run.dataset, traits), _label(run.dataset, traits, "protocol")
-    return Task(*labels, run.dataset, run.split, protocol, family, shots[1] if shots else "")
+    return Task(
+        label=_label(run.dataset, traits),
+        name=_label(run.dataset, traits, without="protocol"),
+        dataset=run.dataset,
+        split=run.split,
+        protocol=protocol,
+        family=protocol.replace(shots[0], "") if shots else protocol,
+        shots=shots[1] if shots else "",
+    )
 
 
-def _place(run: Result, task: Task, traits: dict[str, str], repeats: list[Method], pool_seeds: bool) -> None:
-    """A longer copy of a run replaces it, and another seed may join it. Any other run becomes a method of its own."""
-    for method in repeats:
-        held = method.cells[task].runs if task in method.cells else ()
-        for place, old in enumerate(held):
-            shared = min(len(old.accuracies), len(run.accuracies))
-            if old.seed == run.seed and old.accuracies[:shared] == run.accuracies[:shared]:
-                longer = run if len(run.accuracies) > shared else old
-                method.cells[task] = Figure.of(*held[:place], longer, *held[place + 1 :])
-                return
-        conditions = ("preprocessing", "finetune", "tuning" if run.tuning else "options")
-        alike = run.seed not in [old.seed for old in held] and not varying([run, *held], conditions)
-        if not held or (pool_seeds and alike):
-            method.cells[task] = Figure.of(*held, run)
-            return
+def _new_method(run: Result, task: Task, traits: dict[str, str], number: int) -> Method:
+    """Start a method with one run. `number` counts the methods that would otherwise have the same label."""
     backbone = _METHOD_TRAITS["backbone"](run)
-    training_data = ", ".join(run.training_data) or "unrecorded data"
-    in_domain = frozenset(map(known_name, run.training_data)) or None
-    if not run.training_data and re.search(r"\..*in1k", backbone):  # timm's tag for ImageNet-1k
+    if run.training_data:
+        training_data, in_domain = ", ".join(run.training_data), frozenset(map(known_name, run.training_data))
+    elif re.search(r"\..*in1k", backbone):  # timm's tag for ImageNet-1k
         training_data, in_domain = "all of ImageNet-1k", frozenset({"ilsvrc_2012"})
-    again = f" (run {len(repeats) + 1})" if repeats else ""
-    labels = _label(run.head, traits) + again, _label(run.head, traits, "backbone") + again
-    kind = traits.get("kind", "inductive")
-    repeats.append(Method(*labels, backbone, training_data, in_domain, kind, {task: Figure.of(run)}))
+    else:
+        training_data, in_domain = "unrecorded data", None
+    suffix = f" (run {number})" if number > 1 else ""
+    return Method(
+        label=_label(run.head, traits) + suffix,
+        name=_label(run.head, traits, without="backbone") + suffix,
+        backbone=backbone,
+        training_data=training_data,
+        in_domain=in_domain,
+        kind="transductive" if run.transductive else "inductive",
+        cells={task: Estimate.of(run)},
+    )
 
 
-def varying(runs: Sequence[Result], fields: Iterable[str]) -> list[str]:
-    """The fields in which the runs differ. An option that only a later release records is no difference."""
-    found = []
-    for name in fields:
-        values = [getattr(run, name) for run in runs]
-        if values and all(isinstance(value, Mapping) for value in values):
-            shared = set(values[0]).intersection(*values) or set().union(*values)
-            values = [{key: value.get(key) for key in shared} for value in values]
-        if len({json.dumps(value, sort_keys=True, default=str) for value in values}) > 1:
-            found.append(name)
-    return found
+def _try_to_add(method: Method, task: Task, run: Result, pool_seeds: bool) -> bool:
+    """Add a run to the method's cell for `task`. Return `False` if the cell holds a run that it cannot join."""
+    if task not in method.cells:
+        method.cells[task] = Estimate.of(run)
+        return True
+    runs = list(method.cells[task].runs)
+    for index, earlier in enumerate(runs):
+        shared = min(len(earlier.accuracies), len(run.accuracies))
+        if earlier.seed == run.seed and earlier.accuracies[:shared] == run.accuracies[:shared]:
+            runs[index] = run if len(run.accuracies) > shared else earlier  # two copies of one run: keep the longer
+            method.cells[task] = Estimate.of(*runs)
+            return True
+    is_new_seed = all(earlier.seed != run.seed for earlier in runs)
+    settings = ("preprocessing", "finetune", "tuning" if run.tuning else "options")  # tuned options vary with the seed
+    if pool_seeds and is_new_seed and not varying([run, *runs], settings):
+        method.cells[task] = Estimate.of(*runs, run)
+        return True
+    return False

@@ -1,90 +1,126 @@
-"""A note wherever neighbouring figures are not comparable."""
+"""The notes below a table. They say what the numbers were measured with, and where they cannot be compared."""
 
 from collections.abc import Iterator, Sequence
 
-from gemd_plugin.reporting.grid import TASK_TRAITS, Grid, Method, Task, varying
+from gemd_plugin.errors import a_few
+from gemd_plugin.reporting.grid import (
+    META_DATASET,
+    TASK_TRAITS,
+    Grid,
+    Method,
+    Task,
+    known_name,
+    untrained_weights,
+    varying,
+)
 
 
 def differences(grid: Grid, *, papers: bool) -> list[str]:
-    """In the `papers` layout, protocols and backbones are in the table itself, and need no note."""
-    return [*_of_tasks(grid, papers), *_of_methods(grid, papers)]
+    """Say how the results differ. The `papers` layout shows protocols in its tables, so those get no note there."""
+    return [*_on_tasks(grid, papers), *_on_heads(grid, papers), *_on_episodes(grid)]
 
 
-def backbones(methods: Sequence[Method], *, papers: bool) -> list[str]:
+def backbones(methods: Sequence[Method], *, papers: bool) -> Iterator[str]:
+    """Name each backbone with its training data, and the methods that use it unless the table shows them."""
     groups: dict[tuple[bool, str, str], list[str]] = {}
     for method in methods:
         groups.setdefault((method.published, method.backbone, method.training_data), []).append(method.label)
-    return [
-        f"{'Quoted' if published else 'Measured'} with {backbone}, trained on {data}"
-        + ("." if papers and not published else f": {', '.join(labels)}.")
-        for (published, backbone, data), labels in groups.items()
-    ]
+    for (published, backbone, data), labels in groups.items():
+        text = f"{'Quoted' if published else 'Measured'} with {backbone}, trained on {data}"
+        yield f"{text}." if papers and not published else f"{text}: {', '.join(labels)}."
 
 
-def _of_tasks(grid: Grid, papers: bool) -> Iterator[str]:
+def coverage(methods: Sequence[Method], tasks: Sequence[Task]) -> Iterator[str]:
+    """Say what the averages and ranks over `tasks` leave out."""
+    for method in methods:
+        if missing := [task.label for task in tasks if task not in method.cells]:
+            yield f"{method.label} is missing {', '.join(missing)}, so its rank and some averages are blank."
+    if any(known_name(task.dataset) in META_DATASET and task.protocol.startswith("official") for task in tasks):
+        present = {known_name(task.dataset) for task in tasks}
+        if absent := [name for name in META_DATASET if name not in present]:
+            yield f"These averages are not the whole of Meta-Dataset. Missing: {', '.join(absent)}."
+    if any(method.published for method in methods):
+        yield "Ranks are among the measured methods only."
+
+
+def _on_tasks(grid: Grid, papers: bool) -> Iterator[str]:
     datasets = dict.fromkeys(task.dataset for task in grid.tasks)
+    traits = {name: text_of for name, text_of in TASK_TRAITS.items() if not (papers and name == "protocol")}
     for dataset in datasets:
-        runs = [run for cell in grid.cells(t for t in grid.tasks if t.dataset == dataset) for run in cell.runs]
-        differing = [name for name, show in TASK_TRAITS.items() if len(set(map(show, runs))) > 1]
-        if differing := [name for name in differing if not papers or name != "protocol"]:
-            places = "columns" if papers else "rows"
-            yield f"Results on {dataset} differ in {' and '.join(differing)}, so they have separate {places}."
-    limited: dict[int, dict[str, None]] = {}
+        runs = grid.runs(task for task in grid.tasks if task.dataset == dataset)
+        if differing := [name for name, text_of in traits.items() if len(set(map(text_of, runs))) > 1]:
+            lines = "columns" if papers else "rows"
+            yield f"Results on {dataset} differ in {' and '.join(differing)}, so they have separate {lines}."
+
+    names_by_limit: dict[int, list[str]] = {}
     for task in grid.tasks:
-        yield from _of_task(grid, task)
-        if limit := grid.cells([task])[0].runs[0].images_per_class:
-            limited.setdefault(limit, {})[task.name] = None
-    for limit, names in limited.items():
-        yield f"Episodes on {', '.join(names)} draw on at most {limit} images of each class."
-    kinds = {(task.split, papers or task.protocol) for task in grid.tasks}
-    if len(kinds) > 1 and (papers or len(datasets) == len(grid.tasks)):
-        each = "; ".join(f"{task.label}: {task.split}, {task.protocol}" for task in grid.tasks)
-        yield f"The datasets differ in split or protocol ({each})."
+        yield from _on_one_task(grid, task)
+        if limit := grid.runs([task])[0].images_per_class:
+            names_by_limit.setdefault(limit, []).append(task.name)
+    for limit, names in names_by_limit.items():
+        yield f"Episodes on {', '.join(dict.fromkeys(names))} draw on at most {limit} images of each class."
+
+    if papers:
+        datasets_differ = len({task.split for task in grid.tasks}) > 1
+    else:
+        one_row_each = len(datasets) == len(grid.tasks)  # otherwise the first note above is given instead
+        datasets_differ = one_row_each and len({(task.split, task.protocol) for task in grid.tasks}) > 1
+    if datasets_differ:
+        details = "; ".join(f"{task.label}: {task.split}, {task.protocol}" for task in grid.tasks)
+        yield f"The datasets differ in split or protocol ({details})."
 
 
-def _of_task(grid: Grid, task: Task) -> Iterator[str]:
-    cells = grid.cells([task])
-    runs = [run for cell in cells for run in cell.runs]
+def _on_one_task(grid: Grid, task: Task) -> Iterator[str]:
+    runs = grid.runs([task])
     differing = varying(runs, ["preprocessing"])
-    differing += ["seed"] * (len({frozenset(run.seed for run in cell.runs) for cell in cells}) > 1)
-    firsts = {run.seed: run for run in runs}
-    if not differing and not all(run.same_episodes(firsts[run.seed]) for run in runs if run.episodes_fingerprint):
-        differing = ["episodes"]
+    seeds_of_cells = {frozenset(run.seed for run in cell.runs) for cell in grid.cells([task])}
+    if len(seeds_of_cells) > 1:
+        differing.append("seed")
+    run_of_seed = {run.seed: run for run in runs}
+    if not differing and not all(run.same_episodes(run_of_seed[run.seed]) for run in runs if run.episodes_fingerprint):
+        differing.append("episodes")
     if differing:
         yield f"Results on {task.label} differ in {' and '.join(differing)}."
     if copies := max(run.copied_queries for run in runs):
         yield f"On {task.label}, {copies:,} queries were copies of a support image, which inflates the accuracy."
 
 
-def _of_methods(grid: Grid, papers: bool) -> Iterator[str]:
-    cells = grid.cells()
-    runs = [run for cell in cells for run in cell.runs]
+def _on_heads(grid: Grid, papers: bool) -> Iterator[str]:
+    runs = grid.runs()
     if varying(runs, ("backbone", "weights")):
         yield f"The {'rows' if papers else 'columns'} differ in backbone or weights, not only in head."
     for head in dict.fromkeys(run.head for run in runs):
-        if differing := varying([run for run in runs if run.head == head and not run.tuning], ("options", "finetune")):
+        untuned = [run for run in runs if run.head == head and not run.tuning]
+        if differing := varying(untuned, ("options", "finetune")):
             yield f"The runs of {head} differ in {' and '.join(differing)}."
-    for tuning in dict.fromkeys(filter(None, (run.tuning for run in runs))):
-        tuned = [
-            m.label
-            for m in grid.methods
-            if any(cell.runs and cell.runs[0].tuning == tuning for cell in m.cells.values())
-        ]
-        whose = "all measured heads" if all(run.tuning == tuning for run in runs) else ", ".join(tuned)
-        yield f"Options were chosen in {tuning}, for {whose}."
+    for method in grid.methods:
+        if weights := dict.fromkeys(name for run in method.runs for name in untrained_weights(run)):
+            yield (
+                f"{method.label} ran without trained values for {a_few(weights)}. "
+                "Its accuracy does not show what the trained head can do."
+            )
+    for tuning in dict.fromkeys(run.tuning for run in runs if run.tuning):
+        if all(run.tuning == tuning for run in runs):
+            tuned = ["all measured heads"]
+        else:
+            tuned = [method.label for method in grid.methods if any(run.tuning == tuning for run in method.runs)]
+        yield f"Options were chosen in {tuning}, for {', '.join(tuned)}."
     if any(run.transductive for run in runs):
         yield "A transductive head learns from each episode's queries together, so it is ranked only among its kind."
-    if pooled := {run.seed for cell in cells if cell.runs[1:] for run in cell.runs}:
-        seeds = ", ".join(sorted(map(str, pooled)))
+
+
+def _on_episodes(grid: Grid) -> Iterator[str]:
+    cells = grid.cells()
+    if pooled_seeds := {str(run.seed) for cell in cells if len(cell.runs) > 1 for run in cell.runs}:
+        seeds = ", ".join(sorted(pooled_seeds))
         yield f"Runs that differ in seed alone are pooled, episode by episode (seeds {seeds})."
     if len({cell.episodes for cell in cells}) > 1:
-        each = "; ".join(
-            f"{method.label}: {_episode_counts(method)}" for method in grid.methods if not method.published
-        )
-        yield f"The numbers of episodes differ ({each})."
+        counts = [f"{method.label}: {_episode_counts(method)}" for method in grid.methods if not method.published]
+        yield f"The numbers of episodes differ ({'; '.join(counts)})."
 
 
 def _episode_counts(method: Method) -> str:
-    if len(distinct := {cell.episodes for cell in method.cells.values()}) == 1:
-        return str(distinct.pop())
+    counts = {cell.episodes for cell in method.cells.values()}
+    if len(counts) == 1:
+        return str(counts.pop())
     return ", ".join(f"{cell.episodes} on {task.label}" for task, cell in method.cells.items())
