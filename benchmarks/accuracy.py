@@ -12,7 +12,7 @@ from statistics import fmean
 import torch
 
 import gemd_plugin as gp
-from benchmarks.measure import print_table
+from benchmarks.measure import all_maps, print_table
 from gemd_plugin.assembly import assemble_head
 from gemd_plugin.data.source import ImageId
 from gemd_plugin.data.subset import limit_images
@@ -33,7 +33,7 @@ def describer(folder, classes, per_class):
     backbone = gp.create_backbone(BACKBONE, image_size=128).eval()
     backbone.place(torch.device("cpu"))
     photos = [images.photo(ImageId(label, index)) for label in labels for index in range(per_class)]
-    maps = Embedder(backbone, cache=MapCache()).maps(photos, (-2, -1))
+    maps = all_maps(Embedder(backbone, cache=MapCache()), photos, (-2, -1))
 
     def describe(spec):
         head = assemble_head(spec, backbone).eval()

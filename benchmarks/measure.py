@@ -16,7 +16,7 @@ from gemd_plugin.backbones.create import DEFAULT_BACKBONE
 from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
 from gemd_plugin.data.source import photo_of
 from gemd_plugin.describing.cache import MapCache
-from gemd_plugin.describing.embedder import Embedder
+from gemd_plugin.describing.embedder import Embedder, keys_of
 from gemd_plugin.plugins import head_abilities
 from gemd_plugin.specs import parse_spec
 
@@ -76,6 +76,15 @@ def measure_sampled(work, query, sample, device):
     return Measured(some.value, one.seconds + each * (len(query) - 1), some.megabytes)
 
 
+def all_maps(embedder, photos, stages):
+    """The maps [N, C, H, W] of each stage, for all the photos at once."""
+    batches = []
+    for readings, maps in embedder.map(dict, photos, stages):
+        keys_of(readings)  # raises if a photo is unreadable
+        batches.append(maps)
+    return {stage: torch.cat([maps[stage] for maps in batches]) for stage in stages}
+
+
 def real_episode(folder, device, ways=20, shots=10, queries=10, size=168, stages=(-1,)):
     """(support, targets, query, targets) of the default backbone; 168 px gives 11x11. Queries are shuffled."""
     images = gp.open_dataset(folder, "all")
@@ -85,7 +94,7 @@ def real_episode(folder, device, ways=20, shots=10, queries=10, size=168, stages
     embedder = Embedder(backbone, cache=MapCache())
     order = torch.randperm(len(episode.query), generator=torch.Generator().manual_seed(0)).tolist()
     parts = episode.support, [episode.query[i] for i in order]
-    support, query = (embedder.maps([photo_of(images, image) for image in part], stages) for part in parts)
+    support, query = (all_maps(embedder, [photo_of(images, image) for image in part], stages) for part in parts)
     targets = (torch.tensor(values, device=device) for values in (episode.support_targets, episode.query_targets))
     return support, next(targets), query, next(targets)[order]
 

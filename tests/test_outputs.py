@@ -39,7 +39,7 @@ CLASSIFIERS = {"fitted.safetensors", "corrected.safetensors", MODEL}
 ALIKE = [CLASSIFIERS, {"made.json", "results.json"}, {"table.md", "report.csv"}]
 OWN = ["notes.md", "labels.csv", "settings.json", "index.html", "holiday.png", "holiday.jpg", "weights.safetensors"]
 STORED = [MODEL, PHOTO, "checkpoint.safetensors", "results.json", "recipe.yaml", "stopped/last.safetensors"]
-UNMARKED = Path(__file__).parent / "unmarked_figures"  # drawn by release 8a6d41d, which put no mark in them
+UNMARKED = Path(__file__).parent / "released" / "figures"  # drawn by release 8a6d41d, which put no mark in them
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_replacing_a_file_of_its_own_kind_is_said(made, work, gemd):
     assert status == 0 and f"Replacing {made}" in said
 
 
-@pytest.mark.parametrize("name", ["plot.png", "plot.pdf", "plot.svg"])
+@pytest.mark.parametrize("name", ["plot.png", "plot.pdf", "plot.svg", "why.png", "why.jpg", "why.pdf", "why.svg"])
 def test_a_figure_of_the_first_release_is_drawn_again_with_a_warning(name, work, gemd):
     shutil.copy(UNMARKED / name, name)
     command = WRITERS[f"{Path(name).stem}.png"]
@@ -117,6 +117,12 @@ def test_other_figures_of_matplotlib_are_kept(made, other, suffix, work, gemd):
         before = Path(victim).read_bytes()
         status, _, said = gemd(*WRITERS[made], victim)
         assert status == 1 and "is not replaced" in said and Path(victim).read_bytes() == before
+
+
+def test_a_photo_of_a_sheets_size_is_kept(work, gemd):
+    for name in ("photo.jpg", "photo.png"):
+        Image.new("RGB", (352, 390)).save(name)
+        assert "is not replaced" in gemd(*WRITERS["why.png"], name)[2]
 
 
 def test_a_table_of_the_first_release_is_replaced(work, gemd):

@@ -146,14 +146,6 @@ class Embedder:
         batcher = self._image_batcher if crops is None else self._crop_batcher
         return batcher.map(process, photos)
 
-    def maps(self, photos: Iterable[Photo], stages: Sequence[Stage], crops: nn.Module | None = None) -> StageMaps:
-        """Return the maps [N, C, H, W] of all the photos at once. An unreadable photo is an error."""
-        parts: list[Any] = []
-        for readings, maps in self.map(dict, photos, stages, crops):
-            keys_of(readings)
-            parts.append(maps)
-        return {stage: torch.cat([part[stage] for part in parts]) for stage in stages}
-
     def pixels(self, photos: Sequence[Photo]) -> tuple[list[str], Tensor]:
         """Return the photos' keys and the backbone's input [N, 3, size, size]. An unreadable photo is an error."""
         opened = self._open_all(photos, stages=(), crops=None)

@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from PIL import Image, ImageDraw
 
 from gemd_plugin.errors import check_choice
 from gemd_plugin.files import PathLike, atomic_path
-from gemd_plugin.outputs import Kind
+from gemd_plugin.outputs import figure_kind
 from gemd_plugin.printing import encodable
 
 _SIDE = 336  # smaller pictures are enlarged to this many pixels
@@ -27,14 +28,29 @@ _CAPTION_LENGTH = 42  # the characters that fit into one line over a picture
 _MARK = "Drawn by gemd explain"
 
 
-def _is_sheet(path: Path) -> bool:
-    """Look for our mark in the file's metadata, so that a photo is never mistaken for a sheet and overwritten."""
-    with path.open("rb") as file:
-        content = file.read(2**26)
-    return bool(re.match(rb"\x89PNG|\xff\xd8|%PDF|<\?xml", content)) and _MARK.encode() in content
+def _is_first_release_sheet(content: bytes) -> bool:
+    """Recognise it by its size. It was a grid of panels of 344 x 390 pixels and a margin of 8, at 100 dpi."""
+    if not content.startswith(b"\xff\xd8") and b"Matplotlib v" not in content:  # matplotlib does not sign a JPEG
+        return False
+    size = _size_at_100_dpi(content)
+    if size is None:
+        return False
+    width, height = size
+    return (width - 8) % 344 in (0, 343) and height % 390 in (0, 389)  # matplotlib may round a pixel down
 
 
-SHEET = Kind("a picture from gemd explain", _is_sheet)
+def _size_at_100_dpi(content: bytes) -> tuple[int, int] | None:
+    """Return the pixels of a PDF or SVG, or of a PNG or JPEG that states this resolution."""
+    if content.startswith((b"%PDF", b"<?xml")):
+        points = re.search(rb'(?:/MediaBox \[ |viewBox=")0 0 (\d+\.?\d*) (\d+\.?\d*)', content)
+        return (round(float(points[1]) / 0.72), round(float(points[2]) / 0.72)) if points else None
+    with suppress(OSError, Image.DecompressionBombError), Image.open(io.BytesIO(content)) as picture:
+        if round(picture.info.get("dpi", [0])[0]) == 100 and "exif" not in picture.info:
+            return picture.size
+    return None
+
+
+SHEET = figure_kind("a picture from gemd explain", _MARK, _is_first_release_sheet)
 
 
 class Panel(NamedTuple):
