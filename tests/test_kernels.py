@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from gemd_plugin.errors import SpeedWarning
 from gemd_plugin.kernels import dispatch
 
 ONES = torch.ones(3)
@@ -52,6 +53,7 @@ def test_a_faulty_kernel_gives_way_with_one_warning(with_launcher, launcher):
     with pytest.warns(RuntimeWarning, match="stand_in does not work") as caught:
         assert kernel(ONES).tolist() == kernel(ONES).tolist() == [2, 2, 2]
     assert len(caught) == 1
+    assert issubclass(caught[0].category, SpeedWarning)
 
 
 def test_without_triton_the_torch_code_runs_in_silence(with_launcher):
