@@ -4,6 +4,7 @@ A CPU is fastest when its work fits in the cache, and a GPU when it launches few
 value for the CPU and a large one for the GPU.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple, TypeVar
@@ -33,6 +34,12 @@ GRAPH_ELEMENTS = 2**24
 DESCENT_ELEMENTS = Budget(cpu=2**22, gpu=2**29)
 """The elements that a group of episodes holds during the gradient descent of a linear classifier."""
 
+RECORD_ELEMENTS = 2**28
+"""Steps x ways x support images of one episode whose descent is recorded. One such array takes a gigabyte."""
+
+LAYER_ELEMENTS = Budget(cpu=2**20, gpu=2**28)
+"""The elements that a group of episodes holds during one step of a structured layer."""
+
 MAX_EPISODES_PER_BATCH = 64
 _CPU_EPISODE_BYTES = 2**28
 _CPU_PIXELS, _CUDA_PIXELS = 2**18, 2**23
@@ -42,6 +49,11 @@ _BYTES_PER_PIXEL = 1024  # the peak of ResNet-12, whose first block works at ful
 def chunk_size(device: torch.device, cost: int) -> int:
     """How many items to take at once, if each needs `cost` elements."""
     return max(1, CHUNK_ELEMENTS.on(device) // max(cost, 1))
+
+
+def graph_rows(cost: int) -> int:
+    """How many items autograd may keep the intermediates of, if each needs `cost` elements."""
+    return max(1, GRAPH_ELEMENTS // max(cost, 1))
 
 
 def images_per_batch(device: torch.device, side: int) -> int:
@@ -68,7 +80,7 @@ def in_groups(
     items: Sequence[_Item],
     *,
     key: Callable[[_Item], Hashable] = lambda _: None,
-    cost: Callable[[_Item], int] = lambda _: 0,
+    cost: Callable[[_Item], int | tuple[int, ...]] = lambda _: 0,
     budget: int = 0,
 ) -> list[_Result]:
     """Call `work` on groups of episodes, and return one result for each, in the order of `items`.
@@ -77,20 +89,32 @@ def in_groups(
         work: Takes a group, and gives one result for each of its items.
         key: Only items with equal keys share a group.
         cost: The elements that an item needs. A group is padded to its largest item, so similar costs go together.
-        budget: The elements that a padded group may hold. Without `cost`, a group has no limit.
+            If items are padded along several axes, give the shape instead: each axis is padded to its longest.
+        budget: The elements that a padded group may hold. An item that needs more is alone in its group. Without
+            `cost`, a group has no limit.
     """
-    alike: dict[Hashable, list[int]] = {}
+    shapes_by_key: dict[Hashable, dict[int, tuple[int, ...]]] = {}
     for index, item in enumerate(items):
-        alike.setdefault(key(item), []).append(index)
+        shape = cost(item)
+        shapes_by_key.setdefault(key(item), {})[index] = shape if isinstance(shape, tuple) else (shape,)
     results: dict[int, _Result] = {}
-    for waiting in alike.values():
-        waiting.sort(key=lambda index: cost(items[index]), reverse=True)
-        while waiting:
-            largest = cost(items[waiting[0]])
-            size = max(1, budget // largest) if largest else len(waiting)
-            group, waiting = waiting[:size], waiting[size:]
+    for shapes in shapes_by_key.values():
+        for group in _groups_within(budget, shapes):
             results.update(zip(group, work([items[index] for index in group]), strict=True))
     return [results[index] for index in range(len(items))]
+
+
+def _groups_within(budget: int, shapes: dict[int, tuple[int, ...]]) -> Iterator[list[int]]:
+    """Split the keys of `shapes` into groups, the largest shapes first."""
+    first, *others = sorted(shapes, key=lambda index: math.prod(shapes[index]), reverse=True)
+    group, padded = [first], shapes[first]
+    for index in others:
+        padded = tuple(map(max, padded, shapes[index]))
+        if (len(group) + 1) * math.prod(padded) > budget:
+            yield group
+            group, padded = [], shapes[index]
+        group.append(index)
+    yield group
 
 
 def halving(attempt: Callable[[int], _Result], size: int) -> tuple[_Result, int]:

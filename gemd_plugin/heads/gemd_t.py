@@ -18,11 +18,11 @@ from gemd_plugin.heads.descriptors import Normalised, RootAndMean
 from gemd_plugin.heads.linear import SoftmaxClassifier, with_gradient_of
 from gemd_plugin.heads.options import warn_unread
 from gemd_plugin.heads.reduction import ReductionKind, reduction_for
-from gemd_plugin.maths.chunks import on_threads
 from gemd_plugin.maths.landing import by_rotation, landing_step, relative_gradient, summarise_blocks, take_turns
 from gemd_plugin.maths.moments import one_hot
 from gemd_plugin.maths.span import Sgd
 from gemd_plugin.maths.symmetric import from_triangle, to_triangle, triangle_side, triangle_size
+from gemd_plugin.maths.threads import on_threads
 
 MAX_LANDING_STEPS = 1000
 NORMALISED_LENGTH = 28.0  # chosen on training classes; at greater lengths SGD oscillates on two classes

@@ -1,0 +1,40 @@
+"""Sharing many small pieces of work among a CPU's cores."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+_Result = TypeVar("_Result")
+
+_MAX_WORKERS = 4  # more would only queue for the interpreter lock
+_DEFAULT_COUNT_LOCK = threading.Lock()
+
+
+def on_threads(work: Callable[[int], _Result], indices: range, device: torch.device) -> list[_Result]:
+    """Return `work(index)` for each index. On a CPU, several threads share the indices and the cores.
+
+    Small matrix products and LAPACK calls run faster side by side than one after another on all cores.
+    """
+    cores = torch.get_num_threads()
+    workers = min(cores, _MAX_WORKERS, len(indices))
+    if device.type != "cpu" or workers < 2:
+        return [work(index) for index in indices]
+    with ThreadPoolExecutor(workers, initializer=_limit_this_thread, initargs=(cores // workers,)) as pool:
+        return list(pool.map(work, indices))
+
+
+def _limit_this_thread(cores: int) -> None:
+    """Let torch use only `cores` cores in this new thread.
+
+    `torch.set_num_threads` sets the count of the calling thread, but also the default that every later thread starts
+    with. So another thread puts the default back at once.
+    """
+    with _DEFAULT_COUNT_LOCK:
+        default = torch.get_num_threads()
+        torch.set_num_threads(cores)
+        restorer = threading.Thread(target=torch.set_num_threads, args=(default,))
+        restorer.start()
+        restorer.join()
