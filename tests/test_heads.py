@@ -172,9 +172,9 @@ def test_the_largest_iteration_count_stays_finite_on_singular_float32():
         assert (root @ root - factors.mT @ factors).norm() < 1e-2 * (factors.mT @ factors).norm()
 
 
-def test_blocked_gram():
-    vectors = torch.randn(2, 300, 2048).double()
-    assert_close(moments.gram(vectors), vectors @ vectors.mT)
+def test_the_gram_matrix_holds_every_inner_product():
+    vectors = torch.randn(2, 5, 7).double()
+    assert_close(moments.gram(vectors), (vectors[:, :, None] * vectors[:, None]).sum(3))
 
 
 def test_the_untrained_reduction_is_fixed_and_keeps_norms():

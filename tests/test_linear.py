@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import gemd_plugin as gp
 from benchmarks import plain
+from gemd_plugin import budgets
 from gemd_plugin.contract import Support
-from gemd_plugin.maths import span
 from tests.test_heads import episode
 
 LINEAR = [
@@ -78,7 +78,7 @@ def test_a_descent_that_oscillates_gives_a_gradient_of_ordinary_size(scale):
 
 
 def test_past_the_records_limit_gradients_take_the_coefficients_as_constants(monkeypatch):
-    monkeypatch.setattr(span, "MAX_RECORD", 100)
+    monkeypatch.setattr(budgets, "RECORD_ELEMENTS", 100)
     support, targets, query = episode()
     with pytest.warns(UserWarning, match="too large to differentiate"):
         head = gp.create_head("gemd_t", 10, rotation=None, steps=20).fit_(support.requires_grad_(), targets)

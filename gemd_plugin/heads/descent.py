@@ -10,7 +10,7 @@ from torch import Tensor
 from gemd_plugin.errors import ModelWarning
 from gemd_plugin.kernels.dispatch import Kernel
 from gemd_plugin.maths.precision import full_precision
-from gemd_plugin.maths.span import Padded, Sgd, pad_episodes, softmax_descent
+from gemd_plugin.maths.span import PaddedEpisodes, Sgd, pad_episodes, softmax_descent
 
 
 def _first_case(device: torch.device, *, linearised: bool = False) -> tuple[Any, ...]:
@@ -33,7 +33,7 @@ DESCENT = Kernel(softmax_descent, "gemd_plugin.kernels.descent", _first_case, _s
 ADJOINT = Kernel(softmax_descent, DESCENT.module, partial(_first_case, linearised=True), _suits)
 
 
-def descend(episodes: Padded, sgd: Sgd, offsets: Tensor | None = None) -> Tensor:
+def descend(episodes: PaddedEpisodes, sgd: Sgd, offsets: Tensor | None = None) -> Tensor:
     """The coefficients [E, ways, N] that `softmax_descent` ends with. `offsets` include the mask and are constants."""
     offsets = episodes.mask.expand(sgd.steps, -1, -1, -1) if offsets is None else offsets
     if torch.is_grad_enabled() and episodes.gram.requires_grad:

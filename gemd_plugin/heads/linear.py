@@ -10,7 +10,7 @@ from gemd_plugin.errors import check_choice, check_number
 from gemd_plugin.heads.descent import descend
 from gemd_plugin.maths import convex
 from gemd_plugin.maths.moments import gram
-from gemd_plugin.maths.span import Padded, Sgd, pad_episodes
+from gemd_plugin.maths.span import PaddedEpisodes, Sgd, pad_episodes
 
 # Elements that a group of padded episodes may hold. A CPU is fastest inside its cache, a GPU with few launches.
 _CPU_GROUP, _GPU_GROUP = 2**22, 2**29
@@ -60,7 +60,7 @@ class LinearClassifier(Classifier):
             yield group
 
 
-def padded(episodes: Sequence[Support], grams: Sequence[Tensor]) -> Padded:
+def padded(episodes: Sequence[Support], grams: Sequence[Tensor]) -> PaddedEpisodes:
     return pad_episodes(grams, [episode.targets for episode in episodes], max(episode.ways for episode in episodes))
 
 
@@ -82,7 +82,7 @@ class SoftmaxClassifier(LinearClassifier):
     def start(self, support: Tensor, targets: Tensor, ways: int) -> State:
         return self._state(support.new_zeros(ways, support.shape[1]), support.new_zeros(ways))
 
-    def _padded(self, episodes: Sequence[Support]) -> Padded:
+    def _padded(self, episodes: Sequence[Support]) -> PaddedEpisodes:
         """The loss is a mean, so the vectors are divided by N: here on one side, and in `_states` on the other."""
         return padded(episodes, [(gram(vectors) + self.has_bias) / len(vectors) for vectors, _, _ in episodes])
 
@@ -121,7 +121,7 @@ class _Optimum(LinearClassifier):
         with torch.no_grad():
             states = self._states(episodes, centres, centred, *optimum)
         if batch.gram.requires_grad:
-            optimum = convex.tracked_optimum(self.loss, batch, c, max(self.c), optimum[1])
+            optimum = convex.differentiable_optimum(self.loss, batch, c, max(self.c), optimum[1])
             (tracked,) = self._states(episodes, centres, centred, *optimum)
             return [{name: with_gradient_of(tracked[name], value) for name, value in states[0].items()}]
         return states

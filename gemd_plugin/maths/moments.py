@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def local_features(maps: Tensor) -> Tensor:
-    """[N, C, H, W] as [N, HW, C], row by row."""
+    """View maps [N, C, H, W] as one feature for each position, row by row: [N, HW, C]."""
     return maps.flatten(2).mT
 
 
@@ -24,29 +24,26 @@ def mean_and_factor(features: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def one_hot(targets: Tensor, ways: int, like: Tensor) -> Tensor:
-    """[ways, N], in the dtype of `like`."""
+    """Encode targets [N] as [ways, N], with classes first, in the dtype of `like`."""
     return (targets == torch.arange(ways, device=targets.device)[:, None]).to(like.dtype)
 
 
 def class_means(values: Tensor, targets: Tensor, ways: int) -> Tensor:
-    """[N, ...] to [ways, ...]."""
+    """Average values [N, ...] within each class: [ways, ...]."""
     members = one_hot(targets, ways, values)
-    return (members / members.sum(1, keepdim=True) @ values.flatten(1)).unflatten(1, values.shape[1:])
+    shares = members / members.sum(1, keepdim=True)
+    return (shares @ values.flatten(1)).unflatten(1, values.shape[1:])
 
 
 def by_class(values: Tensor, targets: Tensor, ways: int) -> tuple[Tensor, ...]:
-    """[N, ...] split into each class's [shots, ...]."""
-    return values[targets.argsort(stable=True)].split(torch.bincount(targets, minlength=ways).tolist())
+    """Split values [N, ...] into one tensor [shots, ...] for each class."""
+    shots = torch.bincount(targets, minlength=ways).tolist()
+    return values[targets.argsort(stable=True)].split(shots)
 
 
 def gram(vectors: Tensor) -> Tensor:
-    """VV' for [..., N, D]. Large ones reuse their upper blocks for the lower, which saves nearly half."""
-    count = vectors.shape[-2]
-    if count < 128 or vectors.shape[-1] < 2048 or not vectors.is_cpu:
-        return vectors @ vectors.mT
-    first, second = vectors.tensor_split([count // 32 * 16], -2)
-    cross = first @ second.mT
-    return torch.cat([torch.cat([gram(first), cross], -1), torch.cat([cross.mT, gram(second)], -1)], -2)
+    """Return the inner products [..., N, N] of vectors [..., N, D]."""
+    return vectors @ vectors.mT
 
 
 def unit_norm(vectors: Tensor) -> Tensor:
@@ -54,7 +51,7 @@ def unit_norm(vectors: Tensor) -> Tensor:
 
 
 def squared_distances(first: Tensor, second: Tensor) -> Tensor:
-    """|a - b|^2 for [..., M, D] and [..., K, D], as [..., M, K]."""
-    origin = second.detach().mean(-2, keepdim=True)  # near the points, so that the sum below cancels little
+    """Return |a - b|^2 for each a in `first` [..., M, D] and each b in `second` [..., K, D]: [..., M, K]."""
+    origin = second.detach().mean(-2, keepdim=True)  # an origin near the points keeps the rounding error small
     first, second = first - origin, second - origin
     return first.square().sum(-1)[..., None] + second.square().sum(-1)[..., None, :] - 2 * first @ second.mT

@@ -1,25 +1,27 @@
-"""Matrix square roots: the truncated Newton-Schulz iteration, and the exact root. Singular input is fine."""
+"""Matrix square roots: the truncated Newton-Schulz iteration, and the exact root. The input may be singular."""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gemd_plugin.maths.precision import in_float64
 
 MAX_ITERATIONS = 20
-"""Rounding leaves singular matrices tiny negative eigenvalues, which overflow float32 near 30 iterations."""
+"""Rounding gives a singular matrix tiny negative eigenvalues, and those overflow float32 near 30 iterations."""
+
+MAX_FLOAT32_ITERATIONS = 15
+"""With more iterations, float32 loses about a percent on a singular matrix."""
 
 
 def safe_sqrt(values: Tensor) -> Tensor:
-    """sqrt, with value and gradient 0 where the input vanishes."""
+    """Like `sqrt`, but the value and the gradient are 0 where the input is (almost) 0."""
     positive = values > torch.finfo(values.dtype).tiny ** 0.75
     return torch.where(positive, values, 1).sqrt() * positive
 
 
 def safe_divisor(scale: Tensor) -> Tensor:
-    """`scale`, or 1 where it vanishes, so that dividing by it leaves vanishing quantities as they are."""
+    """Replace the entries of `scale` that are (almost) 0 by 1, so that 0 / 0 gives 0."""
     return torch.where(scale > torch.finfo(scale.dtype).tiny ** 0.375, scale, 1)
 
 
@@ -27,78 +29,18 @@ def trace(matrices: Tensor) -> Tensor:
     return matrices.diagonal(dim1=-2, dim2=-1).sum(-1)
 
 
-def _inverse_root(matrices: Tensor, iterations: int) -> Tensor:
-    """Z of: Y = A, Z = I; repeat T = (3I - ZY)/2, Y <- YT, Z <- TZ. For A [B, p, p] of unit trace; Y = AZ.
-
-    All of these commute, so M = ZY follows M <- MT^2 and Z is the product of the T's. Taking them in pairs
-    saves one product in six.
-    """
-    odd = iterations % 2
-    step = inverse = _plus_identity(matrices * -0.5, 1.5) if odd else _two_steps(matrices)
-    for _ in range((iterations - 1) // 2):
-        matrices = torch.bmm(step, torch.bmm(matrices, step))
-        step = _two_steps(matrices)
-        inverse = torch.bmm(step, inverse)
-    return inverse
-
-
-def _two_steps(m: Tensor) -> Tensor:
-    """Two successive T's multiplied: (M^4 - 9M^3 + 27M^2 - 39M + 36)/16, by completing the square."""
-    quadratic = _plus_identity(torch.baddbmm(m, m, m, beta=-9 / 2), 27 / 8)
-    return _plus_identity(torch.baddbmm(m, quadratic, quadratic, beta=-69 / 128, alpha=1 / 16), 1575 / 1024)
-
-
-def _plus_identity(matrices: Tensor, amount: float) -> Tensor:
-    if torch.compiler.is_compiling():  # a trace cannot write through a view
-        return matrices + amount * torch.eye(matrices.shape[1], dtype=matrices.dtype, device=matrices.device)
-    matrices.diagonal(dim1=1, dim2=2).add_(amount)
-    return matrices
-
-
-def newton_schulz(matrices: Tensor, iterations: int) -> Tensor:
-    """The root of [B, p, p] after `iterations` steps on A / tr A. A may be a product of two covariances."""
-    if iterations > 15 and matrices.dtype != torch.float64:  # float32 would lose a percent on singular input
-        return newton_schulz(in_float64(matrices), iterations).to(matrices)
-    scale = trace(matrices)[:, None, None]
-    unit = matrices / safe_divisor(scale)
-    return unit @ _inverse_root(unit, iterations) * safe_sqrt(scale)
-
-
-def _significant(eigenvalues: Tensor) -> Tensor:
-    """Eigenvalues [..., p] with those at the level of rounding set to 0: their roots would be far above it."""
-    floor = eigenvalues.detach().amax(-1, keepdim=True) * eigenvalues.shape[-1] * torch.finfo(eigenvalues.dtype).eps
-    return eigenvalues * (eigenvalues > floor)
-
-
-class _ExactRoot(torch.autograd.Function):
-    """eigh's own gradient divides by the gaps between eigenvalues, and singular covariances have none."""
-
-    @staticmethod
-    def forward(ctx: Any, matrices: Tensor) -> Tensor:
-        eigenvalues, vectors = torch.linalg.eigh(matrices)
-        roots = _significant(eigenvalues).sqrt()
-        ctx.save_for_backward(roots, vectors)
-        return vectors * roots[..., None, :] @ vectors.mT
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        # Solves S X + X S = gradient outside the null space.
-        roots, vectors = ctx.saved_tensors
-        sums = roots[..., :, None] + roots[..., None, :]
-        return vectors @ ((vectors.mT @ gradient @ vectors) * (sums > 0) / safe_divisor(sums)) @ vectors.mT
-
-
 def matrix_root(matrices: Tensor, iterations: int | None) -> Tensor:
-    """The root of positive semidefinite [B, p, p]: by Newton-Schulz, or exact if `iterations` is None."""
+    """Return the roots of positive semidefinite matrices [B, p, p], by Newton-Schulz. `None` gives the exact roots."""
     if iterations is None:
         return _ExactRoot.apply(in_float64(matrices)).to(matrices)
     return newton_schulz(matrices, iterations)
 
 
 def covariance_root(factors: Tensor, iterations: int | None) -> Tensor:
-    """The root [B, p, p] of X'X, for X [B, n, p].
+    """Return `matrix_root` of X'X, [B, p, p], for factors X [B, n, p].
 
-    The iteration is a polynomial, so for n < p it runs on the smaller XX', and the root is X'ZX.
+    Newton-Schulz computes A z(A) for a polynomial z, and X'X z(X'X) = X' z(XX') X. So where n < p, the iteration runs
+    on the smaller matrix XX' and gives the same root.
     """
     if iterations is None:
         precise = in_float64(factors)
@@ -106,26 +48,80 @@ def covariance_root(factors: Tensor, iterations: int | None) -> Tensor:
     count, width = factors.shape[-2:]
     if count >= width:
         return newton_schulz(factors.mT @ factors, iterations)
-    factors = aligned_rows(factors)
     gram = factors @ factors.mT
     scale = trace(gram)[:, None, None]
     inverse = _inverse_root(gram / safe_divisor(scale), iterations) / safe_divisor(safe_sqrt(scale))
     return factors.mT @ (inverse @ factors)
 
 
-def aligned_rows(factors: Tensor) -> Tensor:
-    """X [..., n, p] with zero rows up to a multiple of 8. X'X is unchanged, and products are a third faster."""
-    missing = -factors.shape[-2] % 8
-    return F.pad(factors, (0, 0, 0, missing)) if missing else factors
-
-
 def root_trace(eigenvalues: Tensor, iterations: int | None) -> Tensor:
-    """tr of `matrix_root` from the matrix's eigenvalues [..., p]: the iteration acts on each alone."""
+    """Return the trace of `matrix_root`, given the matrix's eigenvalues [..., p]. The iteration acts on each alone."""
     if iterations is None:
-        return safe_sqrt(_significant(eigenvalues)).sum(-1)
+        return safe_sqrt(_without_rounding_noise(eigenvalues)).sum(-1)
     scale = eigenvalues.sum(-1, keepdim=True)
     unit = eigenvalues.clamp_min(0) / safe_divisor(scale)
     inverse = torch.ones_like(unit)
     for _ in range(iterations):
         inverse = inverse * (1.5 - 0.5 * unit * inverse.square())
     return (unit * inverse * safe_sqrt(scale)).sum(-1)
+
+
+def newton_schulz(matrices: Tensor, iterations: int) -> Tensor:
+    """Approximate the roots of matrices A [B, p, p], which may also be products of two covariances.
+
+    Start from Y = A / tr A and Z = I. Each iteration takes T = (3I - ZY) / 2, Y <- YT and Z <- TZ. The root is then
+    Y sqrt(tr A).
+    """
+    if iterations > MAX_FLOAT32_ITERATIONS and matrices.dtype != torch.float64:
+        return newton_schulz(in_float64(matrices), iterations).to(matrices)
+    scale = trace(matrices)[:, None, None]
+    unit = matrices / safe_divisor(scale)
+    return unit @ _inverse_root(unit, iterations) * safe_sqrt(scale)
+
+
+def _inverse_root(unit: Tensor, iterations: int) -> Tensor:
+    """Return the last Z of `newton_schulz`, for matrices of trace 1. The last Y is `unit @ Z`.
+
+    Y itself is not needed: a step turns the product ZY into T ZY T.
+    """
+    product = unit
+    step = inverse = _newton_step(product)
+    for _ in range(iterations - 1):
+        product = torch.bmm(step, torch.bmm(product, step))
+        step = _newton_step(product)
+        inverse = torch.bmm(step, inverse)
+    return inverse
+
+
+def _newton_step(product: Tensor) -> Tensor:
+    """Return T = (3I - ZY) / 2, given ZY."""
+    step = product * -0.5
+    if torch.compiler.is_compiling():  # a traced graph cannot write through a view
+        return step + 1.5 * torch.eye(step.shape[1], dtype=step.dtype, device=step.device)
+    step.diagonal(dim1=1, dim2=2).add_(1.5)
+    return step
+
+
+def _without_rounding_noise(eigenvalues: Tensor) -> Tensor:
+    """Set the eigenvalues [..., p] that are only rounding errors to 0. A square root would magnify them."""
+    floor = eigenvalues.detach().amax(-1, keepdim=True) * eigenvalues.shape[-1] * torch.finfo(eigenvalues.dtype).eps
+    return eigenvalues * (eigenvalues > floor)
+
+
+class _ExactRoot(torch.autograd.Function):
+    """The root by eigenvalues. The gradient of `eigh` would divide by their gaps, which are 0 in a singular matrix."""
+
+    @staticmethod
+    def forward(ctx: Any, matrices: Tensor) -> Tensor:
+        eigenvalues, vectors = torch.linalg.eigh(matrices)
+        roots = _without_rounding_noise(eigenvalues).sqrt()
+        ctx.save_for_backward(roots, vectors)
+        return vectors * roots[..., None, :] @ vectors.mT
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        # For the root S, this solves S X + X S = gradient outside the null space of S.
+        roots, vectors = ctx.saved_tensors
+        sums = roots[..., :, None] + roots[..., None, :]
+        in_eigenbasis = vectors.mT @ gradient @ vectors
+        return vectors @ (in_eigenbasis * (sums > 0) / safe_divisor(sums)) @ vectors.mT

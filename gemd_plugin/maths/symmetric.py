@@ -12,14 +12,14 @@ def triangle_size(side: int) -> int:
 
 
 def triangle_side(size: int) -> int:
-    """The largest side whose triangle has at most `size` entries."""
+    """Return the side of the largest matrix whose triangle has at most `size` entries."""
     return (math.isqrt(8 * size + 1) - 1) // 2
 
 
 @lru_cache(maxsize=16)
 def _layout(side: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Each triangle entry's place in the flat matrix, its weight, and each matrix entry's place in the triangle."""
-    with torch.inference_mode(False):  # cached tensors outlive the caller's mode
+    """Return the triangle's indices in the flattened matrix, its weights, and the matrix's indices in the triangle."""
+    with torch.inference_mode(False):  # a later caller may need these cached tensors in autograd
         rows, columns = torch.triu_indices(side, side, device=device)
         weights = torch.full(rows.shape, math.sqrt(2), dtype=dtype, device=device).masked_fill(rows == columns, 1)
         places = rows.new_empty(side, side)
@@ -28,14 +28,15 @@ def _layout(side: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor
 
 
 def _select(vectors: Tensor, indices: Tensor) -> Tensor:
-    """vectors[..., indices], by the route that is twice as fast on a CPU."""
+    """The same as `vectors[..., indices]`, but twice as fast on a CPU."""
     return vectors.reshape(-1, vectors.shape[-1]).index_select(1, indices).view(*vectors.shape[:-1], -1)
 
 
 def to_triangle(matrices: Tensor, *, isometric: bool = True) -> Tensor:
-    """[..., p, p] to the row-major upper triangle [..., p(p+1)/2].
+    """Return the upper triangles [..., p(p+1)/2] of matrices [..., p, p], row by row.
 
-    `isometric` multiplies off-diagonal entries by sqrt(2), so that dot products equal tr(AB).
+    With `isometric`, entries off the diagonal are multiplied by sqrt(2). The dot product of two triangles is then
+    tr(AB), for symmetric A and B.
     """
     entries, weights, _ = _layout(matrices.shape[-1], matrices.dtype, matrices.device)
     triangle = _select(matrices.flatten(-2), entries)
@@ -43,7 +44,7 @@ def to_triangle(matrices: Tensor, *, isometric: bool = True) -> Tensor:
 
 
 def from_triangle(vectors: Tensor) -> Tensor:
-    """The inverse of the isometric `to_triangle`."""
+    """Return the symmetric matrices [..., p, p] of isometric triangles [..., p(p+1)/2]. It undoes `to_triangle`."""
     side = triangle_side(vectors.shape[-1])
     _, weights, places = _layout(side, vectors.dtype, vectors.device)
     return _select(vectors / weights, places).unflatten(-1, (side, side))
