@@ -19,6 +19,7 @@ from benchmarks.measure import real_episode
 from gemd_plugin.heads.reduction import Projection
 from gemd_plugin.maths import moments, roots
 from gemd_plugin.maths.symmetric import from_triangle, to_triangle
+from gemd_plugin.testing import check_head
 
 TARGETS = torch.tensor([0, 1, 2, 3, 0, 1, 2, 0, 0])
 
@@ -92,6 +93,28 @@ def test_fast_gemd_t_still_learns_the_rotation(rotation, copies):
     found, identity = head.state_["rotation"], torch.eye(24)
     assert (found - turned).norm() < 0.1 * (turned - identity).norm()
     assert (found @ found.mT - identity).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("side", [3, 4])  # fewer positions than channels, and more
+@pytest.mark.parametrize("iterations", [1, 5, 20, None])
+def test_fast_gemd_t_describes_images_as_the_plain_form_does(iterations, side):
+    maps, _, _ = episode(side=side)
+    maps[0] = 1  # no covariance at all
+    fast, literal = (gp.create_head("gemd_t", 10, iterations=iterations, landing_steps=steps) for steps in (8, None))
+    assert_close(fast.describe(maps), literal.describe(maps))
+    assert_close(fast.describe(maps.float()), literal.describe(maps.float()), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("rotation", ["shared", "classwise"])
+def test_fast_gemd_t_fits_the_state_of_the_plain_form(rotation):
+    support, targets, _ = episode()
+    make = partial(gp.create_head, "gemd_t", 10, rotation=rotation, bias=True, steps=200)
+    fast, literal = (make(landing_steps=steps).fit_(support, targets) for steps in (8, None))
+    assert_close(fast.state_, literal.state_, rtol=0, atol=2e-3)
+
+
+def test_the_plain_form_of_gemd_t_keeps_the_contract():
+    check_head("gemd_t", landing_steps=None, steps=20)
 
 
 @given(st.integers(1, 30), st.integers(0, 999))

@@ -9,8 +9,9 @@ import gemd_plugin as gp
 from gemd_plugin.baselines import deepemd
 from gemd_plugin.baselines.divergences import image_to_class_similarity
 from gemd_plugin.contract import Support
+from gemd_plugin.heads import gemd_t
 from gemd_plugin.heads.structured import Batch, Group
-from gemd_plugin.maths import landing, roots, transport
+from gemd_plugin.maths import roots, transport
 from gemd_plugin.maths.moments import local_features, mean_and_factor
 from gemd_plugin.maths.symmetric import from_triangle
 
@@ -106,6 +107,7 @@ def test_deepemd_structured_layer(reference):
 def test_newton_schulz(reference, iterations):
     expected = reference[f"ns_root_{iterations}"]
     close(roots.newton_schulz(reference["ns_cov"], iterations), expected)
+    close(gemd_t.square_root(gemd_t.gaussian(local_features(reference["query"]))[1], iterations), expected)
     close(roots.covariance_root(mean_and_factor(local_features(reference["query"]))[1], iterations), expected)
 
 
@@ -127,6 +129,6 @@ def test_ipot(reference):
 def test_landing(reference, name, lr, momentum):
     matrix, direction = (reference["landing_start"], reference["landing_grads"][0])  # the authors' first momentum
     for gradient, expected in zip(reference["landing_grads"], reference[f"landing_{name}"], strict=True):
-        direction = momentum * direction + landing.relative_gradient(matrix, gradient)
-        matrix = landing.landing_step(matrix, direction, lr)
+        direction = momentum * direction + gemd_t.relative_gradient(matrix, gradient)
+        matrix = gemd_t.landing_step(matrix, direction, lr)
         close(matrix, expected)

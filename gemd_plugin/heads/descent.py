@@ -1,4 +1,4 @@
-"""The span's softmax descent as heads use it: a Triton kernel on CUDA, and gradients for the Gram matrix."""
+"""Runs `maths.span.softmax_descent` for the heads: as a Triton kernel on CUDA, and with a cheap backward pass."""
 
 import warnings
 from functools import partial
@@ -14,34 +14,42 @@ from gemd_plugin.maths.span import PaddedEpisodes, Sgd, pad_episodes, softmax_de
 
 
 def _first_case(device: torch.device, *, linearised: bool = False) -> tuple[Any, ...]:
-    """Two ragged episodes, the larger of more than one tile."""
+    """Two episodes of different sizes. The larger one needs more than one tile of the kernel."""
     vectors = torch.arange(130 * 9, dtype=torch.float32, device=device).square().sin().view(130, 9)
     targets = torch.arange(130, device=device) % 5
     padded = pad_episodes([vectors @ vectors.T / 20, vectors[:3] @ vectors[:3].T], [targets, targets[:3]], 5)
-    offsets = padded.onehot * vectors[0, :5, None, None, None]
-    given = padded.gram, padded.onehot, offsets if linearised else offsets + padded.mask, Sgd(5, 0.1, 0.9, 0.1), True
-    return (*given, (padded.mask - offsets).softmax(2)) if linearised else given
+    sgd = Sgd(steps=5, lr=0.1, momentum=0.9, weight_decay=0.1)
+    offsets = padded.onehot * vectors[0, : sgd.steps, None, None, None]
+    if linearised:
+        return padded.gram, padded.onehot, offsets, sgd, True, (padded.mask - offsets).softmax(2)
+    return padded.gram, padded.onehot, offsets + padded.mask, sgd, True
 
 
 def _suits(gram: Tensor, onehot: Tensor, *_: object) -> bool:
-    """The kernel gives an episode one multiprocessor. Past this size, a step's arithmetic outlasts torch's launches."""
+    """The kernel gives each episode one multiprocessor. For larger episodes torch is faster, as it uses them all."""
     ways, count = onehot.shape[1:]
     return ways <= 128 and max(ways, 16) * count**2 <= 2**22
 
 
 DESCENT = Kernel(softmax_descent, "gemd_plugin.kernels.descent", _first_case, _suits)
 ADJOINT = Kernel(softmax_descent, DESCENT.module, partial(_first_case, linearised=True), _suits)
+"""The backward pass. Triton compiles it separately, so it needs a separate check."""
 
 
 def descend(episodes: PaddedEpisodes, sgd: Sgd, offsets: Tensor | None = None) -> Tensor:
-    """The coefficients [E, ways, N] that `softmax_descent` ends with. `offsets` include the mask and are constants."""
-    offsets = episodes.mask.expand(sgd.steps, -1, -1, -1) if offsets is None else offsets
+    """Return the last coefficients [E, ways, N] of `softmax_descent`, with gradients for the Gram matrices.
+
+    `offsets` must include the padding's mask, which is their default. They get no gradients.
+    """
+    if offsets is None:
+        offsets = episodes.mask.expand(sgd.steps, -1, -1, -1)
     if torch.is_grad_enabled() and episodes.gram.requires_grad:
-        if sgd.can_record(*episodes.onehot.shape[1:]):
+        ways, count = episodes.onehot.shape[1:]
+        if sgd.can_record(count, ways):
             return _Descent.apply(episodes.gram, episodes.onehot, offsets, sgd)[0]
         warnings.warn(
-            "The support is too large to differentiate through the descent, so its coefficients count as constants. "
-            "Use fewer images or steps; or, if you are not training, fit under torch.no_grad().",
+            "The support set is too large to differentiate through the classifier's SGD, so its gradients are only "
+            "approximate. Use fewer images or steps. If you are not training, fit under torch.no_grad().",
             ModelWarning,
             stacklevel=2,
         )
@@ -49,10 +57,11 @@ def descend(episodes: PaddedEpisodes, sgd: Sgd, offsets: Tensor | None = None) -
 
 
 class _Descent(torch.autograd.Function):
-    """Its gradient is one more descent, linearised and backwards in time, where autograd would record every operation.
+    """The descent, without a graph of its steps. The backward pass is one more descent, linearised and in reverse.
 
-    With A_t = sum_s H[s, t] R_s, step t's logits have the gradient Z_t = softmax'(H[t, T] dA + sum_s H[t, s] Z_s gram),
-    and the Gram matrix has the gradient sum_t A_t' Z_t.
+    The coefficients before step t are A_t = sum_s H[s, t] R_s, where H is `Sgd.influence` and R holds the residuals.
+    Let dA be the gradient of the last coefficients, and J_t the Jacobian of the softmax in step t. The logits of that
+    step then have the gradient Z_t = J_t (H[t, end] dA + sum_s H[t, s] Z_s gram), and `gram` has sum_t A_t' Z_t.
     """
 
     @staticmethod
@@ -61,27 +70,32 @@ class _Descent(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        ctx.save_for_backward(*inputs[:3], output[1])
-        ctx.mark_non_differentiable(output[1])
+        gram, onehot, offsets, ctx.sgd = inputs
+        _, residuals = output
+        ctx.save_for_backward(gram, onehot, offsets, residuals)
+        ctx.mark_non_differentiable(residuals)
         ctx.set_materialize_grads(False)
-        ctx.sgd = inputs[3]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, None, None, None]:
         if gradient is None:
             return None, None, None, None
-        (gram, onehot, offsets, residuals), sgd = ctx.saved_tensors, ctx.sgd
+        gram, onehot, offsets, residuals = ctx.saved_tensors
         with full_precision(gram.device):
             if torch.is_grad_enabled():  # a second derivative is wanted, so autograd must see the steps
-                residuals = softmax_descent(gram, onehot, offsets, sgd, True)[1]
-            influence, residuals = sgd.influence(gram), residuals.flip(0)
-            pushes = influence[0, 1:, None, None, None] * gradient
-            slopes = ADJOINT(gram, onehot, pushes, sgd, True, residuals + onehot)[1]
-            # A stable descent only damps the pushes. One that oscillates amplifies them without bound, and the
-            # steps from there back to the start are left out.
-            stable = slopes.norm(dim=(2, 3), keepdim=True) <= influence[0].abs().max() * gradient.norm(
-                dim=(1, 2), keepdim=True
-            )
-            slopes = slopes.where(stable.cumprod(0).bool(), 0)
-            path = torch.tensordot(influence[:, :-1].flip(0, 1).T, residuals, 1)
-            return torch.einsum("tekm,tekn->emn", path, slopes), None, None, None
+                residuals = softmax_descent(gram, onehot, offsets, ctx.sgd, True)[1]
+            influence = ctx.sgd.influence(gram)
+
+            # From here on, the last step comes first.
+            residuals = residuals.flip(0)
+            direct = influence[0, 1:, None, None, None] * gradient  # H[t, end] dA
+            logit_gradients = ADJOINT(gram, onehot, direct, ctx.sgd, True, residuals + onehot)[1]  # Z
+
+            # In a stable descent, Z never exceeds the largest direct term. If SGD oscillated, Z grows without bound,
+            # so the first step that exceeds the bound is left out, and all steps after it in this order.
+            bound = influence[0].abs().max() * gradient.norm(dim=(1, 2), keepdim=True)
+            stable = logit_gradients.norm(dim=(2, 3), keepdim=True) <= bound
+            logit_gradients = logit_gradients.where(stable.cumprod(0).bool(), 0)
+
+            coefficients = torch.tensordot(influence[:, :-1].flip(0, 1).T, residuals, 1)  # A
+            return torch.einsum("tekm,tekn->emn", coefficients, logit_gradients), None, None, None

@@ -1,5 +1,7 @@
 """Descriptors that several heads share."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -7,7 +9,7 @@ from gemd_plugin.errors import check_integer
 from gemd_plugin.maths.chunks import in_chunks
 from gemd_plugin.maths.moments import local_features, mean_and_factor
 from gemd_plugin.maths.roots import MAX_ITERATIONS, covariance_root, safe_divisor
-from gemd_plugin.maths.symmetric import to_triangle
+from gemd_plugin.maths.symmetric import to_triangle, triangle_side
 
 
 def check_iterations(iterations: int | None) -> None:
@@ -15,34 +17,39 @@ def check_iterations(iterations: int | None) -> None:
         check_integer("iterations (None gives the exact root)", iterations, 1, MAX_ITERATIONS)
 
 
-def root_triangles(factors: Tensor, iterations: int | None) -> Tensor:
-    """For X [N, n, p]: the isometric triangle of the root of X'X, [N, p(p+1)/2]."""
-    return in_chunks(lambda chunk: to_triangle(covariance_root(chunk, iterations)), factors, cost=_cost(factors))
-
-
-def _cost(features: Tensor) -> int:
-    return 4 * features.shape[2] * max(features.shape[1:])
+def in_root_chunks(work: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
+    """Call `in_chunks` for work that takes the covariance root of each image's features [N, n, p]."""
+    _, count, width = features.shape
+    return in_chunks(work, features, cost=4 * width * max(count, width))
 
 
 def root_and_mean(features: Tensor, iterations: int | None) -> Tensor:
-    """Local features [N, n, p] to [N, p(p+1)/2 + p]: the covariance root's isometric triangle, then the mean."""
+    """Describe local features [N, n, p] by the triangle of their covariance root, then their mean: [N, p(p+1)/2 + p].
 
-    def describe(chunk: Tensor) -> Tensor:
-        mean, factor = mean_and_factor(chunk)
-        return torch.cat([to_triangle(covariance_root(factor, iterations)), mean], 1)
+    The dot product of two such vectors is tr(S_1 S_2) + mu_1'mu_2, for roots S and means mu.
+    """
+    return in_root_chunks(lambda chunk: _root_and_mean(chunk, iterations), features)
 
-    return in_chunks(describe, features, cost=_cost(features))
+
+def _root_and_mean(features: Tensor, iterations: int | None) -> Tensor:
+    mean, factor = mean_and_factor(features)
+    return torch.cat([to_triangle(covariance_root(factor, iterations)), mean], 1)
+
+
+def root_side(descriptions: Tensor) -> int:
+    """Return p, given descriptions [N, p(p+1)/2 + p] from `root_and_mean`."""
+    return triangle_side(descriptions.shape[1] + 1) - 1  # one more entry would make the triangle of side p + 1
 
 
 class MeanPool(nn.Module):
-    """[N, C, H, W] to the spatial mean [N, C]."""
+    """Describes maps [N, C, H, W] by their mean over the positions, [N, C]."""
 
     def forward(self, maps: Tensor) -> Tensor:
         return maps.mean((2, 3))
 
 
 class LocalFeatures(nn.Module):
-    """[N, C, H, W] to [N, HW, C]. Pre-training sees their mean."""
+    """Describes maps [N, C, H, W] by the feature at each position, [N, HW, C]. Pre-training uses their mean."""
 
     def forward(self, maps: Tensor) -> Tensor:
         return local_features(maps).contiguous()
@@ -52,14 +59,14 @@ class LocalFeatures(nn.Module):
 
 
 class GaussianFeatures(LocalFeatures):
-    """Local features that stand for their Gaussian. Pre-training sees its root and mean."""
+    """Local features, for a classifier that fits a Gaussian to them. Pre-training uses their `root_and_mean`."""
 
     def vector(self, features: Tensor) -> Tensor:
         return root_and_mean(features, iterations=5)
 
 
 class RootAndMean(nn.Module):
-    """[N, p, H, W] to `root_and_mean`."""
+    """Describes maps [N, p, H, W] by the `root_and_mean` of their local features."""
 
     def __init__(self, iterations: int | None) -> None:
         super().__init__()
@@ -67,23 +74,30 @@ class RootAndMean(nn.Module):
         self.iterations = iterations
 
     def forward(self, maps: Tensor) -> Tensor:
-        return root_and_mean(local_features(maps), self.iterations)
+        return in_root_chunks(self.describe_features, local_features(maps))
+
+    def describe_features(self, features: Tensor) -> Tensor:
+        return _root_and_mean(features, self.iterations)
 
 
 class Normalised(nn.Module):
-    """`normalise=True`: a descriptor of maps that are first scaled so that |mean|^2 + tr(covariance) = length^2.
+    """Scales each image's map so that |mean|^2 + tr(covariance) = length^2, and then applies `descriptor`.
 
-    GEMD's distances and fixed steps are ruled by the size of the features, which the paper's trained BatchNorm evens
-    out. This does so for any backbone. It follows the reduction, so a trained reduction sees what it was trained on.
+    GEMD's distances and its fixed SGD steps depend on the size of the features. In the paper, a trained BatchNorm sets
+    that size; this module sets it for any backbone. It comes after the reduction, so a trained reduction still gets
+    the inputs that it was trained on.
     """
 
     def __init__(self, descriptor: nn.Module, length: float = 1.0) -> None:
         super().__init__()
-        self.descriptor, self.length = descriptor, length
+        self.descriptor = descriptor
+        self.length = length
 
     def forward(self, maps: Tensor) -> Tensor:
-        size = torch.linalg.vector_norm(maps, dim=(1, 2, 3), keepdim=True) / maps.shape[2:].numel() ** 0.5
+        positions = maps.shape[2:].numel()
+        size = torch.linalg.vector_norm(maps, dim=(1, 2, 3), keepdim=True) / positions**0.5
         return self.descriptor(maps * (self.length / safe_divisor(size)))
 
     def vector(self, descriptions: Tensor) -> Tensor:
-        return getattr(self.descriptor, "vector", nn.Flatten())(descriptions)
+        to_vector = getattr(self.descriptor, "vector", None)
+        return descriptions.flatten(1) if to_vector is None else to_vector(descriptions)

@@ -1,31 +1,36 @@
-"""GEMD-T: logit_k = tr(S U W_k) + mu'v_k, for an image's covariance root S and mean mu (Eq. 8).
+"""GEMD-T, from "Towards Faster and Stronger Deep Earth Mover's Distance for Few-Shot Learning" (the GEMD paper).
 
-W and v are learned by SGD from 0, and U by landing from I. The state's `weight` has U folded in (S is symmetric, so
-only the symmetric part of U W_k counts), and `rotation` is U: [1, p, p], or [ways, p, p] if class-wise.
+After the head's function, this file holds the whole method as the paper writes it:
+
+1. An image is a Gaussian, with the mean mu and the covariance C of its local features (Section 4.1).
+2. The Newton-Schulz iteration gives the square root S of C (Section 4.4).
+3. Class k has the logit tr(S U W_k) + mu'v_k, where U is orthogonal (Eq. 8).
+4. SGD on the support's cross-entropy learns W and v, and the landing algorithm learns U (Section 4.4).
+
+`landing_steps=None` runs this code. The default runs gemd_t_fast.py, which gives nearly the same logits much faster.
 """
 
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from gemd_plugin.abilities import Schedule, declares
 from gemd_plugin.contract import Head, State, Support
 from gemd_plugin.errors import check_choice, check_integer
-from gemd_plugin.heads.descent import DESCENT, descend
-from gemd_plugin.heads.descriptors import Normalised, RootAndMean
-from gemd_plugin.heads.linear import SoftmaxClassifier, with_gradient_of
+from gemd_plugin.heads.descriptors import Normalised, RootAndMean, root_side
+from gemd_plugin.heads.gemd_t_fast import FixedRotation, LandingInBlocks
+from gemd_plugin.heads.linear import SoftmaxClassifier, with_gradients_of
 from gemd_plugin.heads.options import warn_unread
 from gemd_plugin.heads.reduction import ReductionKind, reduction_for
-from gemd_plugin.maths.landing import by_rotation, landing_step, relative_gradient, summarise_blocks, take_turns
 from gemd_plugin.maths.moments import one_hot
+from gemd_plugin.maths.precision import in_float64
+from gemd_plugin.maths.roots import MAX_FLOAT32_ITERATIONS, matrix_root, safe_divisor, safe_sqrt, trace
 from gemd_plugin.maths.span import Sgd
-from gemd_plugin.maths.symmetric import from_triangle, to_triangle, triangle_side, triangle_size
-from gemd_plugin.maths.threads import on_threads
+from gemd_plugin.maths.symmetric import from_triangle, to_triangle
 
 MAX_LANDING_STEPS = 1000
-NORMALISED_LENGTH = 28.0  # chosen on training classes; at greater lengths SGD oscillates on two classes
+_NORMALISED_LENGTH = 28.0  # chosen on training classes; with longer features, SGD oscillates on two classes
 
 
 @declares(
@@ -54,115 +59,181 @@ def gemd_t(
 ) -> Head:
     """GEMD-T: a softmax classifier on covariance root and mean, with a learned orthogonal matrix.
 
-    rotation: "shared" (one U), "classwise" (one per class) or None.
-    landing_steps: how many updates U gets, each summing a block of SGD steps. None is the paper's iteration,
-        step for step, and many times slower.
-    normalise: scale each image's features to one length, at which the fixed steps suit any backbone.
+    From "Towards Faster and Stronger Deep Earth Mover's Distance for Few-Shot Learning", Eq. 8. For an image with
+    the covariance root S and the mean mu, class k has the logit tr(S U W_k) + mu'v_k. U is orthogonal.
+
+    Args:
+        dim: The number of channels after the 1x1 reduction. None keeps all channels.
+        iterations: The Newton-Schulz iterations for the root, from 1 to 20. None gives the exact root.
+        rotation: "shared" learns one U, and "classwise" one for each class. None keeps U = I.
+        landing_steps: How many times U is updated. Each update stands for a block of SGD steps. None updates U in
+            every step, as the paper does, and is many times slower.
+        steps: The number of SGD steps. Each uses the whole support set.
+        lr: The learning rate of W, v and U.
+        momentum: The momentum of W, v and U.
+        weight_decay: The weight decay of W, v and the bias.
+        bias: Whether to add a learned bias to each logit. The paper has none.
+        reduction: "orthogonal" and "groups" are fixed projections, for a frozen backbone. "conv_bn" and
+            "conv_bn_relu" are convolutions that must be trained.
+        normalise: Whether to scale each image's features to the length that suits the default steps. Use it on a
+            backbone that was not trained for this head.
+
+    Example:
+        >>> maps = torch.rand(4, 16, 5, 5)
+        >>> head = gp.create_head("gemd_t", 16, dim=8).fit_(maps, [0, 1, 2, 3])
+        >>> head(maps).argmax(1), head.state_["rotation"].shape
+        (tensor([0, 1, 2, 3]), torch.Size([1, 8, 8]))
     """
     check_choice("rotation", rotation, ("shared", "classwise", None))
     check_choice("normalise", normalise, (False, True))
-    sgd, shared = Sgd(steps, lr, momentum, weight_decay), rotation != "classwise"
+    sgd = Sgd(steps, lr, momentum, weight_decay)
+    descriptor: nn.Module
+    classifier: SoftmaxClassifier
     if landing_steps is None:
-        classifier: FixedRotation = StepForStep(sgd, bias, shared, turns=rotation is not None)
+        descriptor, classifier = PlainRootAndMean(iterations), PlainGemdT(sgd, bias, rotation)
     else:
         check_integer("landing_steps", landing_steps, 1, MAX_LANDING_STEPS)
-        classifier = FixedRotation(sgd, bias) if rotation is None else InBlocks(sgd, bias, shared, landing_steps)
+        descriptor = RootAndMean(iterations)
         if rotation is None:
             warn_unread(gemd_t, "with rotation=None", landing_steps=landing_steps)
-    descriptor = Normalised(RootAndMean(iterations), NORMALISED_LENGTH) if normalise else RootAndMean(iterations)
-    narrowing = reduction_for(gemd_t, in_channels, dim, reduction)
-    exportable, batches = iterations is not None, landing_steps is not None
-    return Head(in_channels, descriptor, classifier, reduction=narrowing, exportable=exportable, batches=batches)
+            classifier = FixedRotation(sgd, bias)
+        else:
+            classifier = LandingInBlocks(sgd, bias, shared=rotation == "shared", blocks=landing_steps)
+    return Head(
+        in_channels,
+        Normalised(descriptor, _NORMALISED_LENGTH) if normalise else descriptor,
+        classifier,
+        reduction=reduction_for(gemd_t, in_channels, dim, reduction),
+        exportable=iterations is not None,
+        batches=landing_steps is not None,
+    )
 
 
-def _side(descriptions: Tensor) -> int:
-    return triangle_side(descriptions.shape[1] + 1) - 1  # p(p+1)/2 + p is the next triangle less one
+# The description of an image.
 
 
-class FixedRotation(SoftmaxClassifier):
-    """U = I, which leaves plain SGD in the span of the support."""
-
-    def solve(self, episodes: Sequence[Support]) -> list[State]:
-        like = episodes[0].descriptions
-        identity = torch.eye(_side(like), dtype=like.dtype, device=like.device)
-        return [state | {"rotation": identity[None]} for state in super().solve(episodes)]
+def gaussian(features: Tensor) -> tuple[Tensor, Tensor]:
+    """Eq. 2: return the mean [N, p] and the covariance [N, p, p] of each image's n local features [N, n, p]."""
+    mean = features.mean(1)
+    centred = features - mean[:, None]
+    return mean, centred.mT @ centred / features.shape[1]
 
 
-class InBlocks(FixedRotation):
-    """The fast path: descend with U = I, find U's turns from that descent, and descend again with their effects.
+def square_root(covariance: Tensor, iterations: int) -> Tensor:
+    """Section 4.4: from A = C / tr C and B = I, repeat A <- A (3I - BA) / 2 and B <- (3I - BA) B / 2.
 
-    Gradients for the support pass through the second descent, and take the turns as constants.
+    The root of C [N, p, p] is then about A sqrt(tr C).
+    """
+    identity = _identity_like(covariance)
+    scale = trace(covariance)[:, None, None]  # it is 0 for a constant map
+    a, b = covariance / safe_divisor(scale), identity
+    for _ in range(iterations):
+        step = (3 * identity - b @ a) / 2
+        a, b = a @ step, step @ b
+    return a * safe_sqrt(scale)
+
+
+class PlainRootAndMean(RootAndMean):
+    """Describes an image by one vector: the upper triangle of its symmetric S, followed by mu."""
+
+    def describe_features(self, features: Tensor) -> Tensor:
+        needs_float64 = self.iterations is None or self.iterations > MAX_FLOAT32_ITERATIONS
+        mean, covariance = gaussian(in_float64(features) if needs_float64 else features)
+        root = matrix_root(covariance, None) if self.iterations is None else square_root(covariance, self.iterations)
+        return torch.cat([to_triangle(root), mean], 1).to(features)
+
+
+# The classifier.
+
+
+class PlainGemdT(SoftmaxClassifier):
+    """Learns W, v and U of Eq. 8, step by step. The paper does not say how they start: we take W = 0, v = 0 and U = I.
+
+    The logit tr(S U W_k) + mu'v_k is linear in the description. So the state's `weight` holds U W_k and v_k as one
+    row for each class, and scoring is one product. Its `rotation` is U: [1, p, p], or [ways, p, p] if class-wise.
     """
 
-    def __init__(self, sgd: Sgd, bias: bool, shared: bool, blocks: int) -> None:
+    def __init__(self, sgd: Sgd, bias: bool, rotation: str | None) -> None:
         super().__init__(sgd, bias)
-        self.shared, self.blocks = shared, blocks
-
-    def check_support(self, count: int, ways: int) -> None:
-        if not self.sgd.can_record(count, ways):
-            raise ValueError(
-                f"{ways:,} classes, {count:,} support images and {self.sgd.steps:,} steps are too many to learn U "
-                "from. Set rotation=None, which changes the logits very little, or use fewer images."
-            )
+        self.rotation = rotation
 
     def solve(self, episodes: Sequence[Support]) -> list[State]:
-        batch, sgd, side = self._padded(episodes), self.sgd, _side(episodes[0].descriptions)
-        gram, masks = batch.gram.detach(), batch.mask.expand(sgd.steps, -1, -1, -1)
-        sums, shares = summarise_blocks(gram, DESCENT(gram, batch.onehot, masks, sgd, True)[1], sgd, self.blocks)
-
-        def turns(index: int) -> tuple[Tensor, Tensor, Tensor]:
-            vectors, _, ways = episodes[index]
-            roots, own = vectors.detach()[:, : triangle_size(side)], sums[index, ..., :ways, : len(vectors)]
-            effects, moved, rotation = take_turns(roots, own / len(roots), shares[index, :, -1], sgd.lr, self.shared)
-            padding = 0, masks.shape[3] - len(vectors), 0, masks.shape[2] - ways
-            return F.pad(effects, padding).flatten(1), F.pad(moved, (0, side)), rotation
-
-        effects, moves, rotations = zip(*on_threads(turns, range(len(episodes)), gram.device), strict=True)
-        offsets = torch.baddbmm(batch.mask.flatten(1)[:, None], shares[..., :-1].mT, torch.stack(effects))
-        states = self._states(episodes, descend(batch, sgd, offsets.unflatten(2, masks.shape[2:]).transpose(0, 1)))
-        return [
-            state | {"weight": state["weight"] + moved, "rotation": rotation}
-            for state, moved, rotation in zip(states, moves, rotations, strict=True)
-        ]
-
-
-class StepForStep(FixedRotation):
-    """The paper's iteration. Gradients for the support are those of the descent with U = I."""
-
-    def __init__(self, sgd: Sgd, bias: bool, shared: bool, turns: bool) -> None:
-        super().__init__(sgd, bias)
-        self.shared, self.turns = shared, turns
-
-    def solve(self, episodes: Sequence[Support]) -> list[State]:
-        states = [self._iterate(support.detach(), targets, ways) for support, targets, ways in episodes]
+        states = [self.learn(support.detach(), targets, ways) for support, targets, ways in episodes]
         if torch.is_grad_enabled() and episodes[0].descriptions.requires_grad:
-            (fixed,) = super().solve(episodes)
-            return [{name: with_gradient_of(fixed[name], value) for name, value in states[0].items()}]
+            # For meta-training. A graph of all steps would be too large, so take the gradients of SGD with U = I.
+            return [with_gradients_of(super().solve(episodes)[0], states[0])]
         return states
 
-    def _iterate(self, support: Tensor, targets: Tensor, ways: int) -> State:
-        """`matrices` holds each W_k transposed, so that (U W_k)' is one product."""
-        sgd, side, groups = self.sgd, _side(support), 1 if self.shared else ways
-        size, onehot = triangle_size(side), one_hot(targets, ways, support)
-        matrices, vectors, bias = (support.new_zeros(ways, *shape) for shape in ((side, side), (side,), (1,)))
-        velocities = [torch.zeros_like(value) for value in (matrices, vectors, bias)]
-        rotation = torch.eye(side, dtype=support.dtype, device=support.device).repeat(groups, 1, 1)
-        direction, stacked = torch.zeros_like(rotation), by_rotation(matrices, groups)
+    def learn(self, support: Tensor, targets: Tensor, ways: int) -> State:
+        sgd, p = self.sgd, root_side(support)
+        roots = from_triangle(support[:, :-p]).flatten(1)  # S, as [N, p * p]
+        means = support[:, -p:]  # mu, [N, p]
+        labels = one_hot(targets, ways, support)  # [ways, N]
 
-        def folded() -> Tensor:
-            product = (stacked @ rotation.mT).view_as(matrices)
-            return torch.cat([to_triangle(product + product.mT) / 2, vectors], 1)
+        w = support.new_zeros(ways, p, p)
+        v = support.new_zeros(ways, p)
+        bias = support.new_zeros(ways, 1)
+        u = _identity_like(w).repeat(ways if self.rotation == "classwise" else 1, 1, 1)
+        w_velocity, v_velocity, bias_velocity, u_velocity = map(torch.zeros_like, (w, v, bias, u))
 
         for _ in range(sgd.steps):
-            residual = ((folded() @ support.T + bias).softmax(0) - onehot) / len(support)
-            pulled = residual @ support
-            for_folded = by_rotation(from_triangle(pulled[:, :size]), groups)
-            for_bias = residual.sum(1, keepdim=True) * self.has_bias
-            gradients = (for_folded @ rotation).view_as(matrices), pulled[:, size:], for_bias
-            if self.turns:
-                direction = sgd.momentum * direction + relative_gradient(rotation, for_folded.mT @ stacked)
-                rotation = landing_step(rotation, direction, sgd.lr)
-            for value, velocity, gradient in zip((matrices, vectors, bias), velocities, gradients, strict=True):
-                velocity.mul_(sgd.momentum).add_(gradient).add_(value, alpha=sgd.weight_decay)
-                value.sub_(velocity, alpha=sgd.lr)
-        return self._state(folded(), bias[:, 0]) | {"rotation": rotation}
+            # Eq. 8. S is symmetric, so tr(S U W_k) is the dot product of S and U W_k.
+            logits = (u @ w).flatten(1) @ roots.T + v @ means.T + bias
+
+            # The gradients of the mean cross-entropy.
+            logits_gradient = (logits.softmax(0) - labels) / len(support)
+            uw_gradient = (logits_gradient @ roots).view_as(w)
+            w_gradient = u.mT @ uw_gradient
+            v_gradient = logits_gradient @ means
+
+            if self.rotation is not None:
+                u_gradient = (uw_gradient @ w.mT).sum_to_size(u.shape)  # a shared U gets the sum over the classes
+                u_velocity = sgd.momentum * u_velocity + relative_gradient(u, u_gradient)
+                u = landing_step(u, u_velocity, sgd.lr)
+            sgd_step_(w, w_velocity, w_gradient, sgd)
+            sgd_step_(v, v_velocity, v_gradient, sgd)
+            if self.has_bias:
+                sgd_step_(bias, bias_velocity, logits_gradient.sum(1, keepdim=True), sgd)
+
+        uw = u @ w
+        weight = torch.cat([to_triangle(uw + uw.mT) / 2, v], 1)  # only the symmetric part of U W_k counts
+        return self.make_state(weight, bias[:, 0]) | {"rotation": u}
+
+
+def sgd_step_(weight: Tensor, velocity: Tensor, gradient: Tensor, sgd: Sgd) -> None:
+    """Take the step of `torch.optim.SGD`, in place."""
+    velocity.mul_(sgd.momentum).add_(gradient).add_(weight, alpha=sgd.weight_decay)
+    weight.sub_(velocity, alpha=sgd.lr)
+
+
+# The landing algorithm (Ablin and Peyré, 2022), which keeps U nearly orthogonal without ever projecting it.
+
+_ATTRACTION = 1.0  # lambda: how strongly U is pulled towards the orthogonal matrices
+_SAFE_DISTANCE = 0.5  # epsilon: the largest |UU' - I| that a step may reach
+
+
+def relative_gradient(u: Tensor, gradient: Tensor) -> Tensor:
+    """Return psi = (G U' - U G') / 2, for U and its gradient G, both [..., p, p]."""
+    product = gradient @ u.mT
+    return (product - product.mT) / 2
+
+
+def landing_step(u: Tensor, psi: Tensor, lr: float) -> Tensor:
+    """Section 4.4: return U - eta (psi + lambda (UU' - I)) U. `psi` is the relative gradient, or its momentum.
+
+    The step size eta is `lr`, or Ablin and Peyré's safe step size if that is smaller.
+    """
+    deviation = u @ u.mT - _identity_like(u)
+    field = (psi + _ATTRACTION * deviation) @ u
+
+    distance = torch.linalg.matrix_norm(deviation, keepdim=True)
+    squared_speed = torch.linalg.matrix_norm(field, keepdim=True).square()
+    pull = _ATTRACTION * distance * (1 - distance)
+    room = (squared_speed * (_SAFE_DISTANCE - distance)).clamp_min(0)
+    safe_eta = (pull + (pull.square() + room).sqrt()) / (squared_speed + 1e-7)
+    eta = safe_eta.nan_to_num(0).clamp_max(min(lr, 1 / (2 * _ATTRACTION)))
+    return u - eta * field
+
+
+def _identity_like(matrices: Tensor) -> Tensor:
+    return torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
