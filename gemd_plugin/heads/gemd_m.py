@@ -1,6 +1,10 @@
-"""GEMD-M: the nearest prototypical Gaussian under the closed-form EMD (Eq. 4 and 6)."""
+"""GEMD-M, from "Towards Faster and Stronger Deep Earth Mover's Distance for Few-Shot Learning" (the GEMD paper).
 
-from collections.abc import Sequence
+1. An image is a Gaussian, with the mean mu and the covariance C of its local features (Section 4.1).
+2. The prototype of class k averages the means and the covariances of its images, giving mu_k and C_k (Section 4.2).
+3. The logit is minus the Earth Mover's Distance, |mu - mu_k|^2 + tr(C + C_k - 2 (C C_k)^1/2) (Eq. 4).
+4. A structured layer trains the prototypes on the support's cross-entropy (Eq. 6). It is in gemd_m_layer.py.
+"""
 
 import torch
 from torch import Tensor
@@ -17,11 +21,11 @@ from gemd_plugin.heads.structured import StructuredLayer
 from gemd_plugin.maths.chunks import in_chunks
 from gemd_plugin.maths.gaussians import class_scatters, gaussian_emd, transport_features
 from gemd_plugin.maths.moments import class_means, mean_and_factor, squared_distances
-from gemd_plugin.maths.roots import matrix_root, safe_divisor
+from gemd_plugin.maths.roots import MAX_FLOAT32_ITERATIONS, matrix_root, safe_divisor
 from gemd_plugin.maths.symmetric import to_triangle
 
-_BOUND_ITERATIONS = 7
-# Factors on `scale` and `lr` for features of unit size, chosen on training classes.
+_BOUND_ITERATIONS = 7  # for the roots in the shortlist's bound
+# With `normalise`, these multiply `scale` and `lr`. They were chosen on training classes.
 _NORMALISED_SCALE = 20.0
 _NORMALISED_RATE = 10.0
 
@@ -50,11 +54,29 @@ def gemd_m(
 ) -> Head:
     """GEMD-M: the nearest class under the closed-form Earth Mover's Distance between Gaussians.
 
-    normalise: give every image's features one size. Use it on a backbone that was not trained for this head.
-        `scale` then counts 20-fold, and `lr` 10-fold.
-    refine_steps: epochs of the structured layer; 0 keeps the plain prototypes.
-    lr, weight_decay, batch_size: the structured layer's SGD.
-    shortlist: compute the distance only to this many classes per query, chosen by a cheap upper bound.
+    From "Towards Faster and Stronger Deep Earth Mover's Distance for Few-Shot Learning", Eq. 4 and 6. Each image and
+    each class is a Gaussian. A structured layer trains the classes' Gaussians on the support set.
+
+    Args:
+        dim: The number of channels after the 1x1 reduction. None keeps all channels.
+        iterations: The Newton-Schulz iterations for the root in the distance, from 1 to 20. None gives the exact root.
+        normalise: Whether to scale each image's features to length 1. Use it on a backbone that was not trained for
+            this head. To suit that length, `scale` is then multiplied by 20 and `lr` by 10.
+        refine_steps: The epochs of the structured layer. With 0, a class keeps the average of its images' Gaussians.
+        lr: The learning rate of the structured layer.
+        weight_decay: The weight decay of the structured layer.
+        batch_size: The number of images in one step of the structured layer.
+        shortlist: Compute a query's distance to only this many classes, which a cheap upper bound chooses. None
+            computes all distances.
+        scale: A factor on the logits.
+        reduction: "orthogonal" and "groups" are fixed projections, for a frozen backbone. "conv_bn" and
+            "conv_bn_relu" are convolutions that must be trained.
+
+    Example:
+        >>> maps = torch.rand(1, 4, 5, 5)
+        >>> head = gp.create_head("gemd_m", 4, iterations=None, refine_steps=0)
+        >>> head.fit_(torch.cat([maps + 1, maps + 2]), [0, 1])(maps).round()  # only the means differ
+        tensor([[ -4., -16.]])
     """
     check_number("scale", scale)
     check_number("lr", lr)
@@ -69,58 +91,62 @@ def gemd_m(
         GaussianLayer(GaussianEmd(iterations, shortlist, scale), layer, iterations, scale),
         reduction=reduction_for(gemd_m, in_channels, dim, reduction),
         batches=refine_steps > 0,
-        exportable=iterations is not None and iterations <= 15,
+        exportable=iterations is not None and iterations <= MAX_FLOAT32_ITERATIONS,
     )
 
 
 class GaussianEmd(Metric):
-    """Prototypes average their images' means and covariances. They train as a factor L of S = LL'."""
+    """The metric of Eq. 4, between an image's local features [n, p] and a class's Gaussian."""
 
     def __init__(self, iterations: int | None, shortlist: int | None, scale: float) -> None:
         super().__init__()
         check_iterations(iterations)
         if shortlist is not None:
             check_integer("shortlist", shortlist)
-        self.iterations, self.shortlist, self.scale = iterations, shortlist, scale
+        self.iterations = iterations
+        self.shortlist = shortlist
+        self.scale = scale
 
     def prototypes(self, support: Tensor, targets: Tensor, ways: int) -> State:
         means, factors = mean_and_factor(support)
         return {"mean": class_means(means, targets, ways), "covariance": class_scatters(factors, targets, ways)}
 
     def trainable(self, prototypes: State) -> State:
+        """Train a factor L of the covariance LL', which then stays positive semidefinite."""
         return {"mean": prototypes["mean"], "factor": matrix_root(prototypes["covariance"], None)}
 
     def forward(self, prototypes: State, query: Tensor) -> Tensor:
         means, factors = prototypes["mean"], prototypes.get("factor")
         covariances = prototypes["covariance"] if factors is None else factors @ factors.mT
+        ways = len(means)
+        _, positions, width = query.shape
+        copies = 2 if query.requires_grad or covariances.requires_grad else 1  # autograd keeps many products
 
         def logits(chunk: Tensor, classes: Tensor | slice = slice(None)) -> Tensor:
             return -self.scale * gaussian_emd(chunk, means[classes], covariances[classes], self.iterations)
 
-        count, width = query.shape[1:]
-        row = width * (2 if query.requires_grad or covariances.requires_grad else 1)  # autograd keeps many products
-        if self.shortlist is None or self.shortlist >= len(means):
-            return in_chunks(logits, query, cost=row * (len(means) * min(count, width) + count))
-        bounds = self.scale * _upper_bounds(query, means, covariances)
-        nearest = bounds.topk(self.shortlist, largest=False)
-        listed = in_chunks(logits, query, nearest.indices, cost=row * (self.shortlist * width + count))
-        # The other classes follow the worst listed one, in the order of their bounds.
-        others = listed.amin(1, keepdim=True) - (bounds - nearest.values[:, -1:])
-        return others.scatter(1, nearest.indices, listed)
+        if self.shortlist is None or self.shortlist >= ways:
+            return in_chunks(logits, query, cost=copies * width * (ways * min(positions, width) + positions))
 
-    def work(self, ways: int, shape: Sequence[int]) -> float:
-        return 8.0 * min(ways, self.shortlist or ways) * min(shape) ** 2 * shape[1]
+        bounds = self.scale * _upper_bounds(query, means, covariances)
+        listed_bounds, listed = bounds.topk(self.shortlist, largest=False)
+        listed_logits = in_chunks(logits, query, listed, cost=copies * width * (self.shortlist * width + positions))
+        # The other classes rank below the worst listed class, in the order of their bounds.
+        other_logits = listed_logits.amin(1, keepdim=True) - (bounds - listed_bounds[:, -1:])
+        return other_logits.scatter(1, listed, listed_logits)
 
     def flow(self, first: Tensor, second: Tensor) -> Tensor:
-        """Proposition 1's transport between two images' features [n, p] and [m, p], as masses [n, m].
+        """Return the masses [n, m] that move between two images' features [n, p] and [m, p] (Proposition 1).
 
-        Each feature's mass 1/n is shared among those near where it lands, the nearest taking most.
+        The optimal flow moves a feature of `first` to a point that is usually not a feature of `second`. Its mass of
+        1 / n is shared among the features near that point, and the nearest gets most.
         """
-        gaps = squared_distances(transport_features(first, second), second).clamp_min(0)
-        return (-gaps / safe_divisor(gaps.amin(1).mean())).softmax(1) / len(first)
+        distances = squared_distances(transport_features(first, second), second).clamp_min(0)
+        temperature = safe_divisor(distances.amin(1).mean())
+        return (-distances / temperature).softmax(1) / len(first)
 
 
 def _upper_bounds(query: Tensor, means: Tensor, covariances: Tensor) -> Tensor:
-    """Proposition 2 at U = I, [Q, ways]: |S_x^1/2 - S_y^1/2|^2 + |mu_x - mu_y|^2."""
+    """Return |C^1/2 - C_k^1/2|^2 + |mu - mu_k|^2, [Q, ways]. That is Eq. 7 at U = I, so it bounds the EMD."""
     roots = to_triangle(matrix_root(covariances, _BOUND_ITERATIONS))
     return squared_distances(root_and_mean(query, _BOUND_ITERATIONS), torch.cat([roots, means], 1))

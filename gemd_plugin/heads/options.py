@@ -1,4 +1,4 @@
-"""Naming the options that a head was given and will not read."""
+"""The warning about options that a head was given and does not use."""
 
 import warnings
 from collections.abc import Callable
@@ -8,8 +8,14 @@ from gemd_plugin.errors import ModelWarning
 
 
 def warn_unread(factory: Callable[..., Any], reason: str, **options: object) -> None:
-    """Warn of those `options` that differ from `factory`'s defaults. `reason` completes "... has no effect"."""
+    """Warn that each of the `options` has no effect, unless it has its default value.
+
+    Args:
+        factory: The head's function, which has the defaults.
+        reason: The end of the sentence "... has no effect", such as "with rotation=None".
+    """
     defaults = factory.__kwdefaults__ or {}
     for name, value in options.items():
-        if (tuple(value) if isinstance(value, list) else value) != defaults[name]:  # files hold tuples as lists
+        comparable = tuple(value) if isinstance(value, list) else value  # stored files turn tuples into lists
+        if comparable != defaults[name]:
             warnings.warn(f"{factory.__name__}: {name}={value!r} has no effect {reason}.", ModelWarning, stacklevel=4)

@@ -1,4 +1,4 @@
-"""Registers the GEMD heads, as any other package would register its own."""
+"""Registers the GEMD heads, through the same hook that any other package uses."""
 
 from gemd_plugin.plugins import HeadFactory, hookimpl
 

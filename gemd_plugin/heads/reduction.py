@@ -1,4 +1,4 @@
-"""The 1x1 convolution that narrows maps before a quadratic descriptor."""
+"""The 1x1 convolution that reduces the number of channels, since a covariance grows with its square."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gemd_plugin.errors import check_choice, check_integer
 from gemd_plugin.heads.options import warn_unread
-from gemd_plugin.maths.moments import one_hot
+from gemd_plugin.maths.moments import local_features, one_hot
 
 ReductionKind = Literal["orthogonal", "groups", "conv_bn", "conv_bn_relu"]
 MAX_TRAINED_DIM = 4096
@@ -29,35 +29,37 @@ def _group_basis(in_channels: int, dim: int) -> Tensor:
 
 
 class Projection(nn.Module):
-    """A fixed semi-orthogonal map that needs no training, scaled to keep norms on average.
+    """A fixed reduction that needs no training. Its rows are orthogonal, and scaled to keep norms on average.
 
-    It is random, or with `groups` it sums every dim-th channel. Sums keep features non-negative and on one
-    level, which distances between channels rely on.
+    The rows are random. With `groups`, output j is instead the sum of the channels j, j + dim, j + 2 dim and so on.
+    Such sums stay non-negative and of similar size, which DeepBDC's distances between channels need.
     """
 
     weight: Tensor
 
     def __init__(self, in_channels: int, dim: int, *, groups: bool = False) -> None:
         super().__init__()
-        basis = (_group_basis if groups else _random_basis)(in_channels, dim)
+        basis = _group_basis(in_channels, dim) if groups else _random_basis(in_channels, dim)
         self.register_buffer("weight", (basis * math.sqrt(in_channels / dim)).float().contiguous())
 
     def forward(self, maps: Tensor) -> Tensor:
-        """[N, C, H, W] to [N, dim, H, W], channels last. Neither memory layout is copied first."""
-        weight, features = self.weight.to(maps).T, maps.flatten(2).mT
+        """Reduce maps [N, C, H, W] to [N, dim, H, W]. The result has its channels last in memory."""
+        weight = self.weight.to(maps).T
+        features = local_features(maps)
+        # Unlike `@`, `bmm` does not copy maps that have their channels first in memory.
         reduced = features @ weight if features.is_contiguous() else features.bmm(weight.expand(len(maps), -1, -1))
         return reduced.mT.unflatten(2, maps.shape[2:])
 
 
 class Convolution(nn.Sequential):
-    """The papers' reduction. Like a backbone, it computes in its weights' dtype, which `.half()` may have changed."""
+    """The papers' trained reduction. Like a backbone, it computes in the dtype of its weights, even after `.half()`."""
 
     def forward(self, maps: Tensor) -> Tensor:
         return super().forward(maps.to(cast(Tensor, self[0].weight).dtype)).to(maps.dtype)
 
 
 def make_reduction(in_channels: int, dim: int | None, kind: ReductionKind = "orthogonal") -> nn.Module:
-    """A `Projection` for a frozen backbone, which never widens; or the papers' convolution, to be trained."""
+    """Make the reduction to `dim` channels. A fixed `Projection` is left out if the maps are no wider than `dim`."""
     check_choice("reduction", kind, get_args(ReductionKind))
     if dim is None:
         return nn.Identity()
@@ -67,14 +69,18 @@ def make_reduction(in_channels: int, dim: int | None, kind: ReductionKind = "ort
     check_integer("dim", dim, 1, MAX_TRAINED_DIM)
     convolution = nn.Conv2d(in_channels, dim, 1, bias=False)
     nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
-    return Convolution(convolution, nn.BatchNorm2d(dim), *([nn.ReLU()] if kind == "conv_bn_relu" else []))
+    layers = [convolution, nn.BatchNorm2d(dim)]
+    if kind == "conv_bn_relu":
+        layers.append(nn.ReLU())
+    return Convolution(*layers)
 
 
 def reduction_for(head: Callable[..., Any], in_channels: int, dim: int | None, kind: ReductionKind) -> nn.Module:
-    """`make_reduction` for a head's function, with a warning where its `dim` or `reduction` has no effect."""
+    """Call `make_reduction` for the head's function `head`, and warn if its `dim` or `reduction` has no effect."""
     reduction = make_reduction(in_channels, dim, kind)
-    if dim is None and kind != "conv_bn_relu":  # older checkpoints hold that pair, which their users never chose
-        warn_unread(head, "with dim=None", reduction=kind)
-    elif isinstance(reduction, nn.Identity) and (dim or 0) > in_channels:
+    if dim is None:
+        if kind != "conv_bn_relu":  # older checkpoints store this pair of options, although no user chose it
+            warn_unread(head, "with dim=None", reduction=kind)
+    elif isinstance(reduction, nn.Identity) and dim > in_channels:
         warn_unread(head, f"on maps of only {in_channels} channels", dim=dim)
     return reduction

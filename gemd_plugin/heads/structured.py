@@ -1,4 +1,7 @@
-"""The structured layer: prototypes as parameters, trained by SGD on the support, for several episodes in step."""
+"""The structured layer of DeepEMD and GEMD-M, which trains the prototypes by SGD on the support set.
+
+Several episodes take their steps together, because on a GPU one episode's step is too small to be worth a launch.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,36 +16,38 @@ from gemd_plugin.contract import State, Support
 from gemd_plugin.errors import check_integer, check_number
 from gemd_plugin.maths.moments import one_hot
 from gemd_plugin.maths.precision import in_float64
-
-MAX_STEPS = 100_000
-"""The most epochs of a layer, or steps of a solver."""
+from gemd_plugin.maths.span import MAX_STEPS
 
 
 class Group:
-    """Episodes that train in step, the one with most images first. Their classes are padded to the most, K.
+    """E episodes that are trained together. Each is padded to K classes, the most that any of them has.
+
+    Args:
+        episodes: They must be sorted by their number of images, the largest first.
 
     Attributes:
-        descriptions: [T, ...], all their support images in turn.
-        onehot: [T, K], each image's class.
-        present: [E, 1, K], whether an episode has that class.
+        descriptions: The support images of all episodes, one episode after another, [T, ...].
+        onehot: The images' classes, [T, K].
+        present: Whether an episode has a class, [E, 1, K].
     """
 
     def __init__(self, episodes: Sequence[Support]) -> None:
         self.episodes = episodes
         descriptions, targets, ways = zip(*episodes, strict=True)
-        self.descriptions = torch.cat(descriptions) if episodes[1:] else descriptions[0]
+        self.descriptions = descriptions[0] if len(episodes) == 1 else torch.cat(descriptions)  # `cat` would copy
         self.onehot = one_hot(torch.cat(targets), max(ways), self.descriptions).T.contiguous()
         device = self.descriptions.device
         self.present = torch.arange(max(ways), device=device) < torch.tensor(ways, device=device)[:, None, None]
 
 
 class Batch(NamedTuple):
-    """One step's images, for the group's first A episodes. The others have finished this epoch.
+    """The images of one step, for the first A episodes of a group. The other episodes have finished this epoch.
 
     Attributes:
-        images: [A, b], rows of the group's descriptions. A short batch repeats its last image.
-        shares: [A, b, 1], each image's weight in its episode's loss: 1 / the batch's size, or 0 for a repeat.
-        sizes: the A batches' sizes.
+        images: Rows of the group's descriptions, [A, b]. A short batch is filled with repeats of its last image.
+        shares: Each image's weight in its episode's loss, [A, b, 1]. It is 1 / the batch's size, or 0 for a repeat.
+        sizes: The size of each episode's batch, without the repeats.
+        epoch: The number of the epoch, from 0.
     """
 
     images: Tensor
@@ -52,12 +57,16 @@ class Batch(NamedTuple):
 
 
 Gradients = Callable[[State, Batch], Sequence[Tensor]]
-"""(the first A episodes' prototypes [A, K, ...], a batch) -> the gradients of each episode's cross-entropy."""
+"""Takes the prototypes [A, K, ...] of a batch's episodes, and returns the gradients of their cross-entropies."""
 
 
 @dataclass(frozen=True)
 class StructuredLayer:
-    """SGD for `epochs` shuffled passes over each episode's support."""
+    """SGD for `epochs` shuffled passes over each episode's support, with the settings of `torch.optim.SGD`.
+
+    Attributes:
+        at_one_shot: Whether to train where every class has only one image.
+    """
 
     epochs: int
     batch_size: int
@@ -74,35 +83,39 @@ class StructuredLayer:
         check_number("weight_decay", self.weight_decay, zero=True)
 
     def applies(self, count: int, ways: int) -> bool:
+        """Whether an episode of `count` support images is trained at all."""
         return self.epochs > 0 and (count > ways or self.at_one_shot)
 
     def batches(self, group: Group) -> Iterator[Batch]:
-        """Seeded shuffles of an order that follows each episode's content, not its labels, listing or neighbours."""
-        counts, like = [len(episode.targets) for episode in group.episodes], group.descriptions
-        firsts, size = [0, *accumulate(counts[:-1])], min(self.batch_size, counts[0])
-        orders = (
-            in_float64(each.descriptions.flatten(1).square()).sum(1).argsort(stable=True) for each in group.episodes
-        )
-        order = torch.cat([order + first for order, first in zip(orders, firsts, strict=True)]).to(like.device)
+        """Yield the batches of all epochs. An episode gets the same batches in any group."""
+        like = group.descriptions
+        counts = [len(episode.targets) for episode in group.episodes]
+        first_rows = [0, *accumulate(counts[:-1])]
+        size = min(self.batch_size, counts[0])
+        orders = [row + _content_order(episode) for row, episode in zip(first_rows, group.episodes, strict=True)]
+        order = torch.cat(orders).to(like.device)
 
-        places, ends = torch.arange(counts[0], device="cpu"), torch.tensor(counts, device="cpu")[:, None]
-        shares = (places < ends).double() / (ends - places // size * size).clamp(1, size)
-        shares = shares.to(like.dtype).to(like.device)[:, :, None]
-        places = torch.minimum(places, ends - 1) + torch.tensor(firsts, device="cpu")[:, None]
+        # An epoch has one slot for each image of the largest episode. Smaller episodes repeat their last image.
+        slots = torch.arange(counts[0], device="cpu")
+        ends = torch.tensor(counts, device="cpu")[:, None]
+        rows = torch.minimum(slots, ends - 1) + torch.tensor(first_rows, device="cpu")[:, None]
+        batch_sizes = (ends - slots // size * size).clamp(1, size)
+        shares = ((slots < ends).double() / batch_sizes).to(like.dtype).to(like.device)[:, :, None]
+
         generators = [torch.Generator().manual_seed(0) for _ in counts]
         for epoch in range(self.epochs):
             shuffles = [
-                first + torch.randperm(count, generator=generator, device="cpu")
-                for first, count, generator in zip(firsts, counts, generators, strict=True)
+                first_row + torch.randperm(count, generator=generator, device="cpu")
+                for first_row, count, generator in zip(first_rows, counts, generators, strict=True)
             ]
-            images = order[torch.cat(shuffles)[places].to(like.device, non_blocking=like.is_cuda)]
+            images = order[torch.cat(shuffles)[rows].to(like.device, non_blocking=like.is_cuda)]
             for start in range(0, counts[0], size):
                 sizes = [min(size, count - start) for count in counts if count > start]
-                window = slice(len(sizes)), slice(start, start + size)
-                yield Batch(images[window], shares[window], sizes, epoch)
+                active, end = len(sizes), start + size
+                yield Batch(images[:active, start:end], shares[:active, start:end], sizes, epoch)
 
     def train(self, starts: Sequence[State], gradients_of: Gradients, batches: Iterable[Batch]) -> State:
-        """torch.optim.SGD's update, from each episode's prototypes. The result is padded, [E, K, ...]."""
+        """Train each episode's prototypes from `starts`. The result holds padded tensors [E, K, ...]."""
         state = {name: pad_sequence([start[name] for start in starts], batch_first=True) for name in starts[0]}
         velocities: State = {}
         for batch in batches:
@@ -110,8 +123,15 @@ class StructuredLayer:
             for (name, value), gradient in zip(active.items(), gradients_of(active, batch), strict=True):
                 if self.weight_decay:
                     gradient.add_(value, alpha=self.weight_decay)
-                velocity = velocities.setdefault(name, gradient)
-                if velocity is not gradient:  # the first step is not damped
-                    velocity = velocity[: len(value)].mul_(self.momentum).add_(gradient, alpha=1 - self.dampening)
+                if name in velocities:
+                    velocity = velocities[name][: len(value)]
+                    velocity.mul_(self.momentum).add_(gradient, alpha=1 - self.dampening)
+                else:  # as in torch, the first step is not dampened
+                    velocity = velocities[name] = gradient
                 value.sub_(velocity, alpha=self.lr)
         return state
+
+
+def _content_order(episode: Support) -> Tensor:
+    """Sort the images by their norm, so that the shuffles depend on neither the labels nor the order of the support."""
+    return in_float64(episode.descriptions.flatten(1).square()).sum(1).argsort(stable=True)

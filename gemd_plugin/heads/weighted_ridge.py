@@ -1,13 +1,14 @@
 """GEMD-multi's classifier: ridge regression with one linear kernel for each part of a description."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gemd_plugin.budgets import chunk_size
+from gemd_plugin import budgets
 from gemd_plugin.contract import Classifier, State, Support
 from gemd_plugin.errors import check_integer, check_number
 from gemd_plugin.maths import ridge
@@ -16,34 +17,47 @@ from gemd_plugin.maths.precision import in_float64
 from gemd_plugin.maths.roots import trace
 from gemd_plugin.maths.self_training import deviation, related, self_train
 
-_SHARE_SIZE, _SHARE_PER_CLASS, _LARGEST_SHARE = 512, 32, 4096
+# The number of unlabelled images that are self-trained together. These change the answers, unlike the budgets.
+_SHARE_SIZE = 512
+_SHARE_PER_CLASS = 32
+_LARGEST_SHARE = 4096
 
 
 class SpreadRule(NamedTuple):
-    """The parts' weights before the labels are consulted, relative to the last stage's 1.
+    """Gives the parts their first weights, without looking at the labels.
 
-    A global part that barely tells the support's images apart is outside the domain that it was trained on, as
-    with drawings. The earlier stages then count for more: (their spread / its spread / `pivot`) ^ `power`.
+    A part's spread is the trace of its centred kernel: how far apart it puts the support's images. A global part with
+    little spread is probably outside the domain that the backbone was trained on, as with drawings. Earlier stages
+    should then count for more. So, before the weights are scaled to sum to 1:
+
+    - An earlier stage has (its spread / the global part's spread / `pivot`) ^ `power`, kept from `least` to `most`.
+    - The last stage has 1.
+    - The global part has `global_weight`.
     """
 
-    whole: float
+    global_weight: float
     pivot: float
     power: float
     least: float
     most: float = 8.0
 
     def weights(self, kernels: Tensor) -> Tensor:
-        """[E, P], from centred kernels [E, P, N, N]."""
+        """Return the weights [E, P], given the parts' centred kernels [E, P, N, N]."""
         spreads = trace(kernels) + 1e-6
         earlier = (spreads[:, :-2] / spreads[:, -1:] / self.pivot).pow(self.power).clamp(self.least, self.most)
-        weights = F.pad(F.pad(earlier, (0, 1), value=1.0), (0, 1), value=self.whole)
+        last = kernels.new_ones(len(kernels), 1)
+        weights = torch.cat([earlier, last, self.global_weight * last], 1)
         return weights / weights.sum(1, keepdim=True)
 
 
 class WeightedRidge(Classifier):
-    """Ridge regression on one-hot labels. Closed-form, so fully differentiable.
+    """Ridge regression on one-hot labels. It has a closed form, so gradients pass through the whole fit.
 
     The state is `weight` [ways, D], `bias` [ways] and `part_weights` [P], with or without unlabelled images.
+
+    Args:
+        sizes: The number of entries of each of the P parts of a description.
+        steps: The steps of `ridge.evidence_weights`.
     """
 
     def __init__(self, sizes: list[int], rule: SpreadRule, penalty: float, steps: int, scale: float) -> None:
@@ -51,105 +65,149 @@ class WeightedRidge(Classifier):
         check_number("penalty", penalty)
         check_integer("weighting_steps", steps, 0, 1000)
         check_number("scale", scale)
-        self.sizes, self.rule, self.penalty, self.steps, self.scale = sizes, rule, penalty, steps, scale
+        self.sizes = sizes
+        self.rule = rule
+        self.penalty = penalty
+        self.steps = steps
+        self.scale = scale
 
     def fit(self, support: Tensor, targets: Tensor, ways: int) -> State:
-        return next(self._fit_padded([Support(support, targets, ways)]))
+        return self._fit_group([Support(support, targets, ways)])[0]
 
-    def fit_batch(self, episodes: Sequence[Support]) -> Iterator[State]:
-        longest = max(len(episode.targets) for episode in episodes)
-        size = chunk_size(episodes[0].descriptions.device, 8 * len(self.sizes) * longest**2)
-        for first in range(0, len(episodes), size):
-            yield from self._fit_padded(episodes[first : first + size])
+    def fit_batch(self, episodes: Sequence[Support]) -> list[State]:
+        def cost(episode: Support) -> int:
+            return 8 * len(self.sizes) * len(episode.targets) ** 2  # the solver holds several copies of the kernels
+
+        budget = budgets.CHUNK_ELEMENTS.on(episodes[0].descriptions.device)
+        return budgets.in_groups(self._fit_group, episodes, cost=cost, budget=budget)
+
+    def score(self, state: State, query: Tensor) -> Tensor:
+        return _linear_logits(state, query)
+
+    # Fitting the labelled images.
+
+    def _fit_group(self, episodes: Sequence[Support]) -> list[State]:
+        kernels, members = self._padded(episodes)
+        weights = self.rule.weights(kernels)
+        # One image for each class does not show which part keeps a class together.
+        if any(len(episode.targets) > episode.ways for episode in episodes):
+            informed = ridge.evidence_weights(kernels, weights, members, self.penalty, self.steps)
+            has_classmates = members.sum(1).amax(1, keepdim=True) > 1
+            weights = torch.where(has_classmates, informed, weights)
+        coefficients, offsets = self._regress(kernels, weights, members)
+
+        like = episodes[0].descriptions
+        coefficients, offsets, weights = coefficients.to(like), offsets.to(like), weights.to(like)
+        states = []
+        for index, (support, _, ways) in enumerate(episodes):
+            part_weights = weights[index]
+            weight, bias = self._as_linear_layer(support, coefficients[index, : len(support), :ways], part_weights)
+            states.append({"weight": weight, "bias": bias + offsets[index, :ways], "part_weights": part_weights})
+        return states
+
+    def _padded(self, episodes: Sequence[Support]) -> tuple[Tensor, Tensor]:
+        """Return the centred kernels [E, P, N, N] and the one-hot labels [E, N, ways], in float64."""
+        most_images = max(len(episode.targets) for episode in episodes)
+        most_ways = max(episode.ways for episode in episodes)
+        kernels, labels = [], []
+        for support, targets, ways in episodes:
+            missing = most_images - len(support)
+            kernels.append(F.pad(self._part_kernels(support), (0, missing, 0, missing)))
+            labels.append(F.pad(one_hot(targets, ways, support).T, (0, most_ways - ways, 0, missing)))
+        members = in_float64(torch.stack(labels))
+        stacked = torch.stack(kernels)
+        del kernels  # a large support's kernels take gigabytes
+        return ridge.centred(stacked, members.sum(2)[:, None]), members
+
+    def _regress(self, kernels: Tensor, weights: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the coefficients [E, N, ways] and the logits' offsets [E, ways], corrected for unequal shots."""
+        system = ridge.regularised(kernels, weights, members, self.penalty)
+        coefficients = torch.linalg.solve_ex(system, ridge.centred_labels(members)).result
+        coefficients = coefficients - coefficients.sum(1, keepdim=True) / members.sum((1, 2), keepdim=True)
+        similarity = ridge.class_similarity(ridge.combined(kernels, weights), members)
+        gain, offset = ridge.common_scale(members.sum(1), similarity, self.penalty)
+        return self.scale * gain[:, None] * coefficients, self.scale * offset
+
+    def _part_kernels(self, descriptions: Tensor) -> Tensor:
+        return in_float64(torch.stack([gram(part) for part in descriptions.split(self.sizes, 1)]))
+
+    def _as_linear_layer(self, images: Tensor, coefficients: Tensor, part_weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Turn a kernel classifier on the descriptions `images` [N, D] into a weight [ways, D] and a bias [ways].
+
+        Its logits are a new image's centred kernel row times `coefficients` [N, ways], whose columns sum to 0.
+        """
+        # An extra row of 1 / N gives the mean description in the same product.
+        sums = F.pad(coefficients.T, (0, 0, 0, 1), value=1 / len(images)) @ images
+        parts, mean = sums[:-1].split(self.sizes, 1), sums[-1]
+        weight = torch.cat([part_weight * part for part_weight, part in zip(part_weights, parts, strict=True)], 1)
+        return weight, -weight @ mean
+
+    # Learning from unlabelled images.
 
     def fit_unlabelled(self, support: Tensor, targets: Tensor, ways: int, pool: Tensor) -> State:
-        """The mean of the plain fit and a self-trained one, which bounds the harm of a pool of other classes."""
+        """Average the plain fit and a self-trained one. That limits the harm if the pool shows other classes."""
         state = self.fit(support, targets, ways)
+        if ways == 1:
+            return state
         members = in_float64(one_hot(targets, ways, support).T)
-        weight, bias, count = torch.zeros_like(state["weight"]), torch.zeros_like(state["bias"]), 0
-        for share in _shares(len(pool) * (ways > 1), *members.shape):
+        weight_sum, bias_sum = torch.zeros_like(state["weight"]), torch.zeros_like(state["bias"])
+        used = 0
+        for share in _shares(len(pool), len(support), ways):
             images = torch.cat([support, pool[share]])
-            kernel = self._kernel(state, images)
+            kernel = self._weighted_kernel(state, images)
             kept = related(kernel, members)
             if len(kept) == len(support):
                 continue
             images = images[kept.to(images.device)]
-            logits = WeightedRidge.score(self, state, images[len(support) :])
+            logits = _linear_logits(state, images[len(support) :])
             trained = self_train(kernel[kept[:, None], kept], members, in_float64(logits), strangers=True)
+            # Return to the scale of the plain logits, and weight each share by its number of images.
             coefficients = trained.coefficients.to(pool) * deviation(logits) * len(logits)
-            own_weight, own_bias = self._linear(images, coefficients, state["part_weights"])
-            weight, bias, count = weight + own_weight, bias + own_bias, count + len(logits)
-        if not count:
+            weight, bias = self._as_linear_layer(images, coefficients, state["part_weights"])
+            weight_sum, bias_sum = weight_sum + weight, bias_sum + bias
+            used += len(logits)
+        if used == 0:
             return state
-        return state | {"weight": (state["weight"] + weight / count) / 2, "bias": (state["bias"] + bias / count) / 2}
+        weight = (state["weight"] + weight_sum / used) / 2
+        bias = (state["bias"] + bias_sum / used) / 2
+        return state | {"weight": weight, "bias": bias}
 
-    def score(self, state: State, query: Tensor) -> Tensor:
-        return query @ state["weight"].T + state["bias"]
-
-    def _kernels(self, descriptions: Tensor) -> Tensor:
-        return in_float64(torch.stack([gram(part) for part in descriptions.split(self.sizes, 1)]))
-
-    def _kernel(self, state: State, descriptions: Tensor) -> Tensor:
-        return ridge.combined(self._kernels(descriptions), in_float64(state["part_weights"]))
-
-    def _linear(self, descriptions: Tensor, coefficients: Tensor, part_weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The weight and bias of: a new image's centred kernel row times `coefficients` [N, ways], which sum to 0."""
-        # The extra row gives the mean in the same pass over the descriptions.
-        sums = F.pad(coefficients.T, (0, 0, 0, 1), value=1 / len(descriptions)) @ descriptions
-        parts = sums[:-1].split(self.sizes, 1)
-        weight = torch.cat([share * part for share, part in zip(part_weights, parts, strict=True)], 1)
-        return weight, -weight @ sums[-1]
-
-    def _fit_padded(self, episodes: Sequence[Support]) -> Iterator[State]:
-        count, ways = max(len(episode.targets) for episode in episodes), max(episode.ways for episode in episodes)
-        kernels = torch.stack([_padded(self._kernels(episode.descriptions), count, count) for episode in episodes])
-        members = in_float64(torch.stack([_padded(one_hot(y, own, x).T, count, ways) for x, y, own in episodes]))
-        present, shots = members.sum(2), members.sum(1)
-        kernels = ridge.centred(kernels, present[:, None])
-        weights = self.rule.weights(kernels)
-        if any(len(episode.targets) > episode.ways for episode in episodes):
-            # One image per class says nothing of which part keeps a class together.
-            informed = ridge.evidence_weights(kernels, weights, members, self.penalty, self.steps)
-            weights = torch.where(shots.amax(1, keepdim=True) > 1, informed, weights)
-        system = ridge.regularised(kernels, weights, members, self.penalty)
-        coefficients = torch.linalg.solve_ex(system, ridge.centred_labels(members)).result
-        coefficients = coefficients - coefficients.sum(1, keepdim=True) / present.sum(1)[:, None, None]
-        similarity = ridge.class_similarity(ridge.combined(kernels, weights), members)
-        gain, offset = ridge.common_scale(shots, similarity, self.penalty)
-        gain, offset, like = self.scale * gain, self.scale * offset, episodes[0].descriptions
-        solved = [values.to(like) for values in (gain[:, None] * coefficients, offset, weights)]
-        for (support, _, ways), coefficients, offset, weights in zip(episodes, *solved, strict=True):
-            weight, bias = self._linear(support, coefficients[: len(support), :ways], weights)
-            yield {"weight": weight, "bias": bias + offset[:ways], "part_weights": weights}
+    def _weighted_kernel(self, state: State, descriptions: Tensor) -> Tensor:
+        return ridge.combined(self._part_kernels(descriptions), in_float64(state["part_weights"]))
 
 
 class TransductiveRidge(WeightedRidge):
-    """`WeightedRidge`, self-trained on the queries that are scored together. The state also holds the support."""
+    """`WeightedRidge`, self-trained on the queries that are scored together. Its state also holds the support."""
 
-    def _fit_padded(self, episodes: Sequence[Support]) -> Iterator[State]:
-        for (support, targets, _), state in zip(episodes, super()._fit_padded(episodes), strict=True):
-            yield state | {"support": support, "targets": targets}
+    def _fit_group(self, episodes: Sequence[Support]) -> list[State]:
+        states = super()._fit_group(episodes)
+        for state, (support, targets, _) in zip(states, episodes, strict=True):
+            state.update(support=support, targets=targets)
+        return states
 
     def score(self, state: State, query: Tensor) -> Tensor:
-        logits = super().score(state, query)
-        if len(query) < 2 or logits.shape[1] < 2:
+        logits = _linear_logits(state, query)
+        ways = logits.shape[1]
+        if len(query) < 2 or ways < 2:
             return logits
-        support, members = state["support"], in_float64(one_hot(state["targets"], logits.shape[1], query).T)
+        support = state["support"]
+        members = in_float64(one_hot(state["targets"], ways, query).T)
         improved = torch.empty_like(logits)
-        for share in _shares(len(query), *members.shape):
-            kernel = self._kernel(state, torch.cat([support, query[share]]))
+        for share in _shares(len(query), len(support), ways):
+            kernel = self._weighted_kernel(state, torch.cat([support, query[share]]))
             improved[share] = self_train(kernel, members, in_float64(logits[share]), strangers=False).logits.to(logits)
         return improved * deviation(logits)
 
 
-def _shares(count: int, labelled: int, ways: int) -> list[slice]:
-    """Self-training is cubic, so it takes `count` unlabelled images in shares, and its time is then linear in them.
+def _linear_logits(state: State, query: Tensor) -> Tensor:
+    return query @ state["weight"].T + state["bias"]
 
-    A share holds every k-th image, because folders list their images class by class.
+
+def _shares(unlabelled: int, labelled: int, ways: int) -> list[slice]:
+    """Split the unlabelled images into equal shares, because self-training takes cubic time in their number.
+
+    A share takes every k-th image and not a run of images, because folders list their images class by class.
     """
-    step = -(-count // min(max(_SHARE_SIZE, _SHARE_PER_CLASS * ways, labelled), _LARGEST_SHARE))
-    return [slice(first, None, step) for first in range(step)]
-
-
-def _padded(matrices: Tensor, rows: int, columns: int) -> Tensor:
-    return F.pad(matrices, (0, columns - matrices.shape[-1], 0, rows - matrices.shape[-2]))
+    largest = min(max(_SHARE_SIZE, _SHARE_PER_CLASS * ways, labelled), _LARGEST_SHARE)
+    count = math.ceil(unlabelled / largest)
+    return [slice(first, None, count) for first in range(count)]
