@@ -1,13 +1,16 @@
-"""GEMD-multi: its ridge regression, unequal shots, and what it learns from unlabelled images."""
+"""GEMD-multi against SciPy and scikit-learn, and what it gains from its weights and from unlabelled images."""
 
 import numpy as np
 import pytest
+import scipy.linalg
 import torch
 import torch.nn.functional as F
+from scipy.spatial.distance import pdist
+from scipy.stats import multivariate_normal
 from sklearn.linear_model import Ridge
+from sklearn.metrics.pairwise import cosine_similarity
 
 import gemd_plugin as gp
-from gemd_plugin.heads import weighted_ridge
 from gemd_plugin.maths import ridge, self_training
 from gemd_plugin.testing import check_head
 
@@ -20,21 +23,53 @@ def task(*counts, noise=2.6):
         yield F.normalize(1 + centres[targets] + noise * torch.randn(len(targets), 3, 100), dim=2).flatten(1), targets
 
 
-def classifier(kind=weighted_ridge.WeightedRidge):
-    return kind([100] * 3, weighted_ridge.SpreadRule(1.0, 1.7, 8.0, 1.0), 0.05, 3, 10.0)
+def classifier(**options):
+    """The head's classifier, as it is shipped, for the descriptions of `task`."""
+    model = gp.create_head("gemd_multi", (8, 8), **options).classifier
+    model.sizes = [100] * 3
+    return model
 
 
 def accuracy(logits, targets):
     return (logits.argmax(1) == targets).float().mean().item()
 
 
-def test_at_equal_shots_it_is_ridge_regression_on_its_weighted_parts():
+def test_the_parts_have_the_inner_products_of_scipys_roots_and_of_the_pooled_features():
+    early, last = torch.rand(3, 4, 6, 6).double(), torch.rand(3, 5, 3, 3).double()
+    head = gp.create_head("gemd_multi", (4, 5), iterations=None)
+    parts = head.describe([early, last]).split(head.descriptor.sizes, 1)
+    features = last.flatten(2).numpy()
+    roots = [scipy.linalg.sqrtm(np.cov(image)).real.ravel() for image in features]
+    pooled = cosine_similarity(features.mean(2)) + cosine_similarity(np.sqrt((features**2).mean(2)))
+    np.testing.assert_allclose(parts[0].norm(dim=1), 1, atol=1e-4)
+    np.testing.assert_allclose(parts[1] @ parts[1].T, cosine_similarity(roots), atol=1e-4)
+    np.testing.assert_allclose(parts[2] @ parts[2].T, pooled / 2)
+
+
+def test_the_earlier_stage_counts_near_the_centre_and_where_the_last_stage_responds():
+    head, early = gp.create_head("gemd_multi", (4, 4)), torch.rand(1, 4, 7, 7).double()
+    last = torch.ones_like(early)
+    last[..., 3, 4] = 0
+    early[..., 3, 3] = early[..., 3, 4] = early[..., 0, 0]
+
+    def effect(row, column):
+        changed = early.clone()
+        changed[:, 0, row, column] += 1
+        return (head.describe([changed, last]) - head.describe([early, last])).norm()
+
+    assert effect(3, 4) < 1e-5 < effect(0, 0) < effect(3, 3) / 2
+
+
+@pytest.mark.parametrize(("penalty", "scale"), [(0.02, 7.0), (0.6, 1.0)])
+def test_at_equal_shots_it_is_ridge_regression_on_its_weighted_parts(penalty, scale):
     support, query, targets = torch.rand(8, 10, 3, 3).double(), torch.rand(5, 10, 3, 3).double(), torch.arange(8) % 4
-    head = gp.create_head("gemd_multi", (10, 10)).fit_([support.flip(1), support], targets)
+    head = gp.create_head("gemd_multi", (10, 10), penalty=penalty, scale=scale).fit_(
+        [support.flip(1), support], targets
+    )
     scales = head.state_["part_weights"].sqrt().repeat_interleave(torch.tensor(head.descriptor.sizes))
     x, unseen = (head.describe([maps.flip(1), maps]) * scales for maps in (support, query))
-    oracle = Ridge(alpha=0.05 * x.var(0, correction=0).sum().item()).fit(x, F.one_hot(targets).double())
-    np.testing.assert_allclose(head([query.flip(1), query]), 10 * (oracle.predict(unseen) - 1 / 4), atol=1e-3)
+    oracle = Ridge(alpha=penalty * x.var(0, correction=0).sum().item()).fit(x, F.one_hot(targets).double())
+    np.testing.assert_allclose(head([query.flip(1), query]), scale * (oracle.predict(unseen) - 1 / 4), atol=1e-3)
 
 
 def test_evidence_moves_weight_to_the_part_that_knows_the_labels():
@@ -44,11 +79,34 @@ def test_evidence_moves_weight_to_the_part_that_knows_the_labels():
     assert ridge.evidence_weights(kernels, torch.tensor([0.5, 0.5]).double(), labels, 0.05, 3)[0] > 0.9
 
 
+def test_weighting_steps_raise_scipys_marginal_likelihood_to_near_its_best():
+    labels, penalty = F.one_hot(torch.arange(24) % 3).double(), 0.01
+    signal = F.pad(labels, (0, 27))
+    parts = [F.normalize(signal + noise * torch.randn(24, 30)) for noise in (0.3, 0.4)]
+    kernels = ridge.centred(torch.stack([part @ part.T for part in parts]), labels.sum(1))
+    contrasts = scipy.linalg.helmert(24)  # a free intercept leaves only these directions
+    observed = (contrasts @ labels.numpy()).T
+
+    def likelihood(first):
+        """Of a Gaussian process that gives the first part this weight, at the amplitude that suits it best."""
+        kernel = first * kernels[0].numpy() + (1 - first) * kernels[1].numpy()
+        covariance = contrasts @ kernel @ contrasts.T + penalty * kernel.diagonal().mean() * np.eye(23)
+        amplitude = (observed.T * np.linalg.solve(covariance, observed.T)).mean()
+        return multivariate_normal(cov=amplitude * covariance).logpdf(observed).sum()
+
+    start = torch.tensor([0.1, 0.9]).double()
+    reached = [likelihood(ridge.evidence_weights(kernels, start, labels, penalty, n)[0].item()) for n in (0, 1, 3, 100)]
+    assert reached == sorted(reached)
+    best = max(map(likelihood, np.linspace(0, 1, 101)))
+    assert best - reached[-1] < 0.01 * (best - reached[0])
+
+
 def test_it_leans_on_the_earlier_stage_where_the_last_sees_little():
     early, varied = torch.rand(4, 12, 3, 3) ** 4, torch.rand(4, 12, 1, 1) ** 4 * torch.rand(4, 12, 3, 3)
     head = gp.create_head("gemd_multi", (12, 12))
-    shares = [head.fit_([early, last], range(4)).state_["part_weights"][0] for last in (varied, varied + 5)]
-    assert shares == pytest.approx([1 / 3, 8 / 10])
+    usual, flat, flatter = (head.fit_([early, varied + level], range(4)).state_["part_weights"] for level in (0, 5, 50))
+    assert usual[0] <= usual[1:].max() and flat[0] > flat[1:].sum()
+    assert flatter.min() > 0.01, "no part is ever dropped"
 
 
 def test_the_common_scale_levels_a_model_problem():
@@ -61,8 +119,19 @@ def test_the_common_scale_levels_a_model_problem():
     levelled = scores * gain + offset
     for values in (levelled.diagonal(), levelled.sum(0)):
         torch.testing.assert_close(values, values[:1].expand(4))
-    measured = ridge.class_similarity(ridge.centred(x @ x.T, members.sum(1)), members)
-    assert measured.item() == pytest.approx((0.05 * similarity) ** 0.5, rel=1e-3)
+
+
+def test_class_similarity_follows_the_distances_within_and_between_classes():
+    targets = torch.arange(4).repeat_interleave(torch.tensor([1, 2, 7, 30]))
+    members, same_class = F.one_hot(targets).double(), pdist(targets[:, None]) == 0
+    factors = []
+    for noise in (0.1, 0.3, 0.5):
+        x = F.pad(members, (0, 6)) + noise * torch.randn(40, 10)
+        distances = pdist(x, "sqeuclidean")
+        expected = 1 - distances[same_class].mean() / distances[~same_class].mean()
+        estimate = ridge.class_similarity(ridge.centred(x @ x.T, members.sum(1)), members).item()
+        factors.append(estimate**2 / expected)
+    assert factors == pytest.approx([factors[0]] * 3), "a geometric mean of the measured value and a constant"
 
 
 @pytest.mark.parametrize("shots", [[1, 50], [2, 32], [1, 1, 1, 1, 30]])
@@ -77,7 +146,7 @@ def test_more_images_of_one_class_do_no_harm(shots):
 
 @pytest.mark.parametrize("queries", [[12] * 5, [30, 15, 8, 5, 2]])
 def test_transduction_helps(queries):
-    gains, plain, model = [], classifier(), classifier(weighted_ridge.TransductiveRidge)
+    gains, plain, model = [], classifier(), classifier(transductive=True)
     for _ in range(6):
         support, (query, truth) = task([1] * 5, queries)
         state = model.fit(*support, 5)
@@ -108,19 +177,30 @@ def test_a_pool_from_another_domain_is_ignored():
     torch.testing.assert_close(model.fit_unlabelled(support, targets, 3, foreign), model.fit(support, targets, 3))
 
 
+def test_self_training_overturns_confident_guesses_that_the_neighbours_contradict():
+    (support, targets), (pool, truth) = task([1] * 3, [15] * 3, noise=1.5)
+    guesses = truth.clone()
+    guesses[::8] = (guesses[::8] + 1) % 3
+    images = torch.cat([support, pool]).double()
+    members, logits = F.one_hot(targets).double(), 100 * F.one_hot(guesses).double()
+    assert accuracy(self_training.self_train(images @ images.T, members, logits, strangers=False).logits, truth) == 1
+
+
 def test_self_training_scores_each_image_without_its_own_guess(monkeypatch):
-    monkeypatch.setattr(self_training, "_ROUNDS", 1)
+    """The closed form equals scikit-learn's fits without each image in turn. The settings are not the shipped ones."""
+    settings = {"_ROUNDS": 1, "_ANCHOR": 0, "_CONFIDENCE": 1, "_LABELLED_PENALTY": 0.2, "_GUESSED_PENALTY": 0.5}
+    for name, value in settings.items():
+        monkeypatch.setattr(self_training, name, value)
     x, members, start = torch.randn(9, 20).double(), torch.eye(3).double(), torch.randn(6, 3).double()
     start = start - start.mean(1, keepdim=True)
     start /= start.std(correction=0)
-    targets = torch.cat([members, (2 * start).softmax(1)])
+    targets = torch.cat([members, start.softmax(1)])
     targets /= targets.sum(0).sqrt()
     targets -= targets.mean(0)
-    units, trust = F.normalize(x - x.mean(0)), np.array([1 / 0.05] * 3 + [1 / 0.3] * 6)
+    units, trust = F.normalize(x - x.mean(0)), np.array([1 / 0.2] * 3 + [1 / 0.5] * 6)
     fits = [Ridge(fit_intercept=False).fit(units, targets, trust * (np.arange(9) != out)) for out in range(3, 9)]
     held_out = np.concatenate([fit.predict(unit[None]) for fit, unit in zip(fits, units[3:], strict=True)])
-    expected = held_out / (held_out - held_out.mean(1, keepdims=True)).std() + 0.3 * 3 / 6 * start.numpy()
-    expected /= (expected - expected.mean(1, keepdims=True)).std()
+    expected = held_out / (held_out - held_out.mean(1, keepdims=True)).std()
     found = self_training.self_train(x @ x.T, members, start, strangers=False).logits
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
@@ -138,7 +218,5 @@ def test_odd_pools_leave_a_working_classifier(kind):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_the_transductive_form_keeps_the_contract(device):
     check_head("gemd_multi", (9, 12), device=device, transductive=True)
-    assert [gp.create_head("gemd_multi", 8, transductive=value).transductive for value in (False, True)] == [
-        False,
-        True,
-    ]
+    for transductive in (False, True):
+        assert gp.create_head("gemd_multi", 8, transductive=transductive).transductive is transductive
