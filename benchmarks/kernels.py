@@ -1,4 +1,4 @@
-"""Compile the Triton kernels for A100 and H100 cards, and list what each needs. No GPU is required.
+"""Compile the Triton kernels for A100 and H100 cards, and list their registers and memory. No GPU is required.
 
 python -m benchmarks.kernels
 """
@@ -6,6 +6,7 @@ python -m benchmarks.kernels
 import re
 import subprocess
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import triton
@@ -31,7 +32,7 @@ def _sinkhorn(nodes):
     return sinkhorn.solve, sinkhorn.block_shape(nodes, nodes), {"num_warps": sinkhorn.WARPS}
 
 
-# name: (function, its constants, launch options). Arguments that _TYPES does not name are float32 arrays.
+# Each entry holds a kernel, its constants and its launch options. Arguments missing from _TYPES are float32 arrays.
 VARIANTS = {
     "descent, 16 ways": _descent(16),
     "descent, 32 ways": _descent(32),
@@ -47,7 +48,7 @@ VARIANTS = {
 
 
 def resources(name, architecture):
-    """Registers a thread, bytes a thread that spill to its stack, and shared bytes a program."""
+    """Return the registers of one thread, the bytes that spill to its stack, and the shared bytes of one program."""
     function, constants, options = VARIANTS[name]
     signature = {key: "constexpr" if key in constants else _TYPES.get(key, "*fp32") for key in function.arg_names}
     compiled = triton.compile(ASTSource(function, signature, constants), GPUTarget("cuda", architecture, 32), options)
@@ -55,9 +56,11 @@ def resources(name, architecture):
         binary = Path(folder, "kernel.cubin")
         binary.write_bytes(compiled.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary], text=True)
-    return *map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()), compiled.metadata.shared
+    registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return int(registers), int(spilled), compiled.metadata.shared
 
 
 if __name__ == "__main__":
     print(f"Triton {triton.__version__}\n")
-    print_table(COLUMNS, ((name, f"sm_{at}", *resources(name, at)) for name in VARIANTS for at in ARCHITECTURES))
+    cases = product(VARIANTS, ARCHITECTURES)
+    print_table(COLUMNS, ((name, f"sm_{architecture}", *resources(name, architecture)) for name, architecture in cases))

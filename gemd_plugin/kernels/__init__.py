@@ -1,1 +1,1 @@
-"""Triton kernels for the inner loops. The torch code in `maths` is their reference."""
+"""Triton kernels for the inner loops. Each computes the same as a torch function in `maths`."""

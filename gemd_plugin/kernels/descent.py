@@ -1,6 +1,6 @@
 """`maths.span.softmax_descent` in one launch. Each program takes all the steps of one episode."""
 
-# Triton reads a kernel's annotations as its own types.
+# Triton would read annotations as Triton types, so the kernel's arguments have none.
 # mypy: allow-untyped-defs
 
 import triton
@@ -18,37 +18,50 @@ def descend(
     ways, count, steps, offset_step, offset_episode, record_step, lr, momentum, weight_decay,
     LINEARISED: tl.constexpr, CLASSES: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """A tile holds every class of some images, for the softmax. Steps alternate between two slots for (A, V)."""
-    episode, size = tl.program_id(0).to(tl.int64), ways * count
-    batch, own = tl.num_programs(0).to(tl.int64) * size, episode * size
-    gram, offsets, classes = gram + episode * count * count, offsets + episode * offset_episode, tl.arange(0, CLASSES)
-    rows, real = classes[:, None] * count, classes[:, None] < ways
+    """A tile holds all classes of `COLUMNS` images, because the softmax needs all classes at once.
+
+    `states` [2, 2, E, ways, N] has two slots, each with the coefficients A and their velocity. A step reads one slot
+    and writes the other.
+    """
+    episode = tl.program_id(0).to(tl.int64)
+    size = ways * count
+    batch = tl.num_programs(0).to(tl.int64) * size  # the entries of one array [E, ways, N]
+    base = episode * size  # where this episode starts in such an array
+    gram += episode * count * count
+    offsets += episode * offset_episode
+    classes = tl.arange(0, CLASSES)
+    rows = classes[:, None] * count
+    real = classes[:, None] < ways
     for step in range(steps):
-        old, new = states + step % 2 * 2 * batch + own, states + (step + 1) % 2 * 2 * batch + own
+        old = states + step % 2 * 2 * batch + base
+        new = states + (step + 1) % 2 * 2 * batch + base
         for first in range(0, count, COLUMNS):
             columns = first + tl.arange(0, COLUMNS)[None, :]
-            places, inside = rows + columns, real & (columns < count)
+            places = rows + columns
+            inside = real & (columns < count)
             logits = tl.load(offsets + places, inside, 0.0)
             for start in range(0, count, DEPTH):
                 inner = start + tl.arange(0, DEPTH)
                 left = tl.load(old + rows + inner[None, :], real & (inner[None, :] < count), 0.0)
                 within = (inner[:, None] < count) & (columns < count)
-                logits += tl.dot(
-                    left, tl.load(gram + inner[:, None] * count + columns, within, 0.0), input_precision="ieee"
-                )
+                right = tl.load(gram + inner[:, None] * count + columns, within, 0.0)
+                logits += tl.dot(left, right, input_precision="ieee")
             if LINEARISED:
-                probabilities = tl.load(around + own + places, inside, 0.0)
+                probabilities = tl.load(around + base + places, inside, 0.0)
                 residual = probabilities * (logits - tl.sum(probabilities * logits, 0)[None, :])
             else:
                 logits = tl.where(real, logits, float("-inf"))
                 powers = tl.exp(logits - tl.max(logits, 0)[None, :])
-                residual = powers / tl.sum(powers, 0)[None, :] - tl.load(onehot + own + places, inside, 0.0)
-            point, velocity = tl.load(old + places, inside, 0.0), tl.load(old + batch + places, inside, 0.0)
-            velocity = momentum * velocity + residual + weight_decay * point
+                residual = powers / tl.sum(powers, 0)[None, :] - tl.load(onehot + base + places, inside, 0.0)
+            coefficients = tl.load(old + places, inside, 0.0)
+            velocity = tl.load(old + batch + places, inside, 0.0)
+            velocity = momentum * velocity + residual + weight_decay * coefficients
             tl.store(new + batch + places, velocity, inside)
-            tl.store(new + places, point - lr * velocity, inside)
-            tl.store(residuals + own + places, residual, inside)
-        offsets, around, residuals = offsets + offset_step, around + batch, residuals + record_step
+            tl.store(new + places, coefficients - lr * velocity, inside)
+            tl.store(residuals + base + places, residual, inside)
+        offsets += offset_step
+        around += batch
+        residuals += record_step
         tl.debug_barrier()  # the next step reads what every thread has stored
 
 
@@ -61,11 +74,17 @@ def softmax_descent(
     gram: Tensor, onehot: Tensor, offsets: Tensor, sgd: Sgd, record: bool, around: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     episodes, ways, count = onehot.shape
-    offsets = offsets if offsets[0, 0].is_contiguous() else offsets.contiguous()
+    if not offsets[0, 0].is_contiguous():  # the steps and episodes may have any strides, so the mask is not copied
+        offsets = offsets.contiguous()
     states = gram.new_zeros(2, 2, *onehot.shape)
     residuals = gram.new_empty(sgd.steps if record else 1, *onehot.shape)
-    given = gram.contiguous(), onehot.contiguous(), offsets, residuals if around is None else around.contiguous()
-    sizes = ways, count, sgd.steps, *offsets.stride()[:2], onehot.numel() * record
-    rates = map(float, (sgd.lr, sgd.momentum, sgd.weight_decay))
-    descend[(episodes,)](*given, states, residuals, *sizes, *rates, around is not None, **tile(ways), **LAUNCH)
+    linearised = around is not None
+    around = residuals if around is None else around.contiguous()  # an unused argument must still be a tensor
+    record_step = onehot.numel() if record else 0
+    descend[(episodes,)](
+        gram.contiguous(), onehot.contiguous(), offsets, around, states, residuals,
+        ways, count, sgd.steps, offsets.stride(0), offsets.stride(1), record_step,
+        float(sgd.lr), float(sgd.momentum), float(sgd.weight_decay),
+        linearised, **tile(ways), **LAUNCH,
+    )  # fmt: skip
     return states[sgd.steps % 2, 0], residuals

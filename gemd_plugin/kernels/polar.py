@@ -1,6 +1,6 @@
-"""`maths.gaussians.polar_steps`, spending nothing on matrices of zeros. The host need not know which those are."""
+"""`maths.gaussians.polar_steps`, which skips matrices of zeros without the CPU having to know which they are."""
 
-# Triton reads annotations as its own types, so the kernels' arguments have none.
+# Triton would read annotations as Triton types, so the kernels' arguments have none.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import torch
@@ -14,12 +14,13 @@ TILE = {"SIDE": 64, "DEPTH": 16}
 
 @triton.jit
 def _product(left, right, row_stride, column_stride, n, m, depth, SIDE: tl.constexpr, DEPTH: tl.constexpr):
-    """This program's tile of left [n, depth] times right [depth, m], its places in the result, and which exist."""
+    """Return this program's tile of left [n, depth] times right [depth, m], its indices, and which are valid."""
     rows = tl.program_id(1) * SIDE + tl.arange(0, SIDE)[:, None]
     columns = tl.program_id(2) * SIDE + tl.arange(0, SIDE)[None, :]
     total = tl.zeros((SIDE, SIDE), tl.float32)
     for first in range(0, depth, DEPTH):
-        across, down = first + tl.arange(0, DEPTH)[None, :], first + tl.arange(0, DEPTH)[:, None]
+        across = first + tl.arange(0, DEPTH)[None, :]
+        down = first + tl.arange(0, DEPTH)[:, None]
         a = tl.load(left + rows * depth + across, (rows < n) & (across < depth), 0.0)
         b = tl.load(right + down * row_stride + columns * column_stride, (down < depth) & (columns < m), 0.0)
         total = tl.dot(a, b, total, input_precision="ieee")
@@ -28,7 +29,7 @@ def _product(left, right, row_stride, column_stride, n, m, depth, SIDE: tl.const
 
 @triton.jit
 def square(live, value, squares, n, p, SIDE: tl.constexpr, DEPTH: tl.constexpr):
-    """squares = value value'."""
+    """Compute squares = value value', for the matrices that `live` marks as not zero."""
     pair = tl.program_id(0).to(tl.int64)
     if tl.load(live + pair) != 0:
         value += pair * n * p
@@ -38,7 +39,7 @@ def square(live, value, squares, n, p, SIDE: tl.constexpr, DEPTH: tl.constexpr):
 
 @triton.jit
 def advance(live, squares, old, new, weight, n, p, SIDE: tl.constexpr, DEPTH: tl.constexpr):
-    """new = 1.5 old - weight squares old."""
+    """Compute new = 1.5 old - weight * squares old, for the matrices that `live` marks as not zero."""
     pair = tl.program_id(0).to(tl.int64)
     if tl.load(live + pair) != 0:
         old += pair * n * p
@@ -49,11 +50,12 @@ def advance(live, squares, old, new, weight, n, p, SIDE: tl.constexpr, DEPTH: tl
 def polar_steps(start: Tensor, steps: int) -> tuple[Tensor, Tensor]:
     count, n, p = start.shape
     value = slope = start = start.contiguous()
-    live, squares = start.flatten(1).any(1).to(torch.int32), start.new_empty(count, n, n)
-    turns = start.new_zeros(2, 2, count, n, p)
-    down, across = (triton.cdiv(side, TILE["SIDE"]) for side in (n, p))
+    live = start.flatten(1).any(1).to(torch.int32)
+    squares = start.new_empty(count, n, n)
+    slots = start.new_zeros(2, 2, count, n, p)  # a step reads one slot and writes the other
+    down, across = triton.cdiv(n, TILE["SIDE"]), triton.cdiv(p, TILE["SIDE"])
     for step in range(steps):
-        new_value, new_slope = turns[step % 2]
+        new_value, new_slope = slots[step % 2]
         square[count, down, down](live, value, squares, n, p, **TILE, num_warps=WARPS)
         advance[count, down, across](live, squares, value, new_value, 0.5, n, p, **TILE, num_warps=WARPS)
         advance[count, down, across](live, squares, slope, new_slope, 1.5, n, p, **TILE, num_warps=WARPS)

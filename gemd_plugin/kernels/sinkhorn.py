@@ -1,6 +1,6 @@
 """`maths.transport.sinkhorn` in one launch. Each program solves one pair, reading its costs in blocks of rows."""
 
-# Triton reads annotations as its own types, so the kernels' arguments have none.
+# Triton would read annotations as Triton types, so the kernels' arguments have none.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import triton
@@ -8,20 +8,22 @@ import triton.language as tl
 from torch import Tensor
 
 WARPS = 8
-_BLOCK = 4096  # entries: 16 for each thread
+_BLOCK = 4096  # the entries of a block, which gives each thread 16
 
 
 @triton.jit
 def _block(cost, first, n, m, inverse, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Rows from `first` of K = exp((1 - cost) / regularisation), with zeros beyond its edges."""
-    rows, columns = first + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    inside, places = (rows < n) & (columns < m), rows * m + columns
+    """Return a block of K = exp((1 - cost) * inverse), from row `first` on. Also its indices, and which are valid."""
+    rows = first + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    inside = (rows < n) & (columns < m)
+    places = rows * m + columns
     return tl.where(inside, tl.exp((1 - tl.load(cost + places, inside, 1.0)) * inverse), 0.0), places, inside
 
 
 @triton.jit
 def _scaling(weights, sums):
-    """weights / sums, and 0 beyond the edges, where both are 0."""
+    """Return weights / sums. Beyond the edges of the matrix both are 0, and so is the result."""
     return weights / tl.where(sums > 0, sums, 1.0)
 
 
@@ -29,10 +31,14 @@ def _scaling(weights, sums):
 def solve(
     cost, source, target, start, plan, last, n, m, inverse, iterations, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    """A block's u = a / Kv needs only its own rows, so one reading of K serves both u and the next K'u."""
-    pair, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
-    cost, plan = cost + pair * n * m, plan + pair * n * m
-    source, start, last = source + pair * n, start + pair * n, last + pair * n
+    """u = a / Kv needs only one row of K at a time. So a single pass over K gives both u and the next K'u."""
+    pair = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, COLUMNS)
+    cost += pair * n * m
+    plan += pair * n * m
+    source += pair * n
+    start += pair * n
+    last += pair * n
     b = tl.load(target + pair * m + columns, columns < m, 0.0)
     v = b
     for step in range(iterations):
@@ -63,8 +69,9 @@ def sinkhorn(
     cost: Tensor, source: Tensor, target: Tensor, regularisation: float, iterations: int, start: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     pairs, n, m = cost.shape
-    given = (cost, source, target, source.new_ones(pairs, n) if start is None else start)
+    if start is None:
+        start = source.new_ones(pairs, n)
     plan, last = cost.new_empty(pairs, n, m), cost.new_empty(pairs, n)
-    tensors = (*(tensor.contiguous() for tensor in given), plan, last)
+    tensors = [cost.contiguous(), source.contiguous(), target.contiguous(), start.contiguous(), plan, last]
     solve[(pairs,)](*tensors, n, m, 1 / float(regularisation), int(iterations), **block_shape(n, m), num_warps=WARPS)
     return plan, last / last.amax(1, keepdim=True)
