@@ -5,6 +5,8 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import gemd_plugin as gp
@@ -99,6 +101,36 @@ def test_ragged_episodes_are_fitted_together_as_they_are_alone(name, options):
     head = gp.create_head(name, 6, **options).double()
     episodes = ragged(head)
     assert_close(head.fit_batch(episodes), [head.fit(*episode) for episode in episodes], rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("budget", [1, 30_000, 2**40], ids=["alone", "some together", "all together"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        LINEAR[0],
+        LINEAR[3],
+        ("gemd_multi", {}),
+        ("gemd_m", {"batch_size": 4}),
+        ("deepemd", {"refine_steps": 1, "lr": 3}),
+    ],
+)
+def test_no_answer_depends_on_how_episodes_are_grouped(name, options, budget, monkeypatch):
+    head = gp.create_head(name, 6, **options).double()
+    episodes = ragged(head, shapes=((2, 2), (9, 4), (1, 1), (14, 2), (5, 5)))
+    alone = [head.fit(*episode) for episode in episodes]
+    for kind in ("CHUNK_ELEMENTS", "DESCENT_ELEMENTS", "LAYER_ELEMENTS"):
+        monkeypatch.setattr(budgets, kind, budgets.Budget(budget, budget))
+    assert_close(head.fit_batch(episodes), alone, rtol=1e-6, atol=1e-6)
+
+
+@given(st.lists(st.tuples(st.integers(1, 30), st.integers(1, 30)), max_size=20), st.integers(1, 2000))
+def test_a_group_that_is_padded_along_two_axes_stays_within_its_budget(shapes, budget):
+    def check(group):
+        rows, columns = zip(*group, strict=True)
+        assert len(group) == 1 or len(group) * max(rows) * max(columns) <= budget
+        return group
+
+    assert budgets.in_groups(check, shapes, cost=lambda shape: shape, budget=budget) == shapes
 
 
 def test_threads_share_the_episodes_without_changing_an_answer(threaded_chunks):
