@@ -12,7 +12,7 @@ from gemd_plugin.plugins import open_dataset
 def as_image_set(
     data: Any, split: str = "test", split_file: PathLike | None = None, columns: Columns = DETECTED
 ) -> ImageSet:
-    """Open one split of a folder, a table or a built-in name. An `ImageSet` or a torch Dataset is taken whole."""
+    """Open one split of a folder, a table or a built-in name. Of an `ImageSet` or a torch Dataset, all is used."""
     if isinstance(data, ImageSet):
         return data
     if isinstance(data, str | os.PathLike):
@@ -25,9 +25,10 @@ def as_image_set(
 def open_photos(
     data: Any, purpose: Literal["fit", "score"], split_file: PathLike | None = None, columns: Columns = DETECTED
 ) -> ImageSet:
-    """Open every class of the data, for a classifier.
+    """Open all classes of the data, for an `ImageClassifier`.
 
-    If the splits divide each class's images, "fit" takes the first split and "score" takes the last.
+    Some datasets split the images of each class, and not the classes. Then "fit" takes the first split, such as
+    "train", and "score" takes the last, such as "test".
     """
     whole = as_image_set(data, "all", split_file, columns)
     if not whole.image_splits:

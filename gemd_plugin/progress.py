@@ -1,4 +1,4 @@
-"""The one progress bar."""
+"""The progress bar that all commands use."""
 
 import sys
 from typing import Any
@@ -9,7 +9,7 @@ from gemd_plugin.printing import Terminal
 
 
 def progress_bar(total: int | None, description: str, unit: str, *, show: bool = True, initial: int = 0) -> Any:
-    """A bar on standard error with throughput and time left. In a log it redraws only twice a minute."""
+    """Make a bar on standard error, with the speed and the time left. In a log file it is redrawn twice a minute."""
     interval = 0.2 if sys.stderr and sys.stderr.isatty() else 30
     return tqdm(
         total=total,

@@ -14,12 +14,14 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 import gemd_plugin as gp
+from gemd_plugin import plugins
 from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
 from gemd_plugin.describing.disk_cache import DiskCache
-from gemd_plugin.errors import DataError
-from gemd_plugin.evaluation import forecast
+from gemd_plugin.errors import DataError, ModelWarning, SpeedWarning
+from gemd_plugin.evaluation import first_episodes, forecast
 from gemd_plugin.evaluation.journal import Journal
 from gemd_plugin.evaluation.results import parse_results, read_results
+from gemd_plugin.finetuning.finetune import FineTuning
 from tests.evaluation_helpers import COUNTS, Counting, clusters, evaluated, run, tinted_folders
 
 
@@ -206,6 +208,15 @@ def test_a_corrupt_image_is_named(folder):
         run(folder)
 
 
+def results_with(**changes):
+    return json.dumps({"format_version": 1, "results": [{"dataset": "a", "head": "b", "accuracies": [50]} | changes]})
+
+
+def test_unknown_keys_are_passed_over_and_missing_ones_get_defaults():
+    (result,) = parse_results(json.loads(results_with(remark="mine", split=None, options={"new": 1})), "r.json")
+    assert (result.split, result.options, result.untrained_weights, result.tuning) == ("test", {"new": 1}, [], None)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -213,6 +224,13 @@ def test_a_corrupt_image_is_named(folder):
         ("[]", "no list of results"),
         (json.dumps({"format_version": 99, "results": []}), "Upgrade"),
         (json.dumps({"format_version": 1, "results": [{"head": "a"}]}), "result 1"),
+        (results_with(accuracies=[50, 101]), r"r\.json.*each of accuracies must be a number from 0 to 100, not 101"),
+        (results_with(accuracies=[]), "accuracies must not be empty"),
+        (results_with(seed=True), "seed must be a whole number"),
+        (results_with(tuning={"summary": 3}), "tuning.summary must be text"),
+        (results_with(protocol={"way": 5}), "Did you mean 'ways'"),
+        (results_with(protocol=[5]), "protocol must be a mapping"),
+        (results_with(checkpoint={"training_data": "cub"}), "training_data must be a list"),
     ],
 )
 def test_damaged_results_are_refused(tmp_path, content, message):
@@ -383,22 +401,151 @@ def test_sets_that_share_their_first_images_and_sizes_are_not_paired(tmp_path):
     assert not results[0].same_episodes(results[1]) and results[1].same_episodes(results[2])
 
 
-def test_a_long_run_says_so_before_its_quick_heads_have_run(folder, recwarn):
-    class Costly(Nearest):
-        def work(self, count, ways, queries, shape):
-            return 2e10 * 3600 * torch.get_num_threads()
-
+def test_a_long_run_says_so_before_its_quick_heads_have_run(folder, recwarn, monkeypatch):
     run(folder, nearest(), episodes=3, progress="notes")
     assert not recwarn.list
+
+    class Costly(Nearest):
+        """Each fit moves the clock on by an hour."""
+
+        def fit(self, support, targets, ways):
+            skipped.append(3600)
+            return super().fit(support, targets, ways)
+
+    skipped, clock = [], time.perf_counter
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(skipped))
     heads = {"quick": gp.create_head("protonet", 8), "slow": nearest(Costly(), shortcuts=["steps=0"])["nearest"]}
     heads["slow"].name = "slow"
-    with pytest.raises(UserWarning, match=r"about 30.0 hours.* in slow.*--episodes.*--head slow:steps=0"):
+    with pytest.raises(SpeedWarning, match=r"about 30.0 hours.* in slow.*--episodes.*--head slow:steps=0"):
         warnings.simplefilter("error")
         run(folder, heads, episodes=30, progress="notes")
-    assert not Nearest.fits
+    assert len(Nearest.fits) == 1
 
 
-def test_a_head_that_counts_no_work_is_timed(folder, monkeypatch):
+@pytest.mark.parametrize("batches", [False, True])
+def test_the_timed_episodes_count_and_are_batched_alike_however_long_they_take(folder, monkeypatch, batches):
+    expected, _ = run(folder, nearest(batches=batches), episodes=4, progress="notes")
+    sizes = list(Nearest.batches)
     monkeypatch.setattr(forecast, "LONG_SECONDS", 0.05)
     with pytest.warns(UserWarning, match="This run will take about"):
-        run(folder, nearest(Nearest(pause=0.02)), episodes=4, progress="notes")
+        assert run(folder, nearest(Nearest(pause=0.02), batches=batches), episodes=4, progress="notes")[0] == expected
+    assert len(Nearest.fits) == 4 and Nearest.batches == sizes
+
+
+def test_a_slow_first_episode_is_announced_while_it_runs(folder, monkeypatch, recwarn):
+    class Waiting(Nearest):
+        def fit(self, support, targets, ways):
+            deadline = time.monotonic() + 30
+            while not recwarn.list and time.monotonic() < deadline:
+                time.sleep(0.01)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(forecast, "PATIENCE_SECONDS", 0.1)
+    with pytest.raises(KeyboardInterrupt):
+        run(folder, nearest(Waiting()), episodes=6000, progress="notes")
+    assert "at least 10 minutes, much of it in nearest" in str(recwarn.pop(SpeedWarning).message)
+
+
+def test_a_head_that_is_quick_in_batches_is_not_called_slow(folder, recwarn, monkeypatch):
+    class SlowToStart(Nearest):
+        def fit_batch(self, episodes):
+            skipped.append(first_episodes._RELIABLE_SECONDS / 2)
+            return super().fit_batch(episodes)
+
+    skipped, clock = [], time.perf_counter
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(skipped))
+    run(folder, nearest(SlowToStart(), batches=True), episodes=200, progress="notes")
+    assert not recwarn.list
+
+
+def test_a_cpu_takes_few_episodes_at_once_if_descriptions_are_matrices(tmp_path):
+    class Patches(Nearest):
+        def fit(self, support, targets, ways):
+            return super().fit(support.flatten(1), targets, ways)
+
+        def score(self, state, query):
+            return super().score(state, query.flatten(1))
+
+    np.savez(tmp_path / "maps.npz", *clusters(5, 20, (640, 5, 5)))
+    head = gp.Head(640, torch.nn.Flatten(2), Patches(), batches=True)
+    gp.evaluate(tmp_path / "maps.npz", {"patches": head}, episodes=3, progress=False, device="cpu")
+    assert [len(batch) for batch in Nearest.batches] == [1, 1, 1]
+
+
+def test_untrained_weights_are_recorded_and_warned_of_once_for_each_head(tmp_path):
+    for name in ("first", "second"):
+        features, labels = clusters(8, 6, (12, 2, 2))
+        np.savez(tmp_path / f"{name}.npz", features=features, labels=labels, split=np.where(labels < 4, "val", "test"))
+    heads = ["covnet:reduction=conv_bn", "gemd_t:dim=4,reduction=conv_bn,steps=2", "protonet"]
+    protocols = [COUNTS, COUNTS | {"shots": 1}]
+    options = {"protocol": protocols, "episodes": 1, "tune": {"trials": 3, "episodes": 2}, "progress": False}
+    with pytest.warns(ModelWarning) as caught:
+        gp.evaluate(sorted(tmp_path.glob("*.npz")), heads, out=tmp_path / "r.json", **options)
+    said = [str(warning.message) for warning in caught if "untrained" in str(warning.message)]
+    assert len(said) == 2 and heads[1] in said[0] and heads[0] in said[1]  # covnet has weights once tuning picks a dim
+    rows = json.loads((tmp_path / "r.json").read_bytes())["results"]
+    for row, result in zip(rows, read_results(tmp_path / "r.json"), strict=True):
+        trains_a_reduction = row["head"] != "protonet" and row["options"]["dim"] is not None
+        assert row["untrained_weights"] == result.untrained_weights == ["reduction.0.weight"] * trains_a_reduction
+
+
+def test_a_checkpoint_serves_other_heads_without_the_plugin_of_its_head(folder, tmp_path, gemd):
+    backbone, path = gp.create_backbone("resnet12", widths=(4, 8), image_size=16), tmp_path / "model.safetensors"
+    records = tmp_path / "records" / "data"
+    assert gemd("convert", folder, records)[0] == 0
+    command = ["eval", records, "--split", "all", "--checkpoint", path, "--out", tmp_path / "r.json", "--episodes", 3]
+    command += ["--ways", 3, "--shots", 1, "--queries", 1]
+    with pytest.MonkeyPatch.context() as patch:
+        stranger = {"a test": lambda in_channels: gp.Head(in_channels, torch.nn.Flatten(), Nearest())}
+        patch.setitem(plugins._registry().heads, "stranger", stranger)
+        gp.save_checkpoint(gp.FewShotModel(backbone, "stranger"), path)
+        assert gemd(*command, "--head", "protonet")[0] == 0
+    (expected,) = read_results(tmp_path / "r.json")
+    assert gemd(*command, "--head", "protonet")[0] == 0
+    (result,) = read_results(tmp_path / "r.json")
+    assert (result.accuracies, result.preprocessing) == (expected.accuracies, expected.preprocessing)
+    status, _, said = gemd(*command)
+    assert status == 1 and "'stranger', which is not installed" in said and "--head" in said
+
+
+def test_a_broken_link_that_no_episode_draws_fails_before_the_work(folder):
+    (folder / "b" / "9.png").symlink_to(folder / "nowhere.png")
+    with pytest.raises(DataError, match=r"9\.png"):
+        run(folder, nearest(), protocol={"ways": 2, "shots": 1, "queries": 1}, episodes=1)
+    assert Counting.seen == 0 and not Nearest.fits
+
+
+def test_numpys_scalars_give_the_results_of_pythons(folder, tmp_path):
+    def results(whole, real, flag):
+        backbone = gp.create_backbone("resnet12", widths=(4, 8), image_size=whole(16))
+        for parameter in backbone.parameters():
+            parameter.data.copy_(torch.arange(parameter.numel()).sin().view_as(parameter))
+        protocol = {"ways": whole(3), "shots": (whole(1), whole(2)), "queries": whole(1), "ignore_hierarchy": flag(1)}
+        returned = gp.evaluate(
+            folder,
+            {"rfs": gp.create_head("rfs", 8, c=real(0.5))},
+            backbone,
+            protocol=protocol,
+            finetune=[None, FineTuning("all", steps=whole(1), lr=real(0.5))],
+            **{"episodes": whole(2), "seed": whole(7), "images_per_class": whole(4), "image_size": whole(16)},
+            out=tmp_path / "r.json",
+            progress=False,
+        )
+        stored = json.loads((tmp_path / "r.json").read_bytes())
+        assert json.loads(json.dumps(returned)) == stored
+        return stored["settings"], [row | {"seconds_per_episode": 0} for row in stored["results"]]
+
+    assert json.dumps(results(np.int64, np.float32, np.bool_)) == json.dumps(results(int, float, bool))
+
+
+def test_the_columns_of_a_table_can_be_named(folder, tmp_path, gemd):
+    rows = [f"{path.parent.name}/{path.name},{path.parent.name},n{path.stem}" for path in folder.glob("[bc]/*")]
+    (table := folder / "labels.csv").write_text("\n".join(["file,label,number", *rows]), encoding="utf-8")
+    protocol = {"ways": 5, "shots": 1, "queries": 1}
+    assert evaluated(table, protocol=protocol, episodes=1, image_column=1, label_column="number")
+    words = ["--label-column", "number", "--shots", 1, "--queries", 1, "--episodes", 1, "--head", "protonet"]
+    words += ["--backbone", "resnet12", "--image-size", 16, "--out", tmp_path / "r.json"]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ModelWarning)
+        status, _, said = gemd("eval", table, *words)
+    assert status == 0 and "5 classes" in said

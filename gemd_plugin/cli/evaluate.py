@@ -2,20 +2,38 @@
 
 import argparse
 import time
-from collections.abc import Sequence
-from itertools import takewhile
+from collections.abc import Callable, Sequence
+from itertools import product, takewhile
 from typing import Any
 
-from gemd_plugin.cli.data_options import add_table_arguments, located
+from gemd_plugin.cli.data_options import add_table_arguments
 from gemd_plugin.describing.disk_cache import DEFAULT_DISK_GB, DEFAULT_MEMORY_GB
 from gemd_plugin.printing import note, say
+from gemd_plugin.specs import parse_spec
 
-_COUNTS = ("ways", "queries", "sampler", "min_class_size")
-_PASSED_ON = (
-    *("backbone", "checkpoint", "image_size", "downsample", "decoding", "finetune", "views", "split", "split_file"),
-    *("images_per_class", "episodes", "seed", "device", "batch_size", "cache", "disk_gb", "memory_gb"),
-    *("out", "predictions"),
+_PROTOCOL_FLAGS = ("ways", "queries", "sampler", "min_class_size")
+_SAME_IN_EVALUATE = (
+    *("backbone", "checkpoint", "image_size", "downsample", "decoding", "finetune", "views"),
+    *("split", "split_file", "image_column", "label_column", "images_per_class", "episodes", "seed"),
+    *("device", "batch_size", "cache", "disk_gb", "memory_gb", "out", "predictions"),
 )
+
+
+class _Shots(argparse.Action):
+    """Takes the numbers after --shots. Any words after them are DATA, as in `gemd eval --shots 1 photos`."""
+
+    def __init__(self, *arguments: Any, data: argparse.Action, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._data = data
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        numbers = list(takewhile(lambda word: word.lstrip("+-").isdecimal(), values))
+        if not numbers:
+            raise argparse.ArgumentError(self, f"invalid int value: {values[0]!r}")
+        namespace.shots = [int(word) for word in numbers]
+        if rest := values[len(numbers) :]:
+            namespace.data = [*(namespace.data or []), *rest]
+            self._data.required = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,18 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--predictions", metavar="FILE", help="also write every query's answer, as CSV")
     add("--quiet", action="store_true", help="no progress bars")
     add_table_arguments(parser)
+    _add_model_arguments(parser.add_argument_group("model").add_argument)
+    _add_episode_arguments(parser.add_argument_group("episodes").add_argument, data)
+    _add_tuning_arguments(parser.add_argument_group("tuning").add_argument)
+    _add_machine_arguments(parser.add_argument_group("machine").add_argument)
 
-    class Shots(argparse.Action):
-        """Takes the numbers that follow it. Words after them are DATA, as in `gemd eval --shots 1 photos`."""
 
-        def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-            namespace.shots = [int(word) for word in takewhile(lambda word: word.lstrip("+-").isdecimal(), values)]
-            if not namespace.shots:
-                raise argparse.ArgumentError(self, f"invalid int value: {values[0]!r}")
-            if rest := values[len(namespace.shots) :]:
-                namespace.data, data.required = [*(namespace.data or []), *rest], False
-
-    add = parser.add_argument_group("model").add_argument
+def _add_model_arguments(add: Callable[..., object]) -> None:
     add(
         "--head",
         nargs="+",
@@ -54,24 +67,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--checkpoint", metavar="FILE", help="trained weights or a run's folder; bare timm weights also need --backbone"
     )
-    add("--image-size", type=int, metavar="N", help="the side of the backbone's input; default: its own")
+    add(
+        "--image-size",
+        type=int,
+        metavar="N",
+        help="the side of the backbone's input in pixels; default: the backbone's",
+    )
     add(
         "--downsample",
         choices=("dilate", "remove", "keep"),
-        help="a ResNet's last down-sampling; default: dilate if pretrained, else remove",
+        help="what to do with a ResNet's last down-sampling; default: dilate if pretrained, else remove",
     )
     add(
         "--decoding",
         choices=("auto", "official", "backbone"),
         default="auto",
-        help="resize as Meta-Dataset or as the backbone does; auto: official for records, unless with a checkpoint",
+        help="resize images as Meta-Dataset does, or as the backbone expects; "
+        "auto is official for records without --checkpoint",
     )
     add(
         "--finetune",
         nargs="+",
         action="extend",
         metavar="STRATEGY",
-        help="per episode: frozen, all, second_conv or tsa, each optionally with :option=value,...",
+        help="adapt the backbone to each episode: frozen, all, second_conv or tsa; options follow as :lr=0.01,...",
     )
     add(
         "--views",
@@ -82,18 +101,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="add views of each support image: mirror (1), zoom (2), shift (4) or turn (2)",
     )
 
-    add = parser.add_argument_group("episodes").add_argument
+
+def _add_episode_arguments(add: Callable[..., object], data: argparse.Action) -> None:
     add("--split", default="test", help="train, valid, test (default) or all")
-    add("--split-file", metavar="FILE", help="the class names of each split")
-    add("--ways", type=int, metavar="N", help="classes per episode; fixed sampler's default: 5")
+    add("--split-file", metavar="FILE", help="a file with the class names of each split")
+    add("--ways", type=int, metavar="N", help="classes per episode; default with the fixed sampler: 5")
     add(
         "--shots",
         nargs="+",
-        action=Shots,
+        action=_Shots,
+        data=data,
         metavar="K",
-        help="support images per class, with a run for each number; fixed sampler's default: 5",
+        help="support images per class; each number gives a run; default with the fixed sampler: 5",
     )
-    add("--queries", type=int, metavar="Q", help="queries per class; fixed sampler's default: 15")
+    add("--queries", type=int, metavar="Q", help="queries per class; default with the fixed sampler: 15")
     add(
         "--dirichlet",
         nargs="+",
@@ -105,32 +126,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--sampler",
         choices=("auto", "official", "fixed"),
         default="auto",
-        help="official draws the counts as Meta-Dataset does; auto: official for records when no count is given",
+        help="official draws ways, shots and queries as Meta-Dataset does; "
+        "auto is official for records if none of them is given",
     )
-    add("--sampler-options", default="", metavar="OPTION=VALUE,...", help="the official sampler's constants")
+    add("--sampler-options", default="", metavar="OPTION=VALUE,...", help="change the official sampler's constants")
     add("--min-class-size", type=int, metavar="N", help="leave out classes with fewer images")
-    add("--images-per-class", type=int, metavar="N", help="draw episodes from at most this many of each class")
-    add("--episodes", type=int, default=600, metavar="N", help="for each dataset and protocol; default: %(default)s")
-    add("--seed", type=int, default=0, help="picks the episodes; default: %(default)s")
+    add("--images-per-class", type=int, metavar="N", help="draw episodes from at most this many images of each class")
+    add(
+        "--episodes",
+        type=int,
+        default=600,
+        metavar="N",
+        help="episodes for each dataset and protocol; default: %(default)s",
+    )
+    add("--seed", type=int, default=0, help="decides the episodes; default: %(default)s")
 
-    add = parser.add_argument_group("tuning").add_argument
+
+def _add_tuning_arguments(add: Callable[..., object]) -> None:
     add("--tune", action="store_true", help="choose each head's options on each dataset's validation classes")
-    add("--tune-on", nargs="+", metavar="DATA", help="tune once for all datasets, on the validation classes of these")
+    add(
+        "--tune-on",
+        nargs="+",
+        metavar="DATA",
+        help="tune once for all DATA, on the validation classes of these datasets",
+    )
     add("--tune-trials", type=int, metavar="N", help="the most settings that each head may try; default: 12")
     add("--tune-episodes", type=int, metavar="N", help="episodes for each setting and dataset; default: 100")
 
-    add = parser.add_argument_group("machine").add_argument
+
+def _add_machine_arguments(add: Callable[..., object]) -> None:
     add("--device", default="auto", help="auto (CUDA where present), cpu, cuda or cuda:N")
     add("--devices", type=int, default=1, metavar="N", help="processes per machine that share the episodes")
-    add("--nodes", type=int, default=1, metavar="N", help="machines")
-    add("--batch-size", type=int, metavar="N", help="images in one pass of the backbone; default: by the free memory")
+    add("--nodes", type=int, default=1, metavar="N", help="the number of machines")
+    add(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help="images in one pass of the backbone; default: as many as fit in the free memory",
+    )
     add("--no-cache", dest="cache", action="store_false", help="keep no feature maps on disk")
-    limit = "limit of the cache of {}; default: %(default)s"
+    limit = "the limit of the cache of {}; default: %(default)s"
     add("--disk-gb", type=float, default=DEFAULT_DISK_GB, metavar="GB", help=limit.format("maps on disk"))
-    add("--memory-gb", type=float, default=DEFAULT_MEMORY_GB, metavar="GB", help=limit.format("descriptions"))
+    add("--memory-gb", type=float, default=DEFAULT_MEMORY_GB, metavar="GB", help=limit.format("descriptions in memory"))
 
 
 def concentration(word: str) -> float | None:
+    """The type of --dirichlet. argparse shows this function's name when a value is wrong."""
     return None if word == "even" else float(word)
 
 
@@ -139,55 +180,55 @@ def run(arguments: argparse.Namespace) -> None:
     from gemd_plugin.evaluation.run import evaluate
     from gemd_plugin.reporting.table import format_results
 
-    several = (arguments.devices, arguments.nodes) != (1, 1) or is_distributed()
-    fabric = launch(arguments.device, arguments.devices, arguments.nodes) if several else None
-    speaks = fabric is None or fabric.is_global_zero
-    on = arguments.tune_on and located(arguments, arguments.tune_on)
-    tuning = _given(on=on, trials=arguments.tune_trials, episodes=arguments.tune_episodes)
+    fabric = None
+    if arguments.devices != 1 or arguments.nodes != 1 or is_distributed():
+        fabric = launch(arguments.device, arguments.devices, arguments.nodes)
+    is_first_process = fabric is None or fabric.is_global_zero
+    tuning = _without_none(on=arguments.tune_on, trials=arguments.tune_trials, episodes=arguments.tune_episodes)
     started = time.time()
     try:
         results = evaluate(
-            located(arguments, arguments.data),
+            arguments.data,
             arguments.head,
             protocol=_protocols(arguments),
             tune=tuning or arguments.tune,
             fabric=fabric,
             progress="notes" if arguments.quiet else True,
-            **{name: getattr(arguments, name) for name in _PASSED_ON},
+            **{name: getattr(arguments, name) for name in _SAME_IN_EVALUATE},
         )
     except BaseException as stop:
-        if speaks:
-            _show_unfinished(arguments.out, 0 if isinstance(stop, KeyboardInterrupt) else started - 1)
+        if is_first_process:
+            # After an error, an earlier run's episodes are of no interest. File times may be a second behind.
+            _show_unfinished(arguments.out, since=0 if isinstance(stop, KeyboardInterrupt) else started - 1)
         raise
-    if speaks:
+    if is_first_process:
         say(format_results([results]))
         note(f"Wrote {arguments.out}")
 
 
-def _given(**values: Any) -> dict[str, Any]:
+def _without_none(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
 def _protocols(arguments: argparse.Namespace) -> Sequence[dict[str, Any]]:
-    from gemd_plugin.specs import parse_spec
-
-    common = parse_spec(f"sampler:{arguments.sampler_options}")[1]
-    common |= _given(**{name: getattr(arguments, name) for name in _COUNTS})
-    return [
-        common | _given(shots=shots, dirichlet=alpha)
-        for alpha in arguments.dirichlet or [None]
-        for shots in arguments.shots or [None]
-    ]
+    """One protocol for each pair of --dirichlet and --shots."""
+    common = parse_spec(f"sampler:{arguments.sampler_options}").options
+    common |= _without_none(**{name: getattr(arguments, name) for name in _PROTOCOL_FLAGS})
+    pairs = product(arguments.dirichlet or [None], arguments.shots or [None])
+    return [common | _without_none(shots=shots, dirichlet=alpha) for alpha, shots in pairs]
 
 
 def _show_unfinished(out: str, since: float) -> None:
-    """The finished rows and how to go on, if any episode has finished `since` then."""
+    """Print the finished rows and how to resume, if an episode has finished `since` that time."""
     from gemd_plugin.evaluation.results import finished_rows, partial_folder, read_results
     from gemd_plugin.reporting.table import format_rows
 
     folder = partial_folder(out)
-    if any(file.stat().st_mtime >= since for file in folder.glob("*.jsonl")):
-        if rows := [result for path in finished_rows(folder) for result in read_results(path)]:
-            say(format_rows(rows))
-        shown = f" `gemd report {folder}` shows its finished rows." if rows else ""
-        note(f"gemd: note: The same command resumes this run, whose finished episodes are in {folder}.{shown}")
+    if not any(file.stat().st_mtime >= since for file in folder.glob("*.jsonl")):
+        return
+    advice = f"The same command resumes this run, whose finished episodes are in {folder}."
+    rows = [result for path in finished_rows(folder) for result in read_results(path)]
+    if rows:
+        say(format_rows(rows))
+        advice += f" `gemd report {folder}` shows its finished rows."
+    note(f"gemd: note: {advice}")

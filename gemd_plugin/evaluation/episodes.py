@@ -1,8 +1,7 @@
-"""The evaluation loop: one head, on one dataset's episodes."""
+"""The evaluation loop: one head on the episodes of one dataset."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from itertools import chain
 from statistics import fmean
 from typing import NamedTuple
@@ -13,138 +12,164 @@ from torch import Tensor
 from gemd_plugin.budgets import Batcher, episodes_per_batch
 from gemd_plugin.contract import Support
 from gemd_plugin.data.episodes import Episode
-from gemd_plugin.data.source import photo_of
 from gemd_plugin.describing.views import named_views
 from gemd_plugin.errors import NonFiniteError
-from gemd_plugin.evaluation.descriptions import Descriptions, Shown, describer_key
-from gemd_plugin.evaluation.jobs import Job
-from gemd_plugin.evaluation.journal import Outcome
+from gemd_plugin.evaluation.descriptions import DescriptionCache, ImageView, describer_key
+from gemd_plugin.evaluation.jobs import EvaluationJob
+from gemd_plugin.evaluation.journal import EpisodeResult
 from gemd_plugin.files import digest
 from gemd_plugin.models.few_shot import FewShotModel
 
-_CPU_SECONDS = 10  # of work in one batch, which an interruption would lose
-_CPU_WORK_PER_SECOND = 2e10  # multiply-adds on one thread
+SAMPLED_EPISODES = 8
+"""How many episodes are drawn to learn their average size."""
+
+_MATRIX_COST = 32
 
 
-class _Answer(NamedTuple):
-    """An episode's logits on the CPU, and the keys of its support's and queries' content."""
+class _ScoredEpisode(NamedTuple):
+    """An episode's logits [Q, ways] on the CPU, and the hashes of its support images and then of its queries."""
 
     logits: Tensor
     keys: list[str]
 
 
 def episode_content(episode: Episode, keys: Iterable[str]) -> str:
-    """A hash of an episode's images, by the keys of its support and then of its queries, and of their classes."""
+    """A hash of an episode's images and classes. `keys` are the hashes of the support and then of the queries."""
     return digest("".join(keys).encode(), episode.support_targets, episode.query_targets)
 
 
 class EpisodeLoop:
-    """A job's episodes. Those of a head that `batches` are gathered, whatever their ways and shots."""
+    """Runs a job's episodes. A head that declares `batches` gets several at once, of any ways and shots."""
 
-    def __init__(self, job: Job, descriptions: Descriptions) -> None:
-        self.job, self._descriptions = job, descriptions
-        self._device, self._views = job.dataset.embedder.device, named_views(job.entrant.views)
+    def __init__(self, job: EvaluationJob, cache: DescriptionCache) -> None:
+        self.job = job
+        self._cache = cache
         self._describer = describer_key(job.head)
+        self._device = job.dataset.embedder.device
+        self._views = named_views(job.entrant.views)
         self.batches = Batcher(self._batch_size(), "episode", "Ask for fewer ways or shots, or lower --memory-gb.")
 
-    def outcomes(self, indices: Iterable[int]) -> Iterator[Outcome]:
-        return chain.from_iterable(self.batches.map(self._run, indices))
+    def run(self, indices: Iterable[int]) -> Iterator[EpisodeResult]:
+        return chain.from_iterable(self.batches.map(self._run_batch, indices))
 
-    def prepare(self, episodes: Sequence[Episode]) -> list[tuple[Tensor, str]]:
-        """The description and key of each support view and query, episode by episode. Fine-tuning has none."""
-        parts = [] if self.job.adapts else [part for episode in episodes for part in self._shown(episode)]
-        return self._described([*chain(*parts)])
-
-    def expected_seconds(self, episode: Episode) -> float:
-        """About what a CPU needs for the episode, by the head's own count of its work; 0 where that is slight."""
-        counts = len(episode.support) * len(self._views), len(episode.classes), len(episode.query)
-        return self.job.head.work(*counts, self._example.shape) / _CPU_WORK_PER_SECOND / torch.get_num_threads()
-
-    @cached_property
-    def _example(self) -> Tensor:
-        return self._described([(self.job.sampler[0].support[0], None)])[0][0]
+    def describe(self, episodes: Sequence[Episode]) -> dict[ImageView, tuple[Tensor, str]]:
+        """Return the description and the hash of every image and view in the episodes."""
+        wanted = [item for episode in episodes for item in self._support(episode) + self._queries(episode)]
+        return self._cache.get(self.job.dataset, self.job.head, self._describer, wanted)
 
     def _batch_size(self) -> int:
-        """It follows from shapes and never from timings, so that a run repeats exactly."""
-        if self.job.adapts or not self.job.head.abilities.batches:
+        """It depends on shapes and never on timings, so that a run repeats exactly."""
+        job = self.job
+        if job.trains_backbone or not job.head.abilities.batches:
             return 1
-        sample = [self.job.sampler[index] for index in range(8)]
-        size = self._example.nbytes * fmean(len(own.support) * len(self._views) + len(own.query) for own in sample)
-        if self._device.type == "cuda":
-            return episodes_per_batch(self._device, size)
-        seconds = fmean(map(self.expected_seconds, sample)) * torch.get_num_threads()
-        return max(1, int(min(episodes_per_batch(self._device, size), _CPU_SECONDS / (seconds or 1e-9))))
+        episodes = [job.sampler[index] for index in range(SAMPLED_EPISODES)]
+        first = ImageView(episodes[0].support[0])
+        description, _ = self._cache.get(job.dataset, job.head, self._describer, [first])[first]
+        images = fmean(len(episode.support) * len(self._views) + len(episode.query) for episode in episodes)
+        cost = images * description.nbytes
+        if self._device.type == "cpu" and description.ndim > 1:
+            # Heads that compare matrices, such as sets of patches, take seconds or minutes for one episode on a CPU.
+            # A large batch would gain little, and an interruption would lose all of it.
+            cost *= _MATRIX_COST
+        return episodes_per_batch(self._device, cost)
 
-    def _run(self, indices: list[int]) -> list[Outcome]:
+    def _support(self, episode: Episode) -> list[ImageView]:
+        """All support images as they are, then all of them in the first view, and so on."""
+        return [ImageView(image, view) for view in self._views for image in episode.support]
+
+    def _support_targets(self, episode: Episode) -> tuple[int, ...]:
+        return episode.support_targets * len(self._views)
+
+    def _queries(self, episode: Episode) -> list[ImageView]:
+        return [ImageView(image) for image in episode.query]
+
+    def _run_batch(self, indices: list[int]) -> list[EpisodeResult]:
         episodes = [self.job.sampler[index] for index in indices]
         with torch.no_grad():
-            answers, seconds = self._adapted(*episodes) if self.job.adapts else self._frozen(episodes)
-        return [self._outcome(*each, seconds / len(indices)) for each in zip(indices, episodes, answers, strict=True)]
+            if self.job.trains_backbone:
+                scored, seconds = self._score_finetuned(*episodes)
+            else:
+                scored, seconds = self._score_frozen(episodes)
+        return [
+            self._result(index, episode, scores, seconds / len(indices))
+            for index, episode, scores in zip(indices, episodes, scored, strict=True)
+        ]
 
-    def _shown(self, episode: Episode) -> tuple[list[Shown], list[Shown]]:
-        """The support, first whole and then view by view, and the queries."""
-        support = [(image, view) for view in self._views for image in episode.support]
-        return support, [(image, None) for image in episode.query]
+    def _score_frozen(self, episodes: list[Episode]) -> tuple[list[_ScoredEpisode], float]:
+        """Fit and score on cached descriptions. Also return the seconds that fitting and scoring took."""
+        described = self.describe(episodes)
 
-    def _described(self, shown: Sequence[Shown]) -> list[tuple[Tensor, str]]:
-        return self._descriptions.get(self.job.dataset, self.job.head, self._describer, shown)
+        def stacked(items: list[ImageView]) -> Tensor:
+            return torch.stack([described[item][0] for item in items])
 
-    def _frozen(self, episodes: list[Episode]) -> tuple[list[_Answer], float]:
-        head, shown = self.job.head, [self._shown(episode) for episode in episodes]
-        described = iter(self.prepare(episodes))
-        targets = [episode.support_targets * len(self._views) for episode in episodes]
-        on_device = torch.tensor([*chain(*targets)], device=self._device).split([len(own) for own in targets])
-        supports, queries, keys = [], [], []
-        for episode, parts, own_targets in zip(episodes, shown, on_device, strict=True):
-            (support, support_keys), (query, query_keys) = (
-                zip(*[next(described) for _ in part], strict=True) for part in parts
-            )
-            supports.append(Support(torch.stack(support), own_targets, len(episode.classes)))
-            queries.append(query)
-            keys.append([*support_keys[: len(episode.support)], *query_keys])
+        # Targets go to the device in one copy, and logits come back in one, because each copy waits for a GPU.
+        targets = [self._support_targets(episode) for episode in episodes]
+        all_targets = torch.tensor(list(chain(*targets)), device=self._device)
+        supports = [
+            Support(stacked(self._support(episode)), on_device, len(episode.classes))
+            for episode, on_device in zip(episodes, all_targets.split(list(map(len, targets))), strict=True)
+        ]
+
         started = self._clock()
+        head = self.job.head
         states = head.fit_batch(supports)
+        queries = (stacked(self._queries(episode)) for episode in episodes)
         if self._device.type == "cuda":
-            logits = head.score_batch(states, [torch.stack(query) for query in queries])
-        else:  # one episode's queries at a time stay in the CPU's caches
-            logits = [head.score(state, torch.stack(query)) for state, query in zip(states, queries, strict=True)]
-        copied = torch.cat([own.flatten() for own in logits]).cpu().split([own.numel() for own in logits])
-        answers = [_Answer(flat.view(own.shape), held) for flat, own, held in zip(copied, logits, keys, strict=True)]
-        return answers, time.perf_counter() - started
+            logits = head.score_batch(states, list(queries))
+        else:  # the queries of one episode fit in the CPU's cache
+            logits = [head.score(state, query) for state, query in zip(states, queries, strict=True)]
+        logits = _to_cpu_in_one_copy(logits)
+        seconds = time.perf_counter() - started
 
-    def _adapted(self, episode: Episode) -> tuple[list[_Answer], float]:
-        images, embedder = self.job.dataset.images, self.job.dataset.embedder
+        scored = []
+        for episode, scores in zip(episodes, logits, strict=True):
+            keys = [described[ImageView(image)][1] for image in episode.support + episode.query]
+            scored.append(_ScoredEpisode(scores, keys))
+        return scored, seconds
+
+    def _score_finetuned(self, episode: Episode) -> tuple[list[_ScoredEpisode], float]:
+        """Fine-tune a copy of the backbone on the support set, and score the queries with it."""
+        dataset, embedder = self.job.dataset, self.job.dataset.embedder
         assert embedder.backbone is not None
-        (support_keys, support), (query_keys, query) = (
-            embedder.pixels([photo_of(images, image)._replace(view=view) for image, view in part])
-            for part in self._shown(episode)
-        )
-        keys = [*support_keys[: len(episode.support)], *query_keys]
+        support_keys, support = embedder.pixels([item.photo(dataset.images) for item in self._support(episode)])
+        query_keys, query = embedder.pixels([item.photo(dataset.images) for item in self._queries(episode)])
+        keys = support_keys[: len(episode.support)] + query_keys
         for image, key in zip(episode.support + episode.query, keys, strict=True):
-            self.job.dataset.meet(image, key)
+            dataset.warn_if_copy(image, key)
+
         started = self._clock()
         model = FewShotModel(embedder.backbone, self.job.head, finetune=self.job.finetune)
-        tuned = model.fit_(support, episode.support_targets * len(self._views)).fitted
-        # Described in parts and scored whole, since a transductive head learns from the queries together.
-        parts = Batcher(embedder.batch_size).map(lambda part: tuned.describe(query[part]), range(len(query)))
+        tuned = model.fit_(support, self._support_targets(episode)).fitted
+        # The queries are described in parts but scored together, because a transductive head learns from all of them.
+        parts = Batcher(embedder.batch_size).map(lambda rows: tuned.describe(query[rows]), range(len(query)))
         logits = tuned.head.score_described(torch.cat(list(parts))).cpu()
-        return [_Answer(logits, keys)], time.perf_counter() - started
+        return [_ScoredEpisode(logits, keys)], time.perf_counter() - started
 
-    def _outcome(self, index: int, episode: Episode, answer: _Answer, seconds: float) -> Outcome:
-        logits, keys = answer
+    def _result(self, index: int, episode: Episode, scored: _ScoredEpisode, seconds: float) -> EpisodeResult:
+        logits, keys = scored
         if logits.isnan().any():
-            raise NonFiniteError(
-                f"The head {self.job.entrant.label} gave NaN scores in episode {index}. Check its options."
-            )
+            label = self.job.entrant.label
+            raise NonFiniteError(f"The head {label} gave NaN scores in episode {index}. Check its options.")
         predicted = logits.argmax(1).tolist()
-        right = sum(guess == target for guess, target in zip(predicted, episode.query_targets, strict=True))
-        probabilities = logits.double().softmax(1).amax(1).round(decimals=4).tolist()
-        support = set(keys[: len(episode.support)])
-        copies = sum(key in support for key in keys[len(episode.support) :])
-        content = episode_content(episode, keys)
-        return Outcome(index, content, 100 * right / len(predicted), seconds, predicted, probabilities, copies)
+        correct = sum(guess == target for guess, target in zip(predicted, episode.query_targets, strict=True))
+        support_keys = set(keys[: len(episode.support)])
+        return EpisodeResult(
+            index=index,
+            content=episode_content(episode, keys),
+            accuracy=100 * correct / len(predicted),
+            seconds=seconds,
+            predicted=predicted,
+            probabilities=logits.double().softmax(1).amax(1).round(decimals=4).tolist(),
+            copies=sum(key in support_keys for key in keys[len(episode.support) :]),
+        )
 
     def _clock(self) -> float:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         return time.perf_counter()
+
+
+def _to_cpu_in_one_copy(tensors: list[Tensor]) -> list[Tensor]:
+    joined = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
+    parts = joined.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]

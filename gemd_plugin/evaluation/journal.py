@@ -1,4 +1,4 @@
-"""The record of finished episodes and rows, from which an interrupted evaluation goes on."""
+"""The episodes that have finished, on disk. An interrupted evaluation resumes from them."""
 
 import json
 import uuid
@@ -8,12 +8,16 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Outcome:
+class EpisodeResult:
     """One head's answers in one episode.
 
     Attributes:
-        content: a hash of that episode's images.
-        copies: how many of its queries are copies of a support image.
+        content: A hash of the episode's images and their classes.
+        accuracy: In percent.
+        seconds: The time to fit and score, without the time to describe the images.
+        predicted: The predicted target of each query.
+        probabilities: The softmax probability of each prediction.
+        copies: The number of queries that are copies of a support image.
     """
 
     index: int
@@ -26,35 +30,35 @@ class Outcome:
 
 
 class Journal:
-    """JSON lines in a folder, one file per job and process, and a results file for each finished row."""
+    """A folder with a file of JSON lines for each job and process, and a results file for each finished job."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._writer = uuid.uuid4().hex
-        self._jobs: set[str] = set()
+        self._job_keys: set[str] = set()
 
-    def read(self, job: str) -> list[Outcome]:
-        """Where an episode's images have changed between runs, it has an outcome for each version."""
-        self._jobs.add(job)
-        outcomes = []
-        for file in self.folder.glob(f"{job}-*.jsonl"):
+    def read(self, job_key: str) -> list[EpisodeResult]:
+        """Read a job's episodes. An episode occurs more than once if its images changed between runs."""
+        self._job_keys.add(job_key)
+        results = []
+        for file in self.folder.glob(f"{job_key}-*.jsonl"):
             for line in file.read_bytes().splitlines():
-                with suppress(ValueError, TypeError):  # a kill can cut the last line
-                    outcomes.append(Outcome(**json.loads(line)))
-        return outcomes
+                with suppress(ValueError, TypeError):  # a killed process may have written half a line
+                    results.append(EpisodeResult(**json.loads(line)))
+        return results
 
-    def append(self, job: str, outcome: Outcome) -> None:
+    def append(self, job_key: str, result: EpisodeResult) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / f"{job}-{self._writer}.jsonl").open("a") as file:
-            file.write(json.dumps(vars(outcome)) + "\n")
+        with (self.folder / f"{job_key}-{self._writer}.jsonl").open("a") as file:
+            file.write(json.dumps(vars(result)) + "\n")
 
-    def row_path(self, job: str) -> Path:
-        return self.folder / f"{job}-row.json"
+    def row_path(self, job_key: str) -> Path:
+        return self.folder / f"{job_key}-row.json"
 
     def discard(self) -> None:
-        """Remove this run's jobs, once their results are safe. Another run's stay."""
-        for job in self._jobs:
-            for file in self.folder.glob(f"{job}-*"):
+        """Remove the files of this run's jobs, once the results are written. Those of other runs stay."""
+        for job_key in self._job_keys:
+            for file in self.folder.glob(f"{job_key}-*"):
                 file.unlink(missing_ok=True)
         with suppress(OSError):
             self.folder.rmdir()

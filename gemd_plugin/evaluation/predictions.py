@@ -1,10 +1,11 @@
 """Every query's answer, as CSV."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from gemd_plugin.data.episodes import EpisodeSampler
-from gemd_plugin.evaluation.journal import Outcome
+from gemd_plugin.evaluation.journal import EpisodeResult
 from gemd_plugin.files import PathLike, atomic_path
 from gemd_plugin.outputs import Kind, starts_like
 from gemd_plugin.printing import spreadsheet_text
@@ -12,28 +13,37 @@ from gemd_plugin.printing import spreadsheet_text
 COLUMNS = ("path", "label", "probability", "true_label", "dataset", "head", "episode")
 PREDICTIONS = Kind("a file of episodes' predictions", starts_like(",".join(COLUMNS).encode()))
 
-Answers = tuple[EpisodeSampler, str, Sequence[Outcome]]
-"""A head's label, between the episodes that it met and what it answered."""
+
+class HeadPredictions(NamedTuple):
+    """What one head predicted in the episodes of one sampler."""
+
+    sampler: EpisodeSampler
+    head: str
+    results: Sequence[EpisodeResult]
 
 
-def write_predictions(path: PathLike, answers: Sequence[Answers], *, protocols: bool) -> None:
-    """`label` is the predicted class, and `probability` the softmax of the head's logits, not calibrated.
+def write_predictions(path: PathLike, predictions: Sequence[HeadPredictions], *, with_protocol: bool) -> None:
+    """Write one row for each query. `with_protocol` adds a last column that names the protocol.
 
-    A run of several `protocols` gets a last column that names each row's.
+    `label` is the predicted class. `probability` is the softmax of the head's logits, and is not calibrated.
     """
     with (
         atomic_path(path) as scratch,
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         writer = csv.writer(file)
-        writer.writerow([*COLUMNS, *["protocol"] * protocols])
-        for sampler, head, outcomes in answers:
-            images, names, protocol = sampler.images, sampler.images.class_names, [sampler.protocol.title] * protocols
-            for outcome in outcomes:
-                episode = sampler[outcome.index]
-                for image, guess, probability in zip(
-                    episode.query, outcome.predicted, outcome.probabilities, strict=True
-                ):
-                    row = [images.image_name(image), names[episode.classes[guess]], probability]
-                    row += [names[image.label], images.name, head, outcome.index, *protocol]
-                    writer.writerow(spreadsheet_text(str(cell)) for cell in row)
+        writer.writerow([*COLUMNS, "protocol"] if with_protocol else COLUMNS)
+        for of_head in predictions:
+            last_cells = [of_head.sampler.protocol.title] if with_protocol else []
+            for row in _rows(*of_head):
+                writer.writerow(spreadsheet_text(str(cell)) for cell in [*row, *last_cells])
+
+
+def _rows(sampler: EpisodeSampler, head: str, results: Sequence[EpisodeResult]) -> Iterator[list[object]]:
+    images = sampler.images
+    for result in results:
+        episode = sampler[result.index]
+        for image, target, probability in zip(episode.query, result.predicted, result.probabilities, strict=True):
+            label = images.class_names[episode.classes[target]]
+            true_label = images.class_names[image.label]
+            yield [images.image_name(image), label, probability, true_label, images.name, head, result.index]

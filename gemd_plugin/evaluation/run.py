@@ -1,9 +1,8 @@
 """`evaluate`: several heads on the same episodes of several datasets."""
 
-import functools
-import os
-from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -12,23 +11,26 @@ from torch import nn
 from gemd_plugin.assembly import load_backbone
 from gemd_plugin.contract import Head
 from gemd_plugin.data.features import FeatureSet
-from gemd_plugin.data.source import ImageSet
+from gemd_plugin.data.location import Columns
 from gemd_plugin.describing.disk_cache import DEFAULT_DISK_GB, DEFAULT_MEMORY_GB
-from gemd_plugin.describing.embedder import Embedder
 from gemd_plugin.devices import choose_device
-from gemd_plugin.evaluation import record
-from gemd_plugin.evaluation.datasets import Dataset, embedders, open_sets
-from gemd_plugin.evaluation.forecast import Load, forecast
-from gemd_plugin.evaluation.jobs import Job, entrants
+from gemd_plugin.evaluation.evaluated_sets import Embedders, EvaluatedSet
+from gemd_plugin.evaluation.first_episodes import Workload, forecast_evaluation
+from gemd_plugin.evaluation.jobs import Entrant, EvaluationJob, make_entrants
 from gemd_plugin.evaluation.journal import Journal
-from gemd_plugin.evaluation.predictions import PREDICTIONS, Answers, write_predictions
+from gemd_plugin.evaluation.predictions import PREDICTIONS, HeadPredictions, write_predictions
+from gemd_plugin.evaluation.recorder import Recorder, backbone_record
+from gemd_plugin.evaluation.records import BackboneRecord
 from gemd_plugin.evaluation.results import RESULTS, partial_folder, results_content, write_results
 from gemd_plugin.evaluation.runner import Runner
-from gemd_plugin.evaluation.settings import Counts, Machine, Sampling, Tuning, listed
-from gemd_plugin.evaluation.tuning import Search, validation_set
+from gemd_plugin.evaluation.seeding import restoring_generators
+from gemd_plugin.evaluation.sets import is_location, listed, open_sets
+from gemd_plugin.evaluation.settings import Machine, ProtocolLike, Sampling, Tuning
+from gemd_plugin.evaluation.tuning import OptionSearch, named_validation_sets, own_validation_set
 from gemd_plugin.files import PathLike
 from gemd_plugin.finetuning.finetune import FineTuning
 from gemd_plugin.outputs import Output, check_outputs
+from gemd_plugin.schemas import without_numpy
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -46,8 +48,10 @@ def evaluate(
     decoding: str = "auto",
     split: str = "test",
     split_file: PathLike | None = None,
+    image_column: str | int | None = None,
+    label_column: str | int | None = None,
     images_per_class: int | None = None,
-    protocol: Counts | Sequence[Counts] = None,
+    protocol: ProtocolLike | Sequence[ProtocolLike] = None,
     episodes: int = 600,
     seed: int = 0,
     finetune: str | FineTuning | Sequence[str | FineTuning] | None = None,
@@ -63,135 +67,233 @@ def evaluate(
     predictions: PathLike | None = None,
     progress: bool | Literal["notes"] = True,
 ) -> dict[str, Any]:
-    """Evaluate `heads` on the same seeded episodes, and return the content of results.json.
+    """Evaluate several heads on the same seeded episodes. This is `gemd eval` as a function.
 
-    The arguments are the flags of `gemd eval`. Modules that are passed in, and torch's generators, stay as they are.
+    The official sampler and the 95% intervals are those of Meta-Dataset (Triantafillou et al. 2020). The modules that
+    you pass in, and torch's random generators, stay as they are.
 
     Args:
-        datasets: a folder, a file of ready features, a built-in name, an `ImageSet` or a labelled torch Dataset,
-            or a list of them.
-        heads: specs such as "gemd_t:dim=128", or modules by label. By default the checkpoint's, or gemd_t.
-        trained: a head trained with `backbone`, which passes on its reduction and weights as a checkpoint's does.
-        protocol: the counts, such as {"ways": 5, "shots": 1}, with "sampler" and "dirichlet". A list runs several.
-        views: kinds of further views of each support image: "mirror", "zoom", "shift" or "turn".
-        tune: choose each head's options on validation classes. A mapping may set "on", "trials" and "episodes".
-        fabric: shards the episodes over its processes. Each of them gets the whole result.
-        batch_size: images in one pass of the backbone. By default it follows the free memory.
-        out: where to write the results. An interrupted run with the same `out` goes on where it stopped.
-        progress: show progress bars, what was read and chosen, and how long a long run will take.
-            "notes" leaves the bars out.
+        datasets: A folder, a file of ready features, a built-in name, an `ImageSet` or a labelled torch Dataset.
+            A list gives several.
+        heads: Names with options, such as "gemd_t:dim=128", or a mapping from labels to modules. The default is the
+            checkpoint's head, or else "gemd_t".
+        backbone: A name, a path or a module. The default is "resnet18.a1_in1k".
+        checkpoint: A checkpoint, or the folder of a training run. A file of bare weights also needs `backbone`.
+        trained: A head that was trained with `backbone`. The heads inherit from it as from a checkpoint's head.
+        image_size: The side of the backbone's input in pixels, if not its default.
+        downsample: What becomes of a ResNet's last down-sampling; see `create_backbone`.
+        decoding: "official" resizes images as Meta-Dataset does, and "backbone" as the backbone expects. "auto" is
+            "official" for records, unless the backbone comes with a trained head.
+        split: "train", "valid", "test" or "all".
+        split_file: A file with the class names of each split; see `open_dataset`.
+        image_column: The column of a table of labels that names the images, by name or by number from 1.
+        label_column: The column that holds the classes. By default, both columns are detected.
+        images_per_class: Draw the episodes from at most this many images of each class.
+        protocol: The counts of an episode, such as {"ways": 5, "shots": 1, "queries": 15}. It may also set "sampler"
+            and "dirichlet". A list runs several protocols.
+        episodes: The number of episodes for each dataset and protocol.
+        seed: Decides the episodes.
+        finetune: How to adapt the backbone to each support set, such as "second_conv". A list runs several ways.
+        views: The kinds of further views of each support image: "mirror", "zoom", "shift" or "turn".
+        tune: Whether to choose each head's options on validation classes. A mapping may name other data to tune
+            "on", and the numbers of "trials" and "episodes".
+        device: "auto" (CUDA where present), "cpu", "cuda", "cuda:N" or "mps".
+        fabric: A launched Lightning Fabric, whose processes share the episodes. Each of them gets the whole result.
+        batch_size: The number of images in one pass of the backbone. By default it follows the free memory.
+        cache: Whether to keep feature maps on disk for later runs.
+        disk_gb: The limit of that cache.
+        memory_gb: The limit of the cache of descriptions in memory.
+        out: Where to write the results. An interrupted run with the same `out` resumes where it stopped.
+        predictions: Where to write every query's answer, as CSV.
+        progress: Whether to show progress bars, what was read and chosen, and how long a long run will take.
+            "notes" shows all but the bars.
+
+    Returns:
+        The content of the results file. Its "results" hold one row for each dataset, head and protocol, with the
+        "mean" accuracy in percent, its interval "ci95", and the "accuracies" of the episodes.
+
+    Raises:
+        DataError: If a file is missing or damaged, or a dataset is too small for the episodes.
+        ValueError: If an argument is wrong, or an output would replace a file of another kind.
+
+    Example:
+        >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+        >>> counts = {"ways": 3, "shots": 2, "queries": 2}
+        >>> results = gp.evaluate("photos", ["protonet", "rfs"], backbone, protocol=counts, episodes=4, progress=False)
+        >>> [(row["head"], row["mean"]) for row in results["results"]]
+        [('protonet', 100.0), ('rfs', 100.0)]
     """
-    sampling = Sampling(split, split_file, images_per_class, listed(protocol), episodes, seed, decoding)
-    tuning, given = Tuning.parse(tune), listed(datasets)
-    rank, world = (0, 1) if fabric is None else (fabric.global_rank, fabric.world_size)
-    place, notes = choose_device(device) if fabric is None else fabric.device, bool(progress) and rank == 0
-    machine = Machine(
-        place, rank, world, disk_gb if cache else 0, memory_gb, batch_size, notes and progress != "notes", notes
+    sampling = Sampling(
+        split=split,
+        split_file=split_file,
+        columns=Columns(without_numpy(image_column), without_numpy(label_column)),
+        images_per_class=without_numpy(images_per_class),
+        protocols=without_numpy(listed(protocol)),
+        episodes=without_numpy(episodes),
+        seed=without_numpy(seed),
+        decoding=decoding,
     )
-    inputs = [backbone, checkpoint, split_file, *given, *listed(tuning and tuning.on)]
+    tuning = Tuning.parse(tune)
+    is_first_process = fabric is None or fabric.is_global_zero
+    machine = Machine(
+        device=choose_device(device) if fabric is None else fabric.device,
+        rank=0 if fabric is None else fabric.global_rank,
+        processes=1 if fabric is None else fabric.world_size,
+        disk_gb=without_numpy(disk_gb) if cache else 0,
+        memory_gb=without_numpy(memory_gb),
+        batch_size=without_numpy(batch_size),
+        bars=is_first_process and bool(progress) and progress != "notes",
+        notes=is_first_process and bool(progress),
+    )
+    model_arguments = {
+        "backbone": backbone,
+        "checkpoint": checkpoint,
+        "image_size": without_numpy(image_size),
+        "downsample": downsample,
+    }
+    sources = listed(datasets)
+    inputs: list[Any] = [backbone, checkpoint, split_file, *sources]
+    if tuning is not None:
+        inputs += listed(tuning.on)
     check_outputs(
         Output(out, RESULTS),
         Output(predictions, PREDICTIONS, "--predictions"),
-        inputs=[path for path in inputs if isinstance(path, str | os.PathLike)],
-        announce=notes,
+        inputs=[path for path in inputs if is_location(path)],
+        announce=machine.notes,
     )
     runner = Runner(machine, None if out is None else Journal(partial_folder(out)))
+    embedders = Embedders(partial(load_backbone, trained_head=trained, **model_arguments), decoding, machine)
 
-    with torch.random.fork_rng(devices=[place] if place.type == "cuda" else []):
-        sets = open_sets(given, sampling)
-        _require_distinct("dataset", [images.name for images in sets])
-        model: dict[str, Any] = {"backbone": backbone, "checkpoint": checkpoint}
-        model |= {"image_size": image_size, "downsample": downsample}
-        pictures = [images for images in sets if not isinstance(images, FeatureSet)]
-        if not pictures and (idle := [name for name, value in model.items() if value is not None]):
-            raise ValueError(f"Ready features pass no backbone, so {idle[0]} would change nothing. Leave it out.")
-        base = functools.cache(lambda: load_backbone(trained_head=trained, **model))
-        embed = embedders(base, decoding, machine)
-        tested = [Dataset(images, sampling, embed) for images in sets]
-        validation = [] if tuning is None else _validation(given, sets, tuning, sampling, embed)
-        for dataset in dict.fromkeys([*tested, *(own for group in validation for own in group)]):
-            runner.say(dataset.whole.summary())
-        for images in pictures:
-            base().provenance.warn_if_trained_on(images)
-
+    with restoring_generators(machine.device):
+        tested, validation = _open_datasets(sources, sampling, tuning, embedders, runner)
+        pictures = [dataset.whole for dataset in tested if not isinstance(dataset.whole, FeatureSet)]
         if pictures:
-            trained = base().trained_head if heads else base().default_head()
-        lineup = entrants(heads, finetune, listed(views), trained)
-        _require_distinct("head", [entrant.label for entrant in lineup])
-        _require_distinct("protocol", [sampler.protocol.title for sampler in tested[0].samplers])
-        jobs = [entrant.job(own, sampler) for own in tested for entrant in lineup for sampler in own.samplers]
-        for job in jobs:
-            job.check(episodes)
-        searches = {} if tuning is None else _searches(jobs, dict(zip(tested, validation, strict=True)), tuning)
-        settings = record.model_settings(base() if pictures else None, checkpoint)
-        settings |= record.run_settings(jobs, sampling, place)
+            loaded = embedders.loaded
+            for images in pictures:
+                loaded.provenance.warn_if_trained_on(images)
+            trained = loaded.trained_head if heads else loaded.default_head()
+            recorded_backbone = backbone_record(loaded, checkpoint)
+        else:
+            _refuse_for_ready_features(model_arguments)
+            recorded_backbone = BackboneRecord()
+
+        jobs = _make_jobs(make_entrants(heads, finetune, listed(views), trained), tested, sampling.episodes)
+        searches = {} if tuning is None else _make_searches(jobs, validation, tuning, runner)
+        recorder = Recorder(jobs, recorded_backbone, sampling, machine.device)
         for dataset in tested:
             dataset.search_for_copies()
-        rows, answers = _run(runner, jobs, searches, episodes, settings, keep=predictions is not None)
+        if machine.notes:
+            forecast_evaluation(runner, _workloads(jobs, searches, sampling, tuning))
+        predicted = _run_jobs(runner, recorder, jobs, searches, sampling.episodes, keep=predictions is not None)
 
-    if rank == 0 and out is not None:
-        write_results(out, settings, rows)
-    if rank == 0 and predictions is not None:
-        write_predictions(predictions, answers, protocols=len(sampling.protocols) > 1)
-    if rank == 0 and runner.journal is not None:
-        runner.journal.discard()
-    return results_content(settings, rows)
+    if is_first_process:
+        if out is not None:
+            write_results(out, recorder.settings, recorder.rows)
+        if predictions is not None:
+            write_predictions(predictions, predicted, with_protocol=len(sampling.protocols) > 1)
+        if runner.journal is not None:
+            runner.journal.discard()
+    return results_content(recorder.settings, recorder.rows)
+
+
+def _open_datasets(
+    sources: list[Any], sampling: Sampling, tuning: Tuning | None, embedders: Embedders, runner: Runner
+) -> tuple[list[EvaluatedSet], dict[EvaluatedSet, tuple[EvaluatedSet, ...]]]:
+    """Return the datasets to test on, and for each of them the datasets that its heads are tuned on."""
+    if not sources:
+        raise ValueError("Give at least one dataset.")
+    sets = open_sets(sources, sampling.split, sampling.split_file, sampling.columns)
+    tested = [EvaluatedSet(images, sampling, embedders) for images in sets]
+
+    for_tuning = partial(EvaluatedSet, sampling=sampling, embedders=embedders, validating=True)
+    validation: dict[EvaluatedSet, tuple[EvaluatedSet, ...]] = {}
+    if tuning is not None and tuning.on is not None:
+        named = named_validation_sets(tuning, sources, sets, sampling)
+        validation = dict.fromkeys(tested, tuple(map(for_tuning, named)))
+    elif tuning is not None:
+        for source, dataset in zip(sources, tested, strict=True):
+            validation[dataset] = (for_tuning(own_validation_set(source, dataset.whole, sampling)),)
+
+    for dataset in dict.fromkeys(chain(tested, *validation.values())):
+        runner.say(dataset.whole.summary())
+    return tested, validation
+
+
+def _refuse_for_ready_features(model_arguments: dict[str, Any]) -> None:
+    for name, value in model_arguments.items():
+        if value is not None:
+            raise ValueError(f"Ready features pass no backbone, so {name} would change nothing. Leave it out.")
+
+
+def _make_jobs(entrants: list[Entrant], tested: list[EvaluatedSet], episodes: int) -> list[EvaluationJob]:
+    _require_distinct("head", [entrant.label for entrant in entrants])
+    _require_distinct("protocol", [sampler.protocol.title for sampler in tested[0].samplers])
+    jobs = []
+    for dataset in tested:
+        for entrant in entrants:
+            jobs += [entrant.job(dataset, sampler) for sampler in dataset.samplers]
+    for job in jobs:
+        job.check(episodes)
+    return jobs
 
 
 def _require_distinct(kind: str, names: list[str]) -> None:
     if not names:
         raise ValueError(f"Give at least one {kind}.")
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise ValueError(f"The {kind} name {repeated[0]!r} occurs twice, so its results could not be told apart.")
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"The {kind} name {name!r} occurs twice, so its results could not be told apart.")
 
 
-def _validation(
-    given: list[Any], sets: list[ImageSet], tuning: Tuning, sampling: Sampling, embed: Callable[[ImageSet], Embedder]
-) -> list[tuple[Dataset, ...]]:
-    """For each tested set, the datasets on which its heads are tuned."""
-
-    def opened(data: Any, tested: list[ImageSet]) -> Dataset:
-        split_file = sampling.split_file if any(data is own or data == own for own in given) else None
-        images = validation_set(data, split_file, tested, named=tuning.on is not None)
-        return Dataset(images, sampling, embed, validating=True)
-
-    if tuning.on is None:
-        return [(opened(data, [images]),) for data, images in zip(given, sets, strict=True)]
-    return [tuple(opened(data, sets) for data in listed(tuning.on))] * len(sets)
-
-
-def _searches(jobs: list[Job], validation: dict[Dataset, tuple[Dataset, ...]], tuning: Tuning) -> dict[Job, Search]:
-    """Each job's search. Jobs of one entrant and protocol share it, if they are tuned on the same data."""
-    shared: dict[object, Search] = {}
+def _make_searches(
+    jobs: list[EvaluationJob], validation: dict[EvaluatedSet, tuple[EvaluatedSet, ...]], tuning: Tuning, runner: Runner
+) -> dict[EvaluationJob, OptionSearch]:
+    """Give each job a search. Jobs of one entrant and protocol share theirs, if they are tuned on the same data."""
+    shared: dict[object, OptionSearch] = {}
     searches = {}
     for job in jobs:
-        datasets, protocol = validation[job.dataset], job.dataset.samplers.index(job.sampler)
-        if (key := (job.entrant.label, datasets, protocol)) not in shared:
-            shared[key] = Search(job.entrant, [(own, own.samplers[protocol]) for own in datasets], tuning)
+        datasets = validation[job.dataset]
+        protocol_index = job.dataset.samplers.index(job.sampler)
+        key = (job.entrant.label, datasets, protocol_index)
+        if key not in shared:
+            data = [(dataset, dataset.samplers[protocol_index]) for dataset in datasets]
+            shared[key] = OptionSearch(job.entrant, data, tuning, runner)
         searches[job] = shared[key]
     return searches
 
 
-def _run(
-    runner: Runner, jobs: list[Job], searches: dict[Job, Search], episodes: int, settings: dict[str, Any], keep: bool
-) -> tuple[list[dict[str, Any]], list[Answers]]:
-    """Every job's row, which the journal gets as soon as it is finished, and its answers if they are to be kept."""
-    if runner.machine.notes:
-        trials = {job: Load(own.episodes, own.trials) for own in searches.values() for job in own.first if own.trials}
-        forecast(runner, trials | dict.fromkeys(jobs, Load(episodes)))
-    rows = []
-    answers: list[Answers] = []
-    for _, alike in groupby(jobs, lambda job: (job.dataset, job.entrant.label)):
-        for job in alike:
-            tuning = searches[job].record(runner) if searches else None
-            if tuning and tuning["chosen"]:
-                job = job.entrant.given(tuning["chosen"]).job(job.dataset, job.sampler)
+def _workloads(
+    jobs: list[EvaluationJob], searches: dict[EvaluationJob, OptionSearch], sampling: Sampling, tuning: Tuning | None
+) -> list[Workload]:
+    workloads = []
+    for search in dict.fromkeys(searches.values()):
+        if tuning is not None and search.max_trials:
+            workloads += [Workload(job, tuning.episodes, search.max_trials) for job in search.untuned_jobs]
+    return workloads + [Workload(job, sampling.episodes) for job in jobs]
+
+
+def _run_jobs(
+    runner: Runner,
+    recorder: Recorder,
+    jobs: list[EvaluationJob],
+    searches: dict[EvaluationJob, OptionSearch],
+    episodes: int,
+    *,
+    keep: bool,
+) -> list[HeadPredictions]:
+    """Tune and run each job, and record its row. With `keep`, return the predictions too."""
+    predictions = []
+    for _, sharing_descriptions in groupby(jobs, key=lambda job: (job.dataset, job.entrant.label)):
+        for job in sharing_descriptions:
+            tuning = searches[job].record if searches else None
+            if tuning is not None and tuning.chosen:
+                job = job.entrant.with_options(tuning.chosen).job(job.dataset, job.sampler)
                 job.check(episodes)
-            outcomes = runner.finish(job, episodes)
-            rows.append(record.row(job, outcomes, tuning))
+            results = runner.finish(job, episodes)
+            recorder.add_row(job, results, tuning)
             if runner.journal is not None and runner.machine.rank == 0:
-                write_results(runner.journal.row_path(job.key), settings, rows[-1:])
+                write_results(runner.journal.row_path(job.key), recorder.settings, recorder.rows[-1:])
             if keep:
-                answers.append((job.sampler, job.entrant.label, outcomes))
-        runner.forget()
-    return rows, answers
+                predictions.append(HeadPredictions(job.sampler, job.entrant.label, results))
+        runner.free_descriptions()
+    return predictions

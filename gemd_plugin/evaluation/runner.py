@@ -1,90 +1,112 @@
-"""Running jobs: this process's share of their episodes, less what the journal holds already."""
+"""Running jobs. Each process runs its share of the episodes, and skips those that are in the journal."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from gemd_plugin.evaluation.descriptions import Descriptions
+from gemd_plugin.data.episodes import Episode
+from gemd_plugin.evaluation.descriptions import DescriptionCache
 from gemd_plugin.evaluation.episodes import EpisodeLoop, episode_content
-from gemd_plugin.evaluation.jobs import Job
-from gemd_plugin.evaluation.journal import Journal, Outcome
+from gemd_plugin.evaluation.jobs import EvaluationJob
+from gemd_plugin.evaluation.journal import EpisodeResult, Journal
 from gemd_plugin.evaluation.settings import Machine
 from gemd_plugin.printing import note, plain_text
 from gemd_plugin.progress import progress_bar
 
 
 class Runner:
+    """Runs jobs in one or several parts, and keeps their finished episodes until `finish` returns them."""
+
     def __init__(self, machine: Machine, journal: Journal | None) -> None:
         self.machine, self.journal = machine, journal
-        self.loop = lru_cache(1)(lambda job: EpisodeLoop(job, self._descriptions))
-        self._done: dict[Job, dict[int, Outcome]] = {}
-        self._descriptions = Descriptions(machine.cache_gb)
+        self._finished: dict[EvaluationJob, dict[int, EpisodeResult]] = {}
+        self._cache = DescriptionCache(machine.cache_gb)
+        self._latest_loop: EpisodeLoop | None = None
 
     def say(self, text: str) -> None:
         if self.machine.notes:
             note(plain_text(text))
 
-    def forget(self) -> None:
-        """Free the descriptions, which the jobs to come have no use for."""
-        self.loop.cache_clear()
-        self._descriptions = Descriptions(self.machine.cache_gb)
+    def loop(self, job: EvaluationJob) -> EpisodeLoop:
+        if self._latest_loop is None or self._latest_loop.job is not job:
+            self._latest_loop = EpisodeLoop(job, self._cache)
+        return self._latest_loop
 
-    def pending(self, job: Job, episodes: int) -> list[int]:
-        """The indices that this process has yet to run."""
-        share = range(self.machine.rank, episodes, self.machine.world)
-        if job not in self._done:
-            self._done[job] = self._resumed(job, share)
-        return [index for index in share if index not in self._done[job]]
+    def free_descriptions(self) -> None:
+        """Call this when the next jobs have another head or dataset."""
+        self._latest_loop = None
+        self._cache = DescriptionCache(self.machine.cache_gb)
 
-    def advance(self, job: Job, indices: Sequence[int]) -> Iterator[Outcome]:
-        """Run some of the pending episodes."""
-        for outcome in self.loop(job).outcomes(indices) if indices else ():
+    def pending(self, job: EvaluationJob, episodes: int) -> list[int]:
+        """The indices of the episodes that this process has still to run."""
+        share = range(self.machine.rank, episodes, self.machine.processes)
+        if job not in self._finished:
+            self._finished[job] = self._resume(job, share)
+        return [index for index in share if index not in self._finished[job]]
+
+    def describe(self, job: EvaluationJob, episodes: Sequence[Episode]) -> None:
+        """Put the descriptions that these episodes need into the cache."""
+        show = self.machine.bars and len(episodes) > 1
+        with progress_bar(None, plain_text(f"describing {job.title}"), "image", show=show) as bar:
+            self._cache.on_batch = bar.update
+            self.loop(job).describe(episodes)
+
+    def advance(self, job: EvaluationJob, indices: Sequence[int], bar: Any = None) -> list[EpisodeResult]:
+        """Run some of the pending episodes, and count them on the progress `bar`."""
+        if not indices:
+            return []
+        self._cache.on_batch = _image_counter(bar)
+        for result in self.loop(job).run(indices):
             if self.journal is not None:
-                self.journal.append(job.key, outcome)
-            self._done[job][outcome.index] = outcome
-            yield outcome
+                self.journal.append(job.key, result)
+            self._finished[job][result.index] = result
+            if bar is not None:
+                bar.update()
+        return [self._finished[job][index] for index in indices]
 
-    def finish(self, job: Job, episodes: int, *, bar: bool = True) -> list[Outcome]:
-        """The outcomes of all the job's episodes, from every process, in order."""
-        pending, show = self.pending(job, episodes), bar and self.machine.bars
-        done = len(self._done[job])
-        with progress_bar(done + len(pending), plain_text(job.title), "episode", show=show, initial=done) as shown:
-            self._descriptions.on_batch = _counting_images(shown)
-            for _ in self.advance(job, pending):
-                shown.update()
-        shares = [list(self._done.pop(job).values())] * self.machine.world
-        if self.machine.world > 1:
-            torch.distributed.all_gather_object(shares, shares[0])
-        return sorted((outcome for share in shares for outcome in share), key=lambda outcome: outcome.index)
+    def finish(self, job: EvaluationJob, episodes: int, *, show_bar: bool = True) -> list[EpisodeResult]:
+        """Run the pending episodes. Return all the job's episodes, from all processes, in order."""
+        pending = self.pending(job, episodes)
+        done = len(self._finished[job])
+        show = show_bar and self.machine.bars
+        with progress_bar(done + len(pending), plain_text(job.title), "episode", show=show, initial=done) as bar:
+            self.advance(job, pending, bar)
+        results = list(self._finished.pop(job).values())
+        if self.machine.processes > 1:
+            shares: list[Any] = [None] * self.machine.processes
+            torch.distributed.all_gather_object(shares, results)
+            results = [result for share in shares for result in share]
+        return sorted(results, key=lambda result: result.index)
 
-    def _resumed(self, job: Job, share: range) -> dict[int, Outcome]:
-        """The journal's outcomes whose images are still the same."""
-        held = [own for own in self.journal.read(job.key) if own.index in share] if self.journal else []
-        done = {}
-        for outcome in held:
-            episode = job.sampler[outcome.index]
-            if outcome.content == episode_content(
-                episode, map(job.dataset.current_key, episode.support + episode.query)
-            ):
-                done[outcome.index] = outcome
-        if held:
-            changed = len({outcome.index for outcome in held}) - len(done)
-            again = f"; {changed} more had finished, but their images have changed" if changed else ""
-            self.say(f"{job.title}: resuming after {len(done)} of {len(share)} episodes{again}")
-        return done
+    def _resume(self, job: EvaluationJob, share: range) -> dict[int, EpisodeResult]:
+        """Take from the journal the episodes whose images have not changed."""
+        if self.journal is None:
+            return {}
+        stored = [result for result in self.journal.read(job.key) if result.index in share]
+        unchanged = {}
+        for result in stored:
+            episode = job.sampler[result.index]
+            keys = map(job.dataset.current_key, episode.support + episode.query)
+            if result.content == episode_content(episode, keys):
+                unchanged[result.index] = result
+        if stored:
+            changed = len({result.index for result in stored}) - len(unchanged)
+            remark = f"; {changed} more had finished, but their images have changed" if changed else ""
+            self.say(f"{job.title}: resuming after {len(unchanged)} of {len(share)} episodes{remark}")
+        return unchanged
 
 
-def _counting_images(bar: Any) -> Callable[[int], None]:
-    """Keeps a bar alive while a batch of episodes waits for its images, which can take minutes."""
+def _image_counter(bar: Any) -> Callable[[int], None]:
+    """Show the described images on the bar. A batch of episodes can wait minutes for its images."""
     total = 0
 
     def count(images: int) -> None:
         nonlocal total
         total += images
-        bar.set_postfix_str(f"{total:,} images described", refresh=False)
-        bar.miniters = 0  # or it would wait for an episode to end
-        bar.update(0)
+        if bar is not None:
+            bar.set_postfix_str(f"{total:,} images described", refresh=False)
+            bar.miniters = 0  # otherwise tqdm redraws only when an episode has finished
+            bar.update(0)
 
     return count

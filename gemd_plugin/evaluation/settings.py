@@ -1,4 +1,4 @@
-"""The arguments of `evaluate`, as a few checked values."""
+"""The arguments of `evaluate`, grouped and checked."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -7,30 +7,30 @@ from typing import Any
 import torch
 
 from gemd_plugin.data.episodes import EpisodeSampler, Protocol, default_protocol
+from gemd_plugin.data.location import Columns
 from gemd_plugin.data.source import ImageSet
 from gemd_plugin.errors import check_choice, check_integer, check_number, unknown
+from gemd_plugin.evaluation.sets import ways_that_fit
 from gemd_plugin.files import PathLike
+from gemd_plugin.schemas import without_numpy
 
 MAX_EPISODES = 1_000_000
 MAX_GB = 1_000_000
 MAX_TRIALS = 1_000
 
-Counts = Protocol | Mapping[str, Any] | None
-
-
-def listed(given: Any) -> list[Any]:
-    """One value, or a list or tuple of them, as a list."""
-    return list(given) if isinstance(given, list | tuple) else [given]
+ProtocolLike = Protocol | Mapping[str, Any] | None
+"""A protocol, the arguments of `default_protocol`, or `None` for the dataset's default."""
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Which episodes are drawn from each dataset, and how their images are decoded."""
+    """How each dataset is read, and which episodes are drawn from it."""
 
     split: str
     split_file: PathLike | None
+    columns: Columns
     images_per_class: int | None
-    protocols: Sequence[Counts]
+    protocols: Sequence[ProtocolLike]
     episodes: int
     seed: int
     decoding: str
@@ -40,24 +40,26 @@ class Sampling:
         check_choice("decoding", self.decoding, ("auto", "official", "backbone"))
 
     def samplers(self, images: ImageSet, *, validating: bool = False) -> list[EpisodeSampler]:
-        """One for each protocol. Validation classes may be fewer than the ways, and then all of them are drawn."""
-        protocols = [p if isinstance(p, Protocol) else default_protocol(images, **(p or {})) for p in self.protocols]
-        most = max(2, len(images.class_names))
-        if validating:
-            protocols = [
-                replace(p, ways=p.ways and min(p.ways, most), min_ways=min(p.min_ways, most)) for p in protocols
-            ]
-        return [EpisodeSampler(images, protocol, self.seed) for protocol in protocols]
+        """Make one sampler for each protocol. When `validating`, the ways are lowered if the classes are too few."""
+        samplers = []
+        for wanted in self.protocols:
+            protocol = wanted if isinstance(wanted, Protocol) else default_protocol(images, **(wanted or {}))
+            if validating:
+                ways = None if protocol.ways is None else ways_that_fit(protocol.ways, [images])
+                protocol = replace(protocol, ways=ways, min_ways=ways_that_fit(protocol.min_ways, [images]))
+            samplers.append(EpisodeSampler(images, protocol, self.seed))
+        return samplers
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """How heads' options are chosen.
+    """How the options of the heads are chosen.
 
     Attributes:
-        on: datasets whose validation classes decide for all. By default each dataset's own decide for it.
-        trials: the most settings that one head may try.
-        episodes: for each setting, on each of those datasets.
+        on: The datasets whose validation classes choose the options for all tested datasets. With `None`, each
+            tested dataset is tuned on its own validation classes.
+        trials: The largest number of settings that one head may try.
+        episodes: The number of episodes for each setting and dataset.
     """
 
     on: Any = None
@@ -70,27 +72,32 @@ class Tuning:
 
     @classmethod
     def parse(cls, tune: bool | Mapping[str, Any]) -> "Tuning | None":
+        """Read the argument `tune` of `evaluate`. `False` gives `None`."""
         if not isinstance(tune, Mapping):
             check_choice("tune", tune, (False, True))
             return cls() if tune else None
         known = [field.name for field in fields(cls)]
-        for key in tune.keys() - set(known):
-            raise unknown("key of tune", key, known)
-        return cls(**tune)
+        for key in tune:
+            if key not in known:
+                raise unknown("key of tune", key, known)
+        budget = {key: without_numpy(value) for key, value in tune.items() if key != "on"}
+        return cls(tune.get("on"), **budget)
 
 
 @dataclass(frozen=True)
 class Machine:
-    """Where the work runs, what it may hold, and what it shows. None of it changes a result.
+    """Where the work runs, how much it may store, and what it shows. None of this changes a result.
 
     Attributes:
-        rank, world: this process's number, among those that share the episodes.
-        bars, notes: whether this process shows progress bars, and remarks on what it read and chose.
+        rank: The number of this process, from 0.
+        processes: The number of processes that share the episodes.
+        bars: Whether this process shows progress bars.
+        notes: Whether this process says what it has read and chosen, and how long the run will take.
     """
 
     device: torch.device
     rank: int
-    world: int
+    processes: int
     disk_gb: float
     memory_gb: float
     batch_size: int | None

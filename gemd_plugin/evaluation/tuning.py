@@ -3,7 +3,8 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from numbers import Real
 from statistics import fmean
 from typing import Any
@@ -11,153 +12,222 @@ from typing import Any
 from gemd_plugin.data.episodes import EpisodeSampler
 from gemd_plugin.data.source import EmptySplitError, ImageSet
 from gemd_plugin.errors import DataError, GemdError, NonFiniteError, ResultWarning, a_few
-from gemd_plugin.evaluation.datasets import Dataset
-from gemd_plugin.evaluation.jobs import Entrant, Job
+from gemd_plugin.evaluation.evaluated_sets import EvaluatedSet
+from gemd_plugin.evaluation.jobs import Entrant, EvaluationJob
+from gemd_plugin.evaluation.records import TuningData, TuningRecord, TuningTrial
 from gemd_plugin.evaluation.runner import Runner
-from gemd_plugin.evaluation.settings import Tuning
-from gemd_plugin.files import PathLike
+from gemd_plugin.evaluation.sets import is_location, listed, open_validation_split
+from gemd_plugin.evaluation.settings import Sampling, Tuning
 from gemd_plugin.opening import as_image_set
 from gemd_plugin.printing import plain_text
 from gemd_plugin.progress import progress_bar
-from gemd_plugin.specs import parse_spec
+from gemd_plugin.schemas import without_numpy
+from gemd_plugin.specs import Spec
 
 Options = dict[str, Any]
+_Point = tuple[int, ...]
+"""A setting in the grid: for each option, the index of its value."""
 
 _REMEDY = "Give it a split file with valid classes, or name other data to choose on with --tune-on (tune={'on': ...})."
 
 
-def validation_set(data: Any, split_file: PathLike | None, tested: Sequence[ImageSet], *, named: bool) -> ImageSet:
-    """The validation classes of `data`. Data that was `named` for tuning and has no split serves whole."""
-    if not isinstance(data, str | os.PathLike) and not named:
-        raise DataError(f"Tuning needs validation classes, and a {type(data).__name__} is one split alone. {_REMEDY}")
+def own_validation_set(source: Any, tested: ImageSet, sampling: Sampling) -> ImageSet:
+    """Open the validation classes of the dataset `source`, whose split `tested` is evaluated."""
+    if not is_location(source):
+        raise DataError(f"Tuning needs validation classes, but a {type(source).__name__} is only one split. {_REMEDY}")
     try:
-        images = as_image_set(data, "valid", split_file)
-    except EmptySplitError as error:
-        if not (named and (images := as_image_set(data, "all", split_file)).unsplit):
-            raise DataError(f"{os.fspath(data)} has no validation classes to tune on. {_REMEDY}") from error
-    for other in tested:
-        shared = sorted(set(other.class_names) & set(images.class_names))
-        # Unrelated sets may number their classes alike.
-        if shared and (not named or images.name == other.name or not all(name.isdigit() for name in shared)):
-            message = f"The classes {a_few(shared)} of {images.name} would serve both for tuning and for testing"
-            if not named or images.name == other.name or len(shared) == len(other.class_names):
-                raise DataError(f"{message}, so it has no validation classes of its own. {_REMEDY}")
-            warnings.warn(f"{message} {other.name}, if equal names mean equal classes.", ResultWarning, stacklevel=2)
+        images = open_validation_split(source, tested, sampling.split_file, sampling.columns)
+    except EmptySplitError:
+        images = None
+    if images is None:
+        raise _no_validation_classes(source)
+    _check_classes_differ(images, tested, same_dataset=True)
     return images
 
 
-class Search:
-    """One entrant's trials under one protocol, on one or more datasets' validation classes."""
+def named_validation_sets(
+    tuning: Tuning, sources: Sequence[Any], tested: Sequence[ImageSet], sampling: Sampling
+) -> list[ImageSet]:
+    """Open the validation classes of `tuning.on`. If a dataset has no splits, all its classes are used.
 
-    def __init__(self, entrant: Entrant, tasks: Sequence[tuple[Dataset, EpisodeSampler]], tuning: Tuning) -> None:
-        if not isinstance(entrant.head, str):
+    `sources` are the datasets that are evaluated. The split file applies only to those.
+    """
+    sets = []
+    for source in listed(tuning.on):
+        split_file = sampling.split_file if source in sources else None
+        try:
+            images = as_image_set(source, "valid", split_file, sampling.columns)
+        except EmptySplitError as error:
+            images = as_image_set(source, "all", split_file, sampling.columns)
+            if not images.unsplit:
+                raise _no_validation_classes(source) from error
+        for other in tested:
+            _check_classes_differ(images, other, same_dataset=images.name == other.name)
+        sets.append(images)
+    return sets
+
+
+def _no_validation_classes(location: Any) -> DataError:
+    return DataError(f"{os.fspath(location)} has no validation classes to tune on. {_REMEDY}")
+
+
+def _check_classes_differ(validation: ImageSet, tested: ImageSet, *, same_dataset: bool) -> None:
+    """Refuse to tune on test classes. In two datasets, equal names may be chance, so those may only get a warning."""
+    shared = sorted(set(tested.class_names) & set(validation.class_names))
+    only_numbers = all(name.isdigit() for name in shared)  # unrelated datasets often number their classes alike
+    if not shared or (only_numbers and not same_dataset):
+        return
+    message = f"The classes {a_few(shared)} of {validation.name} would serve both for tuning and for testing"
+    if same_dataset or len(shared) == len(tested.class_names):
+        raise DataError(f"{message}, so it has no separate validation classes. {_REMEDY}")
+    warnings.warn(f"{message} {tested.name}, if equal names mean equal classes.", ResultWarning, stacklevel=2)
+
+
+class OptionSearch:
+    """Tries settings of one entrant under one protocol, on the validation classes of one or more datasets.
+
+    Attributes:
+        untuned_jobs: The jobs of the first trial, which has the default options.
+    """
+
+    def __init__(
+        self, entrant: Entrant, data: Sequence[tuple[EvaluatedSet, EpisodeSampler]], tuning: Tuning, runner: Runner
+    ) -> None:
+        if not isinstance(entrant.head, Spec):
             raise ValueError(f"{entrant.label} is a module, whose options are fixed. To tune it, give its name.")
-        self.entrant, self._tasks, self._tuning = entrant, tasks, tuning
-        self.episodes, self.first = tuning.episodes, self._jobs({})
-        head, typed = self.first[0].head, parse_spec(entrant.head)[1]
-        self._defaults = {name: head.options.get(name) for name in head.abilities.tunable if name not in typed}
-        self._values = {name: _with(self._defaults[name], head.abilities.tunable[name]) for name in self._defaults}
-        self._record: dict[str, Any] | None = None
+        self._entrant, self._data, self._tuning, self._runner = entrant, data, tuning, runner
+        self.untuned_jobs = self._jobs({})
+        head = self.untuned_jobs[0].head
+        tunable = {name: values for name, values in head.abilities.tunable.items() if name not in entrant.head.options}
+        self._defaults = {name: head.options.get(name) for name in tunable}
+        self._values = {name: _with_default(values, self._defaults[name]) for name, values in tunable.items()}
 
     @property
-    def trials(self) -> int:
-        """The most that it will run."""
-        return min(self._tuning.trials, math.prod(map(len, self._values.values()))) if self._values else 0
+    def max_trials(self) -> int:
+        if not self._values:
+            return 0
+        return min(self._tuning.trials, math.prod(map(len, self._values.values())))
 
-    def record(self, runner: Runner) -> dict[str, Any]:
-        """The chosen options, the budget and every trial. The search runs on the first call."""
-        if self._record is None:
-            trials = self._run(runner) if self._values else []
-            chosen = max(trials, key=lambda trial: trial[1])[0] if trials else {}
-            names = ", ".join(dataset.images.name for dataset, _ in self._tasks)
-            where = "each dataset's validation classes" if self._tuning.on is None else f"classes of {names}"
-            self._record = {
-                "chosen": chosen,
-                "summary": f"up to {self._tuning.trials} trials of {self._tuning.episodes} episodes on {where}",
-                "budget": {"trials": self._tuning.trials, "episodes": self._tuning.episodes},
-                "on": [
-                    {"dataset": d.images.name, "split": d.images.split, "protocol": sampler.protocol.recorded()}
-                    for d, sampler in self._tasks
-                ],
-                "trials": [{"options": options, "mean": mean} for options, mean in trials],
-            }
-            if trials:
-                best = max(mean for _, mean in trials)
-                spec, protocol = self.entrant.given(chosen).head, self._tasks[0][1].protocol.title
-                runner.say(
-                    f"Tuned {spec} on {names} ({protocol}) in {len(trials)} trials: {best:.2f} on validation "
-                    f"classes, against {trials[0][1]:.2f} untuned."
-                )
-        return self._record
+    @cached_property
+    def record(self) -> TuningRecord:
+        """The chosen options and every trial. The search runs when this is first read."""
+        tuning = self._tuning
+        names = ", ".join(dataset.images.name for dataset, _ in self._data)
+        trials = self._run_trials() if self._values else []
+        chosen: Options = {}
+        if trials:
+            best = max(trials, key=lambda trial: trial.mean)
+            chosen = best.options
+            spec = self._entrant.with_options(chosen).head
+            protocol = self.untuned_jobs[0].sampler.protocol
+            self._runner.say(
+                f"Tuned {spec} on {names} ({protocol.title}) in {len(trials)} trials: {best.mean:.2f} on validation "
+                f"classes, against {trials[0].mean:.2f} untuned."
+            )
+        where = "each dataset's validation classes" if tuning.on is None else f"classes of {names}"
+        return TuningRecord(
+            chosen=chosen,
+            summary=f"up to {tuning.trials} trials of {tuning.episodes} episodes on {where}",
+            budget={"trials": tuning.trials, "episodes": tuning.episodes},
+            on=[TuningData(sampler.images.name, sampler.images.split, sampler.protocol) for _, sampler in self._data],
+            trials=trials,
+        )
 
-    def _jobs(self, options: Options) -> list[Job]:
-        jobs = [self.entrant.given(options).job(*task) for task in self._tasks]
+    def _run_trials(self) -> list[TuningTrial]:
+        title = plain_text(f"tuning {self._entrant.label}")
+        with progress_bar(self.max_trials, title, "trial", show=self._runner.machine.bars) as bar:
+
+            def score(options: Options) -> float | None:
+                accuracy = self._accuracy(options)
+                if accuracy is not None:
+                    bar.update()
+                return accuracy
+
+            return [TuningTrial(*trial) for trial in climb(self._values, self._defaults, self.max_trials, score)]
+
+    def _accuracy(self, options: Options) -> float | None:
+        """The mean accuracy on the validation episodes, or `None` if the head cannot work with these options."""
+        try:
+            jobs = self._jobs(options) if options else self.untuned_jobs
+        except (ValueError, GemdError):  # such as more channels than the backbone has
+            return None
+        try:
+            runs = [self._runner.finish(job, self._tuning.episodes, show_bar=False) for job in jobs]
+        except NonFiniteError:  # such as a learning rate that diverges
+            if not options:
+                raise
+            return None
+        return fmean(result.accuracy for results in runs for result in results)
+
+    def _jobs(self, options: Options) -> list[EvaluationJob]:
+        entrant = self._entrant.with_options(options)
+        # The user gets no warnings about options that she never typed.
+        jobs = [entrant.job(dataset, sampler, warn=not options) for dataset, sampler in self._data]
         for job in jobs:
             job.check(self._tuning.episodes)
         return jobs
 
-    def _run(self, runner: Runner) -> list[tuple[Options, float]]:
-        episodes, budget = self._tuning.episodes, self.trials
-        with progress_bar(budget, plain_text(f"tuning {self.entrant.label}"), "trial", show=runner.machine.bars) as bar:
 
-            def accuracy(options: Options) -> float | None:
-                try:
-                    with warnings.catch_warnings():
-                        warnings.simplefilter("ignore")  # of options that the user never typed
-                        jobs = self._jobs(options) if options else self.first
-                except (ValueError, GemdError):  # such as a width beyond the backbone's
-                    return None
-                try:
-                    runs = [runner.finish(job, episodes, bar=False) for job in jobs]
-                except NonFiniteError:  # such as a learning rate that diverges
-                    if not options:
-                        raise
-                    return None
-                bar.update()
-                return fmean(outcome.accuracy for outcomes in runs for outcome in outcomes)
-
-            return climb(self._values, self._defaults, budget, accuracy)
-
-
-def _with(default: Any, values: Sequence[Any]) -> list[Any]:
-    """The values to try, with the default in its place among them."""
+def _with_default(values: Sequence[Any], default: Any) -> list[Any]:
+    """The values to try, with the default among them. Numbers stay in order, because the search moves to neighbours."""
+    values = without_numpy(list(values))
     if default in values:
         return list(values)
-    every = [default, *values]
-    return sorted(every) if all(isinstance(value, Real) for value in every) else every
+    extended = [default, *values]
+    return sorted(extended) if all(isinstance(value, Real) for value in extended) else extended
 
 
 def climb(
     values: Mapping[str, Sequence[Any]], start: Options, budget: int, score: Callable[[Options], float | None]
 ) -> list[tuple[Options, float]]:
-    """Up to `budget` settings with their scores. The first is `start`, and each next the nearest to the best so far.
+    """Search a grid of options by hill climbing.
 
-    A setting lists what differs from `start`. Distance counts the steps along each option's values, so a budget
-    as large as the grid tries all of it. Among equally near settings, one with a value that was never tried goes
-    first. A setting that `score` answers with `None` costs nothing.
+    The first setting is `start`. Each next one is the untried setting nearest to the best so far, where distance
+    counts the steps along each option's values. So a budget as large as the grid tries all of it. Among equally near
+    settings, one with a value that was never tried goes first.
+
+    Args:
+        values: The values of each option.
+        budget: The largest number of settings to score.
+        score: Takes the options that differ from `start`. If it returns `None`, the setting does not count.
+
+    Returns:
+        The settings with their scores, in the order in which they were tried.
     """
-    origin = tuple(own.index(start[name]) for name, own in values.items())
-    untried, reached = {origin}, {origin}
-    scores: dict[tuple[int, ...], float] = {}
+    origin = tuple(choices.index(start[name]) for name, choices in values.items())
+    sizes = [len(choices) for choices in values.values()]
+    scores: dict[_Point, float] = {}
+    frontier, reached = {origin}, {origin}
 
-    def setting(point: tuple[int, ...]) -> Options:
-        return {name: values[name][at] for name, at, usual in zip(values, point, origin, strict=True) if at != usual}
+    def setting(point: _Point) -> Options:
+        indices = zip(values, point, origin, strict=True)
+        return {name: values[name][index] for name, index, default in indices if index != default}
 
-    def neighbours(point: tuple[int, ...]) -> set[tuple[int, ...]]:
-        sizes = enumerate(map(len, values.values()))
-        moves = [(i, at) for i, size in sizes for at in (point[i] - 1, point[i] + 1) if 0 <= at < size]
-        return {(*point[:i], at, *point[i + 1 :]) for i, at in moves}
+    while frontier and len(scores) < budget:
+        point = _nearest(frontier, max(scores, key=scores.__getitem__, default=origin), tried=list(scores))
+        frontier.remove(point)
+        new = set(_neighbours(point, sizes)) - reached
+        frontier |= new
+        reached |= new
+        result = score(setting(point))
+        if result is not None:
+            scores[point] = result
+    return [(setting(point), result) for point, result in scores.items()]
 
-    def priority(point: tuple[int, ...]) -> tuple[object, ...]:
-        steps = sum(abs(at - top) for at, top in zip(point, best, strict=True))
-        return steps, seen.issuperset(enumerate(point)), point
 
-    while untried and len(scores) < budget:
-        best = max(scores, key=scores.__getitem__, default=origin)
-        seen = {value for point in scores for value in enumerate(point)}
-        point = min(untried, key=priority)
-        untried = (untried | (near := neighbours(point) - reached)) - {point}
-        reached |= near
-        if (found := score(setting(point))) is not None:
-            scores[point] = found
-    return [(setting(point), found) for point, found in scores.items()]
+def _nearest(candidates: set[_Point], best: _Point, tried: Sequence[_Point]) -> _Point:
+    tried_values = {(option, index) for point in tried for option, index in enumerate(point)}
+
+    def priority(point: _Point) -> tuple[int, bool, _Point]:
+        distance = sum(abs(index - best_index) for index, best_index in zip(point, best, strict=True))
+        nothing_new = tried_values.issuperset(enumerate(point))
+        return distance, nothing_new, point
+
+    return min(candidates, key=priority)
+
+
+def _neighbours(point: _Point, sizes: Sequence[int]) -> Iterator[_Point]:
+    for option, size in enumerate(sizes):
+        for index in (point[option] - 1, point[option] + 1):
+            if 0 <= index < size:
+                yield (*point[:option], index, *point[option + 1 :])
