@@ -7,11 +7,11 @@ from statistics import median
 import torch
 
 from gemd_plugin.devices import choose_device
-from gemd_plugin.training.batches import Batch
-from gemd_plugin.training.inputs import new_base, trainable_model
+from gemd_plugin.training.batches import TrainingBatch
 from gemd_plugin.training.objectives import SoftmaxObjective
 from gemd_plugin.training.recipe_files import load_recipe
 from gemd_plugin.training.schedule import make_optimizer
+from gemd_plugin.training.starting_model import new_backbone, trainable_model
 
 CLASSES = 712
 HEADS = {"average_pooling": "rfs", "gemd_t": "gemd_t:dim=192"}
@@ -20,11 +20,11 @@ HEADS = {"average_pooling": "rfs", "gemd_t": "gemd_t:dim=192"}
 def _stepper(head, batch_size, device):
     """A function that times one step of the single-domain recipe in float32, without loading any images."""
     recipe = load_recipe("meta-dataset-sdl-gemd-t", head=head).pretrain
-    objective = SoftmaxObjective(trainable_model(new_base(recipe), recipe), recipe, CLASSES)
+    objective = SoftmaxObjective(trainable_model(new_backbone(recipe), recipe), recipe, CLASSES)
     objective.to(device, memory_format=torch.channels_last).train()
     optimizer = make_optimizer(objective, recipe)
     images = objective.model.backbone.prepared(torch.randn(batch_size, 3, 84, 84))
-    batch = Batch(images, torch.randint(CLASSES, (batch_size,), device=device))
+    batch = TrainingBatch(images, torch.randint(CLASSES, (batch_size,), device=device))
 
     def step():
         start = time.perf_counter()

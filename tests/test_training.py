@@ -1,24 +1,29 @@
 import colorsys
+import json
 import random
+import warnings
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tensorboardX.proto.event_pb2 import Event
 from tfrecord.reader import tfrecord_iterator
 
 import gemd_plugin as gp
+from gemd_plugin import plugins
 from gemd_plugin.abilities import Abilities
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.plugins import head_abilities, head_factory, head_options
 from gemd_plugin.training import augmentation, distill, metatrain, pretrain
-from gemd_plugin.training.batches import Batch, ClassFeed, TrainingImages
+from gemd_plugin.training.batches import ClassFeed, TrainingBatch, TrainingImages
 from gemd_plugin.training.logs import Logs
 from gemd_plugin.training.objectives import Objective, SoftmaxObjective
 from gemd_plugin.training.recipe import Recipe
@@ -95,7 +100,7 @@ def test_the_distillation_loss_is_the_papers():
     student = objective.logits(images)
     p, q = (teacher / 4).softmax(1), (student / 4).softmax(1)
     expected = 0.5 * F.cross_entropy(student, targets) + 0.5 * 16 * (p * (p / q).log()).sum(1).mean()
-    torch.testing.assert_close(objective([Batch(images, targets)], teacher)[0] / 3, expected)
+    torch.testing.assert_close(objective([TrainingBatch(images, targets)], teacher)[0] / 3, expected)
 
 
 @pytest.mark.parametrize("head", gp.list_heads())
@@ -259,3 +264,87 @@ def test_a_damaged_image_is_named_from_a_worker(tmp_path):
     with pytest.warns(UserWarning, match="last weights"), pytest.raises(ValueError, match=r"02\.png") as error:
         pretrain(data, None, tmp_path / "run", **TINY, steps=1, workers=1)
     assert "Traceback" not in str(error.value)
+
+
+@pytest.mark.filterwarnings("ignore:.*input", "error:The checkpoint decides")
+def test_bare_weights_train_the_architecture_that_the_flag_names(data, tmp_path, gemd):
+    """The two networks have the same weights, but pad their convolutions differently."""
+    save_file(timm.create_model("mobilenetv3_small_075").state_dict(), weights := tmp_path / "weights.safetensors")
+    words = ["--steps", 1, "--batch-size", 2, "--validations", 0, "--head", "protonet", "--device", "cpu", "--quiet"]
+    words += ["--backbone", "tf_mobilenetv3_small_075", "--checkpoint", weights, "--out", tmp_path / "run"]
+    status, _, said = gemd("pretrain", data, *words)
+    assert status == 0 and "Training tf_mobilenetv3_small_075" in said
+    assert isinstance(gp.load_checkpoint(tmp_path / "run").backbone.network.conv_stem, timm.layers.Conv2dSame)
+
+
+class Means(gp.Classifier):
+    def fit(self, support, targets, ways):
+        return {"means": torch.stack([support[targets == target].mean(0) for target in range(ways)])}
+
+    def score(self, state, query):
+        return -torch.cdist(query, state["means"])
+
+
+def stranger(in_channels, dim=4, reduction="mean"):
+    """Its options have the names of ours, and other meanings."""
+    assert reduction == "mean"
+    layers = torch.nn.Sequential(torch.nn.Conv2d(in_channels, dim, 1), torch.nn.BatchNorm2d(dim))
+    return gp.Head(in_channels, torch.nn.Flatten(), Means(), reduction=layers)
+
+
+def install_stranger(monkeypatch):
+    monkeypatch.setitem(plugins._registry().heads, "stranger", {"a test": stranger})
+
+
+@pytest.mark.parametrize("command", [pretrain, metatrain])
+def test_a_strangers_reduction_is_trained_as_it_is(command, data, tmp_path, monkeypatch):
+    install_stranger(monkeypatch)
+    model = command(data, None, tmp_path, **TINY | EPISODES | {"head": "stranger"}, reduction_gain=7)
+    assert model.head.options["reduction"] == "mean"
+    assert 0 < (model.head.reduction[1].weight - 1).abs().max() < 1  # neither set to 7 nor frozen
+
+
+@pytest.mark.filterwarnings("ignore:.*stays the result")
+def test_a_head_that_is_about_to_be_trained_is_not_called_untrained(run, data, tmp_path, monkeypatch):
+    install_stranger(monkeypatch)
+    settings = FROM_CHECKPOINT | EPISODES | {"validations": 2}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*untrained")
+        metatrain(data, None, tmp_path / "a", checkpoint=run, head="stranger", **settings)
+    with pytest.warns(UserWarning) as caught:
+        metatrain(data, None, tmp_path / "b", checkpoint=run, head="protonet", validation_head="stranger", **settings)
+    assert len([warning for warning in caught if "untrained" in str(warning.message)]) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*stays the result")
+def test_a_checkpoint_trains_on_without_the_plugin_of_its_head(data, tmp_path):
+    settings = FROM_CHECKPOINT | EPISODES | {"checkpoint": tmp_path / "first", "validations": 1}
+    with pytest.MonkeyPatch.context() as patch:
+        install_stranger(patch)
+        pretrain(data, None, tmp_path / "first", **TINY | EPISODES | {"head": "stranger"})
+        metatrain(data, None, tmp_path / "with", head="protonet", **settings)
+    for command in (pretrain, metatrain):
+        assert command(data, None, tmp_path / command.__name__, head="protonet", **settings).head.name == "protonet"
+    assert (tmp_path / "with" / "run.json").read_text() == (tmp_path / "metatrain" / "run.json").read_text()
+    with pytest.raises(ValueError, match=r"'stranger', which is not installed.*install its plugin"):
+        distill(data, None, tmp_path / "student", **settings)
+    assert not (tmp_path / "student").exists()
+
+
+def test_numpys_scalars_give_the_run_of_pythons(data, tmp_path):
+    for name, whole, real, flag in (("numpy", np.int64, np.float32, np.bool_), ("python", int, float, bool)):
+        settings = {"steps": whole(1), "seed": whole(3), "lr": real(0.5), "nesterov": flag(1), "workers": whole(0)}
+        settings |= {"backbone_options": {"widths": [whole(4)]}, "preprocessing": {"crop_fraction": real(0.5)}}
+        pretrain(data, None, tmp_path / name, **TINY | settings, symmetries=whole(4), milestones=[real(0.5)])
+    first, second = ((tmp_path / name / "run.json").read_text() for name in ("numpy", "python"))
+    assert first == second and json.loads(first)["recipe"]["pretrain"]["seed"] == 3
+    assert same_weights(tmp_path / "numpy" / "model.safetensors", tmp_path / "python" / "model.safetensors")
+
+
+def test_the_columns_of_a_table_can_be_named(data, tmp_path, gemd):
+    rows = [f"{path},{path.parent.name},n{path.stem}" for path in sorted(data.glob("tiles[01]/*"))]
+    (table := tmp_path / "labels.csv").write_text("\n".join(["file,label,number", *rows]))
+    words = flags(steps=1, validations=0)
+    assert gemd("pretrain", table, "--label-column", "number", "--out", tmp_path / "run", *words)[0] == 0
+    (classes,) = gp.load_checkpoint(tmp_path / "run").metadata["training_classes"].values()
+    assert classes == [f"n0{number}" for number in range(8)]

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import gemd_plugin as gp
-from gemd_plugin.training import distill, inputs, metatrain, pretrain
-from gemd_plugin.training.engine import Stage
+from gemd_plugin.training import distill, metatrain, pretrain
+from gemd_plugin.training.engine import TrainingLoop
 from gemd_plugin.training.logs import Logs
 from gemd_plugin.training.recipe import ADDED_SETTINGS
 from gemd_plugin.training.stopping import TrainingStopped
@@ -109,7 +109,7 @@ def test_a_run_that_does_harm_returns_what_it_was_given(command, split, data, tr
 
 def test_a_blend_lies_between_the_first_weights_and_the_last(data, trained, tmp_path, monkeypatch):
     scores = iter([50, 40, 60, 55])
-    monkeypatch.setattr(inputs, "validator", lambda *_: lambda _: next(scores))
+    monkeypatch.setattr("gemd_plugin.training.command.make_validator", lambda *_: lambda _: next(scores))
     pretrain(data, None, tmp_path, checkpoint=trained, head=HEAD, **SOFTMAX | {"steps": 1}, blends=[0.25, 0.5])
     name = "backbone.network.layer1.0.conv1.weight"
     start, last, kept = (load_file(tmp_path / f"{each}.safetensors")[name] for each in ("start", "last", "model"))
@@ -118,9 +118,9 @@ def test_a_blend_lies_between_the_first_weights_and_the_last(data, trained, tmp_
 
 
 def stop_after_one_step(command, *arguments, **settings):
-    step = Stage.step
+    step = TrainingLoop.step
     with pytest.MonkeyPatch.context() as patch, pytest.raises(TrainingStopped):
-        patch.setattr(Stage, "step", lambda *given: signal.raise_signal(signal.SIGTERM) or step(*given))
+        patch.setattr(TrainingLoop, "step", lambda *given: signal.raise_signal(signal.SIGTERM) or step(*given))
         command(*arguments, **settings)
 
 

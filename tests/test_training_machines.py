@@ -9,9 +9,12 @@ from safetensors.torch import load_file
 
 from gemd_plugin import devices
 from gemd_plugin.data.preprocessing import Preprocessing
+from gemd_plugin.errors import SpeedWarning
+from gemd_plugin.evaluation import forecast
+from gemd_plugin.evaluation.forecast import Forecast
+from gemd_plugin.evaluation.sets import open_sets
 from gemd_plugin.training import loader, metatrain, pace, pretrain
 from gemd_plugin.training.batches import ClassFeed, TrainingImages
-from gemd_plugin.training.inputs import open_sets
 from gemd_plugin.training.logs import Logs
 from gemd_plugin.training.recipe import Recipe
 from tests.training_helpers import TINY, flags, logged, write_patterns
@@ -117,12 +120,22 @@ def test_splits_may_divide_the_images_of_a_few_classes(splits, gemd, tmp_path):
     assert len(logged(tmp_path / "run", "validation_accuracy")) == ("valid" in splits)
 
 
-@pytest.mark.parametrize(("steps", "loading", "lines"), [(100, 0.5, 0), (3600, 0.5, 2), (3600, 1.5, 3)])
-def test_a_long_run_says_so_once(steps, loading, lines, monkeypatch):
+@pytest.mark.parametrize(("steps", "loading", "count"), [(80, 0.5, 0), (3600, 0.5, 1), (3600, 1.5, 1)])
+def test_a_long_run_says_so_once(steps, loading, count, monkeypatch, recwarn):
     monkeypatch.setattr(pace.time, "monotonic", lambda: 2.0)
-    said = []
-    timer = pace.Pace(steps, said.append, "fewer --steps")
+    timer = pace.StepTimer(Forecast(["lower --steps"], on_cpu=True, resumes=True), steps)
     for _ in range(10):
         timer.record(0.0, loading)
-    assert len(said) == lines
-    assert all(part in line for part, line in zip(("2:00:00", "fewer --steps", "--workers"), said, strict=False))
+    said = [str(warning.message) for warning in recwarn]
+    assert len(said) == count
+    assert all("2.0 hours" in line and "lower --steps" in line for line in said)
+    assert any("--workers" in line for line in said) == (loading > 1)
+
+
+def test_the_forecast_names_the_flags_that_shorten_this_run(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(pace, "_TIMED_SECONDS", 1e-9)
+    monkeypatch.setattr(forecast, "LONG_SECONDS", 0)
+    with pytest.warns(SpeedWarning) as caught:
+        pretrain(data, None, tmp_path, **TINY | {"validations": 0}, steps=2, generations=1, announce=True)
+    first, second = (str(warning.message) for warning in caught if warning.category is SpeedWarning)
+    assert "--generations" in first and "--generations" not in second and "same command resumes" in second

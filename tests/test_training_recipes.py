@@ -9,7 +9,7 @@ import torch
 import gemd_plugin as gp
 from gemd_plugin.specs import parse_spec
 from gemd_plugin.training import metatrain, pretrain
-from gemd_plugin.training.job import _stage_recipes
+from gemd_plugin.training.command import _stage_recipes
 from gemd_plugin.training.logs import Logs
 from gemd_plugin.training.recipe_files import list_recipes, load_recipe
 from tests.training_helpers import logged, new_model, write_patterns
@@ -138,6 +138,12 @@ def test_a_printed_recipe_reads_back(name, gemd, tmp_path):
         ("epochs: 1\nlr:", "lr must be a number"),
         ("epochs: 1\nlr: .nan", "lr must be a number"),
         ("epochs: 1\nschedule: cos", "one of step, cosine, linear"),
+        ("epochs: 1\nschedule: cosin", "not 'cosin'. Did you mean 'cosine'?"),
+        ("epochs: 1\nmetatrain: {ways: 1}", "mine.yaml: ways must be a whole number from 2 to 10000, or null, not 1."),
+        ("epochs: 1\nblends: [0.5, 1]", "each of blends must be a number above 0 and below 1, not 1."),
+        ("epochs: 1\nbatch_weights: {a: 0}", "batch_weights.a must be a whole number from 1 to 1000"),
+        ("epochs: 1\nnesterov: 1", "nesterov must be true or false"),
+        ("epochs: 1\nhead: 3", "head must be text"),
         ("epochs: 1\ndistill: 2", "indented lines"),
         ("epochs: 1\ndistill: {head: rfs}", "takes from its teacher"),
         ("extends: mine.yaml", "extends itself"),
@@ -193,3 +199,10 @@ def test_reading_recipes_needs_no_torch():
     code = "import sys; from gemd_plugin.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
     words = ["metatrain", "--recipe", "cub-gemd-m", "--print-recipe"]
     assert "lr: 0.001" in subprocess.check_output([sys.executable, "-c", code, *words], text=True)
+
+
+def test_the_help_needs_no_torch():
+    code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); import gemd_plugin.cli"
+    code += "; gemd_plugin.cli.main(['pretrain', '--help'])"
+    shown = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert "--symmetries {1,4,8}" in shown and shown.endswith("False\n")

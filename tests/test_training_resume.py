@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import gemd_plugin as gp
 from gemd_plugin.cli import main
-from gemd_plugin.training.engine import Stage
+from gemd_plugin.training.engine import TrainingLoop
 from gemd_plugin.training.logs import Logs
 from gemd_plugin.training.objectives import SoftmaxObjective
 from tests.training_helpers import flags, logged, same_weights, write_patterns
@@ -85,14 +85,14 @@ def assert_resumes(train, unbroken, tmp_path):
 
 
 def before_step(monkeypatch, stage, step, action):
-    original = Stage.step
+    original = TrainingLoop.step
 
     def step_after_action(self, batches):
         if (self.name, self.run.position.step + 1) == (stage, step):
             action()
         return original(self, batches)
 
-    monkeypatch.setattr(Stage, "step", step_after_action)
+    monkeypatch.setattr(TrainingLoop, "step", step_after_action)
 
 
 def test_kill_9_loses_nothing(assert_resumes, data, tmp_path):
@@ -185,7 +185,7 @@ def test_another_run_does_not_overwrite_this_one(train, unbroken, gemd, tmp_path
     assert "which is complete" in train("run", "--workers", 1)[2]
     assert before == {path: path.read_bytes() for path in before}
     (tmp_path / "run" / "run.json").unlink()
-    assert "could overwrite" in train("run")[2]
+    assert "is not a file of a training run" in train("run")[2]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

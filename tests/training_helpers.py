@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from gemd_plugin.training.inputs import new_base, trainable_model
+from gemd_plugin.training.starting_model import new_backbone, trainable_model
 
 TINY = {
     "backbone": "resnet12",
@@ -53,7 +53,7 @@ def write_tints(root):
 
 
 def new_model(recipe):
-    return trainable_model(new_base(recipe), recipe)
+    return trainable_model(new_backbone(recipe), recipe)
 
 
 def flags(**settings):

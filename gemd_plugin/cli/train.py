@@ -1,22 +1,24 @@
-"""`gemd pretrain`, `gemd distill` and `gemd metatrain`. Flags are the fields of `Recipe` and `Runtime`."""
+"""`gemd pretrain`, `gemd distill` and `gemd metatrain`. Their flags are the fields of `Recipe` and `Runtime`."""
 
 import argparse
 import ctypes
 import os
 import platform
-from dataclasses import asdict, fields
+from collections.abc import Iterable
+from dataclasses import Field, asdict, fields
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal
 
 import yaml
 
-from gemd_plugin.cli.data_options import add_table_arguments, located
+from gemd_plugin.cli.data_options import add_table_arguments
 from gemd_plugin.printing import note, say
+from gemd_plugin.schemas import FieldType
 from gemd_plugin.training.recipe import Recipe, Runtime
-from gemd_plugin.training.recipe_files import default_recipe, list_recipes, load_recipe
+from gemd_plugin.training.recipe_files import FORMAT_VERSION, default_recipe, list_recipes, load_recipe
 
 _GROUPS = {
-    "model": "model (a --checkpoint brings its own backbone and preprocessing)",
+    "model": "model (a --checkpoint decides the backbone and the preprocessing)",
     "schedule": "schedule",
     "data": "images",
     "softmax": "pre-training and distillation",
@@ -26,6 +28,9 @@ _GROUPS = {
     "runtime": "machine (these may change when a run resumes)",
 }
 _HIDDEN = {"pretrain": ("episodes",), "distill": ("episodes", "model"), "metatrain": ("softmax", "distillation")}
+"""The groups of flags that each command accepts but does not list, because they do not concern it."""
+_PLACEHOLDERS = {int: "N", float: "X", bool: "true|false", str: "TEXT", list: "LIST", dict: "MAP"}
+_SAME_IN_PYTHON = ("checkpoint", "split_file", "image_column", "label_column", "validation")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,48 +41,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--recipe",
         metavar="NAME_OR_FILE",
-        help="one named below, or a YAML file; default for pretrained weights: adapt",
+        help="a recipe from the list below, or a YAML file; default for pretrained weights: adapt",
     )
     add("--out", metavar="RUN_DIR", help="the run's folder; the same command again resumes it")
     add("--checkpoint", "--teacher", metavar="FILE", help="a file or run to start from; for distill, the teacher")
-    add("--split-file", metavar="FILE", help="the class names of each split")
+    add("--split-file", metavar="FILE", help="a file with the class names of each split")
     add_table_arguments(parser)
-    add("--validation", nargs="+", metavar="DATA", help="validate on these, in place of DATA's validation splits")
+    add("--validation", nargs="+", metavar="DATA", help="validate on these datasets, not on DATA's validation splits")
     add("--print-recipe", action="store_true", help="print the resolved settings as YAML, and stop")
     add("--quiet", action="store_true", help="no progress bars")
     groups = {name: parser.add_argument_group(title) for name, title in _GROUPS.items()}
     hidden = _HIDDEN[parser.prog.split()[-1]]
     for setting in _settings():
-        group = setting.metadata["group"]
-        shape: dict[str, Any] = {"nargs": "?", "const": "true"} if setting.type in (bool, bool | None) else {}
+        group, kind = setting.metadata["group"], FieldType.of(setting.type)
+        optional_value: dict[str, Any] = {"nargs": "?", "const": "true"} if kind.base is bool else {}
         groups[group].add_argument(
             f"--{setting.name.replace('_', '-')}",
-            metavar=_placeholder(setting.type),
+            metavar=_placeholder(kind),
             help=argparse.SUPPRESS if group in hidden else setting.metadata["help"],
-            **shape,
+            **optional_value,
         )
 
 
-def _placeholder(kind: Any) -> str:
-    if get_origin(kind) is Literal:
-        return f"{{{','.join(map(str, get_args(kind)))}}}"
-    if type(None) in get_args(kind):
-        return _placeholder(get_args(kind)[0])
-    return {int: "N", float: "X", bool: "true|false", str: "TEXT", list: "LIST", dict: "MAP"}[get_origin(kind) or kind]
+def _placeholder(kind: FieldType) -> str:
+    if kind.base is Literal:
+        return "{" + ",".join(map(str, kind.parameters)) + "}"
+    return _PLACEHOLDERS[kind.base]
 
 
-def _settings() -> list[Any]:
+def _settings() -> list[Field[Any]]:
+    """The settings that have a flag of their name. --quiet sets `progress`."""
     return [setting for setting in (*fields(Recipe), *fields(Runtime)) if setting.name != "progress"]
 
 
+def _typed_values(arguments: argparse.Namespace, settings: Iterable[Field[Any]]) -> dict[str, Any]:
+    values = {setting.name: getattr(arguments, setting.name) for setting in settings}
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def run(arguments: argparse.Namespace) -> int | None:
-    given = {each.name: value for each in _settings() if (value := getattr(arguments, each.name)) is not None}
     command = arguments.command
     if arguments.print_recipe:
-        settings = {each.name: given[each.name] for each in fields(Recipe) if each.name in given}
-        recipe = arguments.recipe or (None if arguments.checkpoint else default_recipe(settings))
-        recipes = load_recipe(recipe, **settings)
-        say(yaml.safe_dump(_printable(recipes, command), sort_keys=False, default_flow_style=None), end="")
+        _print_recipe(arguments)
         return None
     if not arguments.data or not arguments.out:
         raise ValueError(f"Give the data and the run's folder: gemd {command} DATA --recipe NAME --out RUN_DIR.")
@@ -90,33 +95,45 @@ def run(arguments: argparse.Namespace) -> int | None:
     from gemd_plugin.training.stopping import TrainingStopped
 
     _keep_freed_memory()
-    given |= {name: getattr(arguments, name) for name in ("checkpoint", "split_file")}
-    given |= {"progress": not arguments.quiet, "announce": True}
-    given["validation"] = arguments.validation and located(arguments, arguments.validation)
-    first = os.environ.get("RANK", os.environ.get("LOCAL_RANK", os.environ.get("SLURM_PROCID", "0"))) == "0"
+    train = getattr(stages, command)
+    settings = _typed_values(arguments, _settings()) | {name: getattr(arguments, name) for name in _SAME_IN_PYTHON}
+    is_first_process = _is_first_process()
     try:
-        getattr(stages, command)(located(arguments, arguments.data), arguments.recipe, arguments.out, **given)
+        train(arguments.data, arguments.recipe, arguments.out, progress=not arguments.quiet, announce=True, **settings)
     except TrainingStopped as stop:
-        if first:
-            note(f"gemd: {stop}")
-        return 128 + stop.signal if first else 0  # Fabric would kill the first process if another failed
-    if first:
+        if not is_first_process:
+            return 0  # Fabric would kill the first process if another one failed
+        note(f"gemd: {stop}")
+        return 128 + stop.signal
+    if is_first_process:
         say(Path(arguments.out) / "model.safetensors")
     return None
 
 
+def _is_first_process() -> bool:
+    """torchrun, Fabric and SLURM each give a process its rank in another variable."""
+    ranks = [os.environ[name] for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID") if name in os.environ]
+    return not ranks or ranks[0] == "0"
+
+
 def _keep_freed_memory() -> None:
-    """glibc would hand each step's activations back to the system, for the next step to fault in again."""
+    """Stop glibc from returning each step's activations to the system. Getting those pages back is slow."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        trim_threshold, mmap_threshold = -1, -3  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD in malloc.h
+        mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 1 << 30)
         mallopt(mmap_threshold, 32 << 20)
 
 
-def _printable(recipes: Any, command: str) -> dict[str, Any]:
-    """A recipe file that gives this command the same settings."""
-    shown = asdict(getattr(recipes, command))
-    if command == "pretrain" and recipes.distill.generations:
-        own = asdict(recipes.distill)
-        shown["distill"] = {key: value for key, value in own.items() if value != shown[key] or key == "milestones"}
-    return {"format_version": 1, **shown}
+def _print_recipe(arguments: argparse.Namespace) -> None:
+    """Print a recipe file that gives this command the same settings."""
+    overrides = _typed_values(arguments, fields(Recipe))
+    name = arguments.recipe or (None if arguments.checkpoint else default_recipe(overrides))
+    recipes = load_recipe(name, **overrides)
+    content = asdict(getattr(recipes, arguments.command))
+    if arguments.command == "pretrain" and recipes.distill.generations:
+        # The milestones are always repeated, or another length in the section would move them.
+        content["distill"] = {
+            key: value for key, value in asdict(recipes.distill).items() if value != content[key] or key == "milestones"
+        }
+    say(yaml.safe_dump({"format_version": FORMAT_VERSION, **content}, sort_keys=False, default_flow_style=None), end="")

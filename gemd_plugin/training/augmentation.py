@@ -1,4 +1,4 @@
-"""Ways of varying a training image. Each draws from torch's global generator, which callers seed."""
+"""Ways of varying a training image. They draw from torch's global generator, which the caller seeds."""
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,10 @@ from gemd_plugin.data.preprocessing import Preprocessing, to_tensor
 
 
 class Augmentation:
-    """No change. `decode` is the part that is the same every time, so its result may be kept."""
+    """The base class, which changes nothing.
+
+    An augmentation has two steps. `decode` gives the same result every time, so it may be cached. `vary` is random.
+    """
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         self.preprocessing = preprocessing
@@ -20,25 +23,25 @@ class Augmentation:
         return self.preprocessing.resized(picture)
 
     def vary(self, image: Tensor) -> Tensor:
-        """What `decode` gave, to [3, size, size] on the scale of 0 to 1."""
+        """Turn the result of `decode` into an image [3, size, size] with values from 0 to 1."""
         return image
 
 
 class MetaDatasetJitter(Augmentation):
-    """SUR's and URL's: saturation, contrast and hue, unclipped, then a shift of up to 8 pixels.
+    """The augmentation of SUR and URL: saturation, contrast and hue without clipping, then a shift of up to 8 pixels.
 
-    Their change of brightness, 0.125 on a scale of 255, is left out.
+    Their change of brightness is left out, because it is only 0.125 on a scale of 255.
     """
 
     def vary(self, image: Tensor) -> Tensor:
         saturation, contrast, hue = _uniform(3).tolist()
         value, lowest = image.amax(0), image.amin(0)
-        # Scaling HSV's S, up to 1, moves every channel away from V in proportion.
+        # In HSV, scaling the saturation scales each channel's distance from the value. It must not pass 1.
         factor = (value / (value - lowest).clamp_min(1e-8)).clamp_max(1 + 0.2 * saturation)
         image = value - factor * (value - image)
         mean = image.mean((1, 2), keepdim=True)
         image = mean + (1 + 0.2 * contrast) * (image - mean)
-        # torchvision clips to 0..1. Hue ignores an offset and a scale, so it is turned in that range.
+        # torchvision clips to 0..1. An offset and a scale do not change the hue, so move the image there first.
         image = TF.adjust_hue((image + 0.5) / 2, 0.03 * hue) * 2 - 0.5
         return _shifted(image, min(8, image.shape[-1] - 1))
 
@@ -66,7 +69,7 @@ class ResizedCrop(Augmentation):
 
 
 class MildCrop(ResizedCrop):
-    """For short runs from pretrained weights: a crop of 60% of the area or more and a flip, in the same colours."""
+    """For short runs from pretrained weights: a crop of at least 60% of the area, and a flip. Colours stay."""
 
     smallest_area, jitter = 0.6, 0.0
 
@@ -75,7 +78,9 @@ class Shift(Augmentation):
     """For short runs on small photos: a flip, and a shift of up to a sixteenth of the side."""
 
     def vary(self, image: Tensor) -> Tensor:
-        return _shifted(image.flip(-1) if torch.rand(()) < 0.5 else image, image.shape[-1] // 16)
+        if torch.rand(()) < 0.5:
+            image = image.flip(-1)
+        return _shifted(image, image.shape[-1] // 16)
 
 
 class AffineWarp(Augmentation):
@@ -84,7 +89,9 @@ class AffineWarp(Augmentation):
     def vary(self, image: Tensor) -> Tensor:
         turn = 0.2 * _uniform(1)
         rotation = torch.stack([turn.cos(), -turn.sin(), turn.sin(), turn.cos()]).view(2, 2)
-        warp = torch.cat([rotation @ (torch.eye(2) + 0.15 * _uniform(2, 2)), 0.15 * _uniform(2, 1)], dim=1)
+        stretch = torch.eye(2) + 0.15 * _uniform(2, 2)
+        shift = 0.15 * _uniform(2, 1)  # the grid runs from -1 to 1
+        warp = torch.cat([rotation @ stretch, shift], dim=1)
         grid = F.affine_grid(warp[None], [1, *image.shape], align_corners=False)
         return F.grid_sample(image[None], grid, padding_mode="border", align_corners=False)[0]
 
@@ -112,4 +119,5 @@ def _shifted(image: Tensor, margin: int) -> Tensor:
 
 
 def _uniform(*shape: int) -> Tensor:
+    """Random numbers from -1 to 1."""
     return torch.rand(shape) * 2 - 1

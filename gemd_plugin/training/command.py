@@ -1,186 +1,252 @@
-"""What the three training commands share: settings, data, processes, and running one stage."""
+"""What the three training commands share: their settings, data and processes, and running one stage."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gemd_plugin.assembly import assemble
+from gemd_plugin.data.location import Columns
+from gemd_plugin.data.source import EmptySplitError, ImageSet
 from gemd_plugin.devices import choose_device, launch
-from gemd_plugin.errors import DataError, ModelWarning
+from gemd_plugin.errors import DataError, DataWarning, ResultWarning
+from gemd_plugin.evaluation.forecast import Forecast
+from gemd_plugin.evaluation.seeding import derived_seed, restoring_generators
+from gemd_plugin.evaluation.sets import listed, open_sets, open_validation_split
 from gemd_plugin.files import PathLike, user_path
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.printing import note, plain_text
-from gemd_plugin.storage.checkpoints import (
-    FINAL_FILE,
-    LATEST_FILE,
-    checkpoint_file,
-    model_from_parts,
-    untrained_model,
-)
-from gemd_plugin.storage.tensor_files import tensors_digest
-from gemd_plugin.training import inputs
-from gemd_plugin.training.batches import ClassFeed, Feed, TrainingImages, derived_seed
-from gemd_plugin.training.engine import Stage
+from gemd_plugin.schemas import without_numpy
+from gemd_plugin.storage.checkpoints import FINAL_FILE, LATEST_FILE, checkpoint_file, model_from_parts, untrained_model
+from gemd_plugin.training import starting_model
+from gemd_plugin.training.batches import ClassFeed, Feed, TrainingImages
+from gemd_plugin.training.engine import TrainingLoop
 from gemd_plugin.training.objectives import Objective
-from gemd_plugin.training.pace import Pace
+from gemd_plugin.training.pace import StepTimer
 from gemd_plugin.training.recipe import ADDED_SETTINGS, BACKBONE_SETTINGS, DEFAULTS, Recipe, Runtime
 from gemd_plugin.training.recipe_files import default_recipe, load_recipe, starts_pretrained
 from gemd_plugin.training.run import Run
-from gemd_plugin.training.run_folder import Identity, stored_record
+from gemd_plugin.training.run_folder import RunIdentity, stored_record
+from gemd_plugin.training.validation import Validator, make_validator
 from gemd_plugin.training.values import checked_settings
 from gemd_plugin.version import __version__
 
-Given = tuple[FewShotModel, dict[str, Tensor]]
-"""A trained model that a run starts from, and the tensors of its softmax, if that should stay with it."""
+
+class ModelToBeat(NamedTuple):
+    """A trained model that a run starts from. It stays the run's result unless training does as well.
+
+    Attributes:
+        softmax: The tensors of its softmax layer, if it is a teacher.
+    """
+
+    model: FewShotModel
+    softmax: dict[str, Tensor]
 
 
-class Job:
-    """One call of `pretrain`, `distill` or `metatrain`. `recipes` holds the kinds of stage that it runs."""
+class TrainingCommand:
+    """One call of `pretrain`, `distill` or `metatrain`. See `pretrain` for the arguments.
+
+    Args:
+        announce: Say what was read and how long the run will take, even without `progress`.
+
+    Attributes:
+        recipes: The recipe of each kind of stage that the command runs.
+        start: What the checkpoint holds, if there is one.
+        sets: The data to train on.
+        validation_sets: The data to validate on.
+    """
 
     def __init__(
         self,
-        command: str,
+        name: str,
         data: Any,
         recipe: PathLike | None,
         out: PathLike,
         checkpoint: PathLike | None,
-        settings: dict[str, Any],
+        /,
+        *,
+        validation: Any = None,
+        split_file: PathLike | None = None,
+        image_column: str | int | None = None,
+        label_column: str | int | None = None,
+        announce: bool = False,
+        **settings: Any,
     ) -> None:
-        self.command = command
-        validation, split_file = settings.pop("validation", None), settings.pop("split_file", None)
-        announce = settings.pop("announce", False)
-        machine = {each.name: settings.pop(each.name) for each in fields(Runtime) if each.name in settings}
-        runtime, settings = Runtime(**checked_settings(machine, Runtime)), checked_settings(settings, Recipe)
+        self.name = name
+        runtime_settings = {key.name: settings.pop(key.name) for key in fields(Runtime) if key.name in settings}
+        runtime = Runtime(**checked_settings(runtime_settings, Runtime))
+        settings = checked_settings(settings, Recipe)
         self.checkpoint = None if checkpoint is None else checkpoint_file(checkpoint)
-        chosen = recipe or (None if checkpoint else default_recipe(settings))
-        self.recipes = _stage_recipes(command, chosen, settings)
-        self.files = [self.checkpoint, recipe, split_file, self.recipes[command].backbone.removeprefix("local-dir:")]
+        chosen_recipe = recipe or (None if checkpoint else default_recipe(settings))
+        self.recipes = _stage_recipes(name, chosen_recipe, settings)
+        backbone_path = self.recipes[name].backbone.removeprefix("local-dir:")
+        self._input_files = [self.checkpoint, recipe, split_file, backbone_path]
 
-        self.start = None if self.checkpoint is None else inputs.open_start(self.checkpoint, settings.get("backbone"))
-        if self.start is not None:
-            overruled = (*BACKBONE_SETTINGS, "head") if command == "distill" else BACKBONE_SETTINGS
-            inputs.note_ignored(self.start, settings, overruled)
+        self.start = None
+        if self.checkpoint is not None:
+            self.start = starting_model.load_start(self.checkpoint, settings.get("backbone"))
+            overruled = (*BACKBONE_SETTINGS, "head") if name == "distill" else BACKBONE_SETTINGS
+            starting_model.warn_of_overruled_settings(self.start, settings, overruled)
 
-        self.sets = [] if data is None else inputs.open_sets(data, "train", split_file)
-        if not self.sets and (data is not None or command != "metatrain"):
+        columns = Columns(without_numpy(image_column), without_numpy(label_column))
+        self.sets = [] if data is None else open_sets(data, "train", split_file, columns)
+        has_tasks = name == "metatrain" and data is None
+        if not self.sets and not has_tasks:
             raise ValueError("Give at least one dataset to train on.")
-        self.validation = [] if validation is None else inputs.open_sets(validation, "valid", split_file)
-        if validation is None and any(each.validations for each in self.recipes.values()):
-            self.validation = inputs.validation_sets(data, self.sets, split_file)
+        if validation is None:
+            self.validation_sets = self._validation_splits(data, split_file, columns)
+        else:
+            self.validation_sets = open_sets(validation, "valid", split_file, columns)
 
         fabric = launch(runtime.device, runtime.devices, runtime.nodes, _precision(runtime))
         self.run = Run(user_path(out), fabric, runtime)
-        self.announces = (runtime.progress or announce) and fabric.is_global_zero
-        stored = self.run.on_first(lambda: stored_record(self.run.folder))
+        self._announces = (runtime.progress or announce) and fabric.is_global_zero
+        stored = self.run.on_first_process(lambda: stored_record(self.run.folder))
         if stored is not None and stored["format_version"] == 1:
-            chosen, self.recipes = recipe, _stage_recipes(command, recipe, settings, first_release=True)
-        for images in (*self.sets, *self.validation):
+            chosen_recipe = recipe
+            self.recipes = _stage_recipes(name, recipe, settings, first_release=True)
+        for images in (*self.sets, *self.validation_sets):
             self._announce(images.summary())
-        if chosen != recipe:
-            self._announce(f"The weights are pretrained and no --recipe or --lr is given, so the recipe is {chosen}.")
+        if chosen_recipe != recipe:
+            reason = "The weights are pretrained and no --recipe or --lr is given"
+            self._announce(f"{reason}, so the recipe is {chosen_recipe}.")
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Hold the run's folder. Afterwards torch's generators are as they were."""
-        digest = None if self.start is None else tensors_digest(assemble(self.start).state_dict())
-        identity = Identity(self.command, self.recipes, self.sets, self.validation, digest)
-        device = self.run.fabric.device
-        forked = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
-        with forked, self.run.opened(identity, self.files):
+        """Hold the run's folder for a block. Afterwards, torch's generators are as they were."""
+        digest = None
+        if self.start is not None and self.checkpoint is not None:
+            digest = starting_model.start_digest(self.start, self.checkpoint)
+        identity = RunIdentity(self.name, self.recipes, self.sets, self.validation_sets, digest)
+        with restoring_generators(self.run.fabric.device), self.run.opened(identity, self._input_files):
             yield
 
-    def first_model(self, recipe: Recipe) -> tuple[FewShotModel, Given | None]:
-        """The model to train, and the same backbone as `gemd eval` would use it, unless its weights are random."""
-        if self.run.resumed is not None:  # as it was described then, whatever its name means today
-            return untrained_model(self.run.resumed[1], self.run.folder / LATEST_FILE), None
-        if self.start is not None:
-            base, origin = self.start, f"the weights in {self.checkpoint}"
+    def first_model(self, recipe: Recipe) -> tuple[FewShotModel, ModelToBeat | None]:
+        """Return the model to train. If its backbone is trained already, also return it as `gemd eval` would use it."""
+        if self.run.resumed is not None:  # follow the saved description, even if a name has changed its meaning since
+            return untrained_model(self.run.resumed.description, self.run.folder / LATEST_FILE), None
+        if self.start is None:
+            loaded = starting_model.new_backbone(recipe)
+            origin = "its pretrained weights" if recipe.pretrained else "random weights"
         else:
-            base, origin = inputs.new_base(recipe), "its pretrained weights" if recipe.pretrained else "random weights"
-        self._announce(plain_text(f"Training {base.backbone.name} from {origin}."))
-        model = inputs.trainable_model(base, recipe)
-        return model, (assemble(base, recipe.head), {}) if self.start or recipe.pretrained else None
+            loaded = self.start
+            origin = f"the weights in {self.checkpoint}"
+        self._announce(plain_text(f"Training {loaded.backbone.name} from {origin}."))
+        model = starting_model.trainable_model(loaded, recipe)
+        if self.start is None and not recipe.pretrained:
+            return model, None
+        return model, ModelToBeat(starting_model.assemble_quietly(loaded, recipe.head), softmax={})
 
     def class_feed(self, stage: str, model: FewShotModel, recipe: Recipe) -> ClassFeed:
         names = [images.name for images in self.sets]
-        if absent := [name for name in recipe.batch_weights if name not in names]:
-            warnings.warn(f"batch_weights names {absent[0]}, but the datasets are {names}.", ModelWarning, stacklevel=2)
+        absent = [name for name in recipe.batch_weights if name not in names]
+        if absent:
+            warnings.warn(f"batch_weights names {absent[0]}, but the datasets are {names}.", DataWarning, stacklevel=2)
         images = TrainingImages(self.sets, recipe, model.preprocessing)
         feed = ClassFeed(images, recipe, derived_seed(recipe.seed, stage))
         if feed.classes < 2:
             raise DataError(f"{names[0]} has one class, and training needs two or more.")
         return feed
 
-    def train(self, stage: str, objective: Objective, feed: Feed, given: Given | None = None) -> None:
-        """Run one stage. What the run was `given` is validated first, and stays the result unless it is matched."""
+    def train(self, stage: str, objective: Objective, feed: Feed, to_beat: ModelToBeat | None = None) -> None:
+        """Run one stage. The model `to_beat` is validated first."""
         model, recipe, run = objective.model, objective.recipe, self.run
         model.metadata = self._metadata(stage, model, recipe)
         if run.resumed is not None:
-            given, place = None, f"at step {run.position.step} of {run.position.steps or feed.steps} of {stage}"
-            if run.position.validated == (run.position.steps or feed.steps):
-                place = f"after {stage}, which is complete"
-            if run.fabric.is_global_zero:
-                note(f"Resuming {run.folder} {place}.")
-        validate = self._validator(stage, model, recipe, guarded=bool(given) or run.position.to_beat is not None)
-        if given is not None and validate is not None:
+            to_beat = None  # it was validated before the run stopped
+            self._say_where_it_resumes(stage, feed)
+        has_trained_start = to_beat is not None or run.position.to_beat is not None
+        validate = self._validator(stage, model, recipe, has_trained_start=has_trained_start)
+        if to_beat is not None and validate is not None:
             run.say("Validating the given weights first.")
-            run.log_validation(stage, accuracy := validate(given[0]))
-            run.save_start(*given, accuracy)
-        engine = Stage(stage, objective, feed, run, validate, recipe.validations if self.validation else 1)
-        engine.train(self._pace(stage, feed))
+            accuracy = validate(to_beat.model)
+            run.log_validation(stage, accuracy)
+            run.save_start(to_beat.model, to_beat.softmax, accuracy)
+        validations = recipe.validations if self.validation_sets else 1
+        loop = TrainingLoop(stage, objective, feed, run, validate, validations)
+        loop.train(self._step_timer(feed) if self._announces else None)
         run.finish_stage(stage)
 
     def result(self) -> FewShotModel:
         return model_from_parts(*self.run.read(FINAL_FILE))
 
     def _announce(self, line: str) -> None:
-        if self.announces:
+        if self._announces:
             note(line)
 
+    def _say_where_it_resumes(self, stage: str, feed: Feed) -> None:
+        position = self.run.position
+        steps = position.steps or feed.steps
+        if position.validated == steps:
+            place = f"after {stage}, which is complete"
+        else:
+            place = f"at step {position.step} of {steps} of {stage}"
+        if self.run.fabric.is_global_zero:
+            note(f"Resuming {self.run.folder} {place}.")
+
+    def _validation_splits(self, data: Any, split_file: PathLike | None, columns: Columns) -> list[ImageSet]:
+        if not self.sets or not any(recipe.validations for recipe in self.recipes.values()):
+            return []
+        pairs = zip(listed(data), self.sets, strict=True)
+        try:
+            splits = [open_validation_split(source, images, split_file, columns) for source, images in pairs]
+        except EmptySplitError as error:
+            raise DataError(f"{error} To train without validation, set validations to 0.") from error
+        return [images for images in splits if images is not None]
+
     def _validator(
-        self, stage: str, model: FewShotModel, recipe: Recipe, *, guarded: bool
-    ) -> Callable[[FewShotModel], float] | None:
-        shots, fabric = recipe.shots if stage == "metatrain" else None, self.run.fabric
-        if self.validation or not recipe.validations:
-            return inputs.validator(self.validation, recipe, fabric, model, shots)
-        validate, outcome = None, "the last weights are kept"
-        with suppress(DataError):  # the classes may be too few or too small for episodes
-            # Training classes cannot show a gain, but they do show ruin.
-            if guarded and (validate := inputs.validator(self.sets, recipe, fabric, model, shots)):
-                outcome += ", unless they do worse than the first on the training classes"
+        self, stage: str, model: FewShotModel, recipe: Recipe, *, has_trained_start: bool
+    ) -> Validator | None:
+        if not recipe.validations:
+            return None
+        shots = recipe.shots if stage == "metatrain" else None
+        if self.validation_sets:
+            return make_validator(self.validation_sets, recipe, self.run.fabric, model, shots)
+
+        # Training classes cannot show that the model has improved, but they do show if it was ruined.
+        validate = None
+        if has_trained_start and self.sets:
+            with suppress(DataError):  # the classes may be too few or too small for episodes
+                validate = make_validator(self.sets, recipe, self.run.fabric, model, shots)
         if self.run.position.stage == 0:
-            warnings.warn(f"No classes are set apart for validation, so {outcome}.", ModelWarning, stacklevel=2)
+            message = "No classes are set apart for validation, so the last weights are kept"
+            if validate is not None:
+                message += ", unless they do worse than the first weights on the training classes"
+            warnings.warn(f"{message}.", ResultWarning, stacklevel=2)
         return validate
 
-    def _pace(self, stage: str, feed: Feed) -> Pace:
-        steps, flags = feed.steps - self.run.position.step, ["fewer --epochs or --steps"]
-        if (later := self.recipes.get("distill")) is not None:
-            # Generations that are still to come, each at this stage's pace.
-            remaining = later.generations - self.run.position.stage - (self.command == "distill")
-            if remaining > 0:
-                steps += remaining * ClassFeed(feed.images, later, 0).steps
-                flags.append("fewer --generations")
-        flags += [] if self.start else ["a smaller --image-size or --backbone"]
-        flags.append("--device cuda" if self.run.fabric.device.type == "cpu" else "more --devices")
-        return Pace(steps, self.run.say if self.run.talks else self._announce, ", or ".join(flags))
+    def _step_timer(self, feed: Feed) -> StepTimer:
+        position = self.run.position
+        steps = feed.steps - position.step
+        remedies = ["lower --epochs or --steps"]
+        distillation = self.recipes.get("distill")
+        if distillation is not None:
+            # Later generations are assumed to run at this stage's speed. `pretrain` has one stage before them.
+            current_generation = position.stage + 1 if self.name == "distill" else position.stage
+            later_generations = distillation.generations - current_generation
+            if later_generations > 0:
+                steps += later_generations * ClassFeed(feed.images, distillation, seed=0).steps
+                remedies.append("lower --generations")
+        if self.start is None:
+            remedies.append("choose a smaller --image-size or --backbone")
+        return StepTimer(Forecast(remedies, on_cpu=self.run.fabric.device.type == "cpu", resumes=True), steps)
 
     def _metadata(self, stage: str, model: FewShotModel, recipe: Recipe) -> dict[str, Any]:
-        """All data that the weights have ever seen, and how this stage trained them."""
-        earlier, fingerprints = model.provenance, {images.name: images.fingerprint() for images in self.sets}
+        """Record all data that the weights have ever seen, and how this stage trains them."""
+        earlier = model.provenance
+        fingerprints = {images.name: images.fingerprint() for images in self.sets}
         classes = dict(earlier.training_classes)
         for images in self.sets:
             classes[images.name] = list(dict.fromkeys([*images.class_names, *classes.get(images.name, [])]))
-        strokes = (images.omniglot_strokes for images in self.sets)
+        strokes = [images.omniglot_strokes for images in self.sets if images.omniglot_strokes is not None]
         return {
             "training_data": list(dict.fromkeys([*earlier.training_data, *fingerprints])),
             "training_classes": classes,
             "data_fingerprints": {**earlier.data_fingerprints, **fingerprints},
-            "omniglot_strokes": next(filter(None, strokes), earlier.omniglot_strokes),
+            "omniglot_strokes": strokes[0] if strokes else earlier.omniglot_strokes,
             "softmax_data": [] if stage == "metatrain" else list(fingerprints),
             "stage": stage,
             "recipe": asdict(recipe),
@@ -193,15 +259,22 @@ def _stage_recipes(
 ) -> dict[str, Recipe]:
     """The recipe of each kind of stage that `command` runs.
 
-    A run that the `first_release` began goes on by its rules: no name picks weights, and later settings are off.
+    A run that the `first_release` began resumes by that release's rules: a backbone's name never implies pretrained
+    weights, and the settings that were added later keep their defaults.
     """
-    loaded = load_recipe(recipe, **{name: DEFAULTS[name] for name in ADDED_SETTINGS if first_release} | settings)
+    if first_release:
+        settings = {name: DEFAULTS[name] for name in ADDED_SETTINGS} | settings
+    loaded = load_recipe(recipe, **settings)
     stages = [command, "distill"] if command == "pretrain" and loaded.distill.generations else [command]
-    recipes: dict[str, Recipe] = {stage: getattr(loaded, stage) for stage in stages}
-    return {
-        stage: replace(each, pretrained=starts_pretrained("" if first_release else each.backbone, each.pretrained))
-        for stage, each in recipes.items()
-    }
+    recipes = {}
+    for stage in stages:
+        resolved: Recipe = getattr(loaded, stage)
+        if first_release:
+            pretrained = bool(resolved.pretrained)
+        else:
+            pretrained = starts_pretrained(resolved.backbone, resolved.pretrained)
+        recipes[stage] = replace(resolved, pretrained=pretrained)
+    return recipes
 
 
 def _precision(runtime: Runtime) -> str:
@@ -210,4 +283,5 @@ def _precision(runtime: Runtime) -> str:
     device = choose_device(runtime.device)
     if device.type != "cuda":
         return "32-true"
-    return "bf16-mixed" if torch.cuda.get_device_capability(device)[0] >= 8 else "16-mixed"
+    has_bfloat16 = torch.cuda.get_device_capability(device)[0] >= 8  # from Ampere on
+    return "bf16-mixed" if has_bfloat16 else "16-mixed"

@@ -1,5 +1,6 @@
-"""Turning a feed's plans into batches, in worker processes where those help."""
+"""Loading the batches that a feed has planned, in worker processes where that helps."""
 
+import math
 import os
 import pickle
 import shutil
@@ -11,39 +12,50 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from gemd_plugin.errors import GemdError
-from gemd_plugin.training.batches import Batch, Feed
+from gemd_plugin.training.batches import Feed, TrainingBatch
 from gemd_plugin.training.stopping import outlive_signals
 
 _MAX_WORKERS = 16
-_BATCHES_PER_WORKER = 3  # two that wait, and one in use
+_STEPS_PER_WORKER = 3  # two that wait, and one in use
 _SHARED_MEMORY = Path("/dev/shm")
 
 
 def default_workers(device: torch.device) -> int:
-    """A GPU's share of the cores. On a CPU, workers would only take cores from the network."""
+    """Each GPU gets its share of the cores. On a CPU, workers would only take cores from the network."""
     if device.type != "cuda":
         return 0
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(_MAX_WORKERS, cores // torch.cuda.device_count())
 
 
-def loader(feed: Feed, plans: Iterable[Any], device: torch.device, workers: int) -> Iterable[list[Batch] | Exception]:
-    """Each plan's batches, or the error that it met: a DataLoader would bury the message in a worker's traceback."""
-    workers = workers if feed.on_host else 0
-    room = shutil.disk_usage(_SHARED_MEMORY).free if workers and _SHARED_MEMORY.is_dir() else float("inf")
-    in_flight = max(1, workers * _BATCHES_PER_WORKER * max(1, torch.cuda.device_count()))
+def loader(
+    feed: Feed, plans: Iterable[Any], device: torch.device, workers: int
+) -> Iterable[list[TrainingBatch] | Exception]:
+    """Yield the batches of each plan, or the error in loading them.
+
+    The error is not raised, because a DataLoader would bury its message in the worker's traceback.
+    """
+    workers = workers if feed.on_cpu else 0
     return DataLoader(
-        _Loading(feed, room / in_flight),
+        _PlanLoader(feed, _shared_bytes_per_step(workers)),
         batch_size=None,
         sampler=plans,
         num_workers=workers,
-        pin_memory=device.type == "cuda" and feed.on_host,
+        pin_memory=device.type == "cuda" and feed.on_cpu,
         worker_init_fn=outlive_signals,
     )
 
 
-class _Loading(Dataset[Any]):
-    """A step of more than `shared_bytes` leaves its worker by a pipe: Docker allows 64 MB of shared memory."""
+def _shared_bytes_per_step(workers: int) -> float:
+    """Workers send batches through shared memory, of which Docker allows only 64 MB by default."""
+    if not workers or not _SHARED_MEMORY.is_dir():
+        return math.inf
+    steps_in_memory = workers * _STEPS_PER_WORKER * max(1, torch.cuda.device_count())
+    return shutil.disk_usage(_SHARED_MEMORY).free / steps_in_memory
+
+
+class _PlanLoader(Dataset[Any]):
+    """A Dataset whose indices are plans. A step that is larger than `shared_bytes` is sent through a pipe."""
 
     def __init__(self, feed: Feed, shared_bytes: float) -> None:
         self.feed, self.shared_bytes = feed, shared_bytes
@@ -57,9 +69,9 @@ class _Loading(Dataset[Any]):
 
 
 class _Piped:
-    """Arrives in another process as `batches`, copied where torch's own pickler would share them."""
+    """Unpickles as `batches`. The plain pickler copies their bytes, where torch's would use shared memory."""
 
-    def __init__(self, batches: list[Batch]) -> None:
+    def __init__(self, batches: list[TrainingBatch]) -> None:
         self.batches = batches
 
     def __reduce__(self) -> tuple[Any, ...]:

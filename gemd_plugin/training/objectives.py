@@ -1,4 +1,4 @@
-"""The losses: a softmax over all classes, with or without a teacher, and cross-entropy within episodes."""
+"""The losses: a softmax over all classes, with or without a teacher, and the cross-entropy within episodes."""
 
 from collections.abc import Iterable
 from typing import Any, cast
@@ -12,23 +12,25 @@ from gemd_plugin.backbones.weight_files import load_strictly
 from gemd_plugin.contract import evaluating
 from gemd_plugin.files import PathLike
 from gemd_plugin.models.few_shot import FewShotModel
-from gemd_plugin.training.batches import Batch
+from gemd_plugin.training.batches import TrainingBatch
 from gemd_plugin.training.recipe import Recipe
+from gemd_plugin.training.starting_model import gain_layers
 
-SOFTMAX_WEIGHT, SOFTMAX_STATISTICS, SOFTMAX_SCALE = "softmax.2.weight", "softmax.0.running_mean", "softmax.0.scale"
-"""A checkpoint holds the first if it can teach, and the others if it had `standardise` or `cosine_scale`."""
+# The names of a `SoftmaxObjective`'s tensors in a checkpoint.
+SOFTMAX_WEIGHT = "softmax.2.weight"
+SOFTMAX_STATISTICS = "softmax.0.running_mean"  # only with `standardise`
+SOFTMAX_SCALE = "softmax.0.scale"  # only with `cosine_scale`
 
 
 class Objective(nn.Module):
-    """All that a stage trains. `forward` gives the loss and the accuracy, summed over images or episodes."""
+    """A model with its loss. `forward` returns the loss and the accuracy, both summed over images or episodes."""
 
     def __init__(self, model: FewShotModel, recipe: Recipe) -> None:
         super().__init__()
-        self.model, self.recipe = model.requires_grad_(), recipe
-        if recipe.reduction_gain is not None:
-            for module in model.head.reduction.modules():
-                if isinstance(module, _BatchNorm):
-                    module.requires_grad_(False)
+        self.model = model.requires_grad_()
+        self.recipe = recipe
+        for layer in gain_layers(model, recipe):
+            layer.requires_grad_(False)
 
     def train(self, mode: bool = True) -> "Objective":
         super().train(mode)
@@ -38,25 +40,26 @@ class Objective(nn.Module):
         return self
 
     def saved_tensors(self) -> dict[str, Tensor]:
-        """The model's tensors under a checkpoint's names, and any others beside them."""
+        """All tensors. Those of the model have the names that a checkpoint gives them."""
         return {name.removeprefix("model."): tensor for name, tensor in self.state_dict().items()}
 
     def load_saved(self, tensors: dict[str, Tensor], origin: PathLike) -> None:
+        """The inverse of `saved_tensors`. Other tensors, such as the optimiser's, are ignored."""
         for name, child in self.named_children():
             prefixes = ("backbone.", "head.") if child is self.model else (f"{name}.",)
-            own = {key.removeprefix(f"{name}."): value for key, value in tensors.items() if key.startswith(prefixes)}
-            load_strictly(child, own, origin)
+            state = {key.removeprefix(f"{name}."): value for key, value in tensors.items() if key.startswith(prefixes)}
+            load_strictly(child, state, origin)
 
-    def begin(self, examples: Iterable[Batch]) -> None:
-        """Set what depends on the data before the first step. `examples` are loaded only if they are read."""
+    def initialise(self, examples: Iterable[TrainingBatch]) -> None:
+        """Set the weights that depend on the data, before the first step. `examples` are loaded only when read."""
 
-    def guidance(self, batches: list[Batch]) -> Tensor | None:
-        """What `forward` needs from outside this module: a teacher's logits."""
+    def teacher_logits(self, batches: list[TrainingBatch]) -> Tensor | None:
+        """The second argument of `forward`. It is computed apart, because the teacher is no part of this module."""
         return None
 
 
 class _OnSphere(nn.Module):
-    """v to scale * unit(unit(v) - centre)."""
+    """Maps a vector v to scale * unit(unit(v) - centre), where unit(x) = x / |x|."""
 
     centre: Tensor
     scale: Tensor
@@ -71,9 +74,10 @@ class _OnSphere(nn.Module):
 
 
 class SoftmaxObjective(Objective):
-    """descriptor vector -> dropout -> linear layer -> cross-entropy.
+    """The head's vector of an image -> dropout -> linear layer -> cross-entropy (CE).
 
-    With a teacher the loss is (1 - w) CE + w T^2 KL(teacher | student), both at temperature T.
+    With a teacher, the loss is (1 - w) CE + w T^2 KL(teacher || student), where the KL divergence compares the two
+    softmaxes at the temperature T.
     """
 
     def __init__(self, model: FewShotModel, recipe: Recipe, classes: int) -> None:
@@ -82,19 +86,25 @@ class SoftmaxObjective(Objective):
             width = self._vectors(model.backbone.blank_image()).shape[1]
         linear = nn.Linear(width, classes)
         nn.init.zeros_(linear.bias)
-        scaling: nn.Module = nn.BatchNorm1d(width, affine=False) if recipe.standardise else nn.Identity()
+        scaling: nn.Module = nn.Identity()
         if recipe.cosine_scale is not None:
             scaling = _OnSphere(width, recipe.cosine_scale)
+        elif recipe.standardise:
+            scaling = nn.BatchNorm1d(width, affine=False)
         self.softmax = nn.Sequential(scaling, nn.Dropout(recipe.dropout), linear)
-        self._teachers: list[SoftmaxObjective] = []  # in a list, so that it is neither trained nor saved
+        self._teachers: list[SoftmaxObjective] = []  # at most one; in a list, it is neither trained nor saved
 
     def learn_from(self, teacher: "SoftmaxObjective") -> None:
         self._teachers = [teacher]
         teacher.requires_grad_(False).train(self.recipe.teacher_mode == "train")
 
-    def begin(self, examples: Iterable[Batch]) -> None:
-        """Point each class's weights at its mean vector. Random ones would first undo what a backbone has learned."""
-        if self.recipe.cosine_scale is None or (self._teachers and self.recipe.student == "teacher"):
+    def initialise(self, examples: Iterable[TrainingBatch]) -> None:
+        """With `cosine_scale`, point each class's weights at its mean vector.
+
+        The gradients from random weights would first undo what a pretrained backbone has learned.
+        """
+        has_teachers_weights = bool(self._teachers) and self.recipe.student == "teacher"
+        if self.recipe.cosine_scale is None or has_teachers_weights:
             return
         sphere, _, linear = cast("tuple[_OnSphere, Any, nn.Linear]", self.softmax)
         with evaluating(self.model):
@@ -106,35 +116,38 @@ class SoftmaxObjective(Objective):
             sphere.centre.copy_(means.mean(0))
             linear.weight.copy_(F.normalize(means - sphere.centre))
 
+    def logits(self, images: Tensor) -> Tensor:
+        """Images [N, 3, H, W] to logits [N, classes], in float32."""
+        return self.softmax(self._vectors(images)).float()
+
+    def teacher_logits(self, batches: list[TrainingBatch]) -> Tensor | None:
+        return self._teachers[0].logits(batches[0].images) if self._teachers else None
+
+    def forward(self, batches: list[TrainingBatch], teacher_logits: Tensor | None) -> tuple[Tensor, Tensor]:
+        images, targets, _ = batches[0]
+        logits = self.logits(images)
+        loss = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.recipe.label_smoothing)
+        if teacher_logits is not None:
+            weight, temperature = self.recipe.distill_weight, self.recipe.distill_temperature
+            student = F.log_softmax(logits / temperature, 1)
+            teacher = F.log_softmax(teacher_logits.float() / temperature, 1)
+            divergence = F.kl_div(student, teacher, reduction="sum", log_target=True)
+            loss = (1 - weight) * loss + weight * temperature**2 * divergence
+        return loss, (logits.argmax(1) == targets).sum()
+
     def _vectors(self, images: Tensor) -> Tensor:
         return self.model.head.vector(self.model.describe(images))
 
-    def logits(self, images: Tensor) -> Tensor:
-        return self.softmax(self._vectors(images)).float()
-
-    def guidance(self, batches: list[Batch]) -> Tensor | None:
-        return self._teachers[0].logits(batches[0].images) if self._teachers else None
-
-    def forward(self, batches: list[Batch], guidance: Tensor | None) -> tuple[Tensor, Tensor]:
-        images, targets, _ = batches[0]
-        logits, recipe = self.logits(images), self.recipe
-        loss = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=recipe.label_smoothing)
-        if guidance is not None:
-            heat = recipe.distill_temperature
-            student, teacher = (F.log_softmax(each.float() / heat, 1) for each in (logits, guidance))
-            divergence = F.kl_div(student, teacher, reduction="sum", log_target=True)
-            loss = (1 - recipe.distill_weight) * loss + recipe.distill_weight * heat**2 * divergence
-        return loss, (logits.argmax(1) == targets).sum()
-
 
 class EpisodeObjective(Objective):
-    """The queries' cross-entropy under a classifier fitted on the support. Both share one forward pass."""
+    """The cross-entropy of the queries, after the head is fitted on the support. Both pass the backbone together."""
 
-    def forward(self, batches: list[Batch], guidance: None) -> tuple[Tensor, Tensor]:
-        head, losses, accuracies = self.model.head, [], []
+    def forward(self, batches: list[TrainingBatch], teacher_logits: None) -> tuple[Tensor, Tensor]:
+        head = self.model.head
+        losses, accuracies = [], []
         for images, targets, support in batches:
             descriptions = self.model.describe(images)
-            state = head.fit(descriptions[:support], targets[:support], int(targets.max()) + 1)
+            state = head.fit(descriptions[:support], targets[:support], ways=int(targets.max()) + 1)
             logits = head.score(state, descriptions[support:])
             losses.append(F.cross_entropy(logits, targets[support:]))
             accuracies.append((logits.argmax(1) == targets[support:]).float().mean())

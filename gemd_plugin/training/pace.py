@@ -1,36 +1,38 @@
-"""A stage's speed, and what the user should hear of it."""
+"""Timing the first training steps, for the forecast."""
 
 import time
-from collections.abc import Callable
 
-from tqdm import tqdm
+from gemd_plugin.evaluation.forecast import Activity, Forecast
 
-_LONG_SECONDS = 300
-_TRIAL_SECONDS = 5
+_TIMED_SECONDS = 5
+_TRAINING = Activity("training steps")
+_LOADING = Activity("loading images", ("raise --workers", "store smaller images"))
 
 
-class Pace:
-    """Times the steps after the first, which warms up. It speaks once, when it has seen a few seconds of them.
+class StepTimer:
+    """Times a few seconds of steps, and then warns if the run will be long. The first step only warms up.
 
     Args:
-        steps: how many are left in the run, later stages included.
+        steps: The number of steps that are left in the run, including those of later stages.
     """
 
-    def __init__(self, steps: int, say: Callable[[str], None], shorter: str) -> None:
-        self.steps, self.say, self.shorter = steps, say, shorter
-        self.timed, self.seconds, self.loading = -1, 0.0, 0.0
+    def __init__(self, forecast: Forecast, steps: int) -> None:
+        self._forecast, self._steps = forecast, steps
+        self._steps_seen = 0
+        self._loading_seconds = self._training_seconds = 0.0
 
     def record(self, began: float, loaded: float) -> None:
-        """A step has just ended, which asked for its images at `began` and had them at `loaded`."""
-        if self.seconds >= _TRIAL_SECONDS:
+        """Call this when a step ends. It asked for its images at the time `began`, and had them at `loaded`."""
+        self._steps_seen += 1
+        if self._steps_seen == 1 or self._has_timed_enough():
             return
-        self.timed += 1
-        if self.timed:
-            self.seconds += time.monotonic() - began
-            self.loading += loaded - began
-        if self.seconds < _TRIAL_SECONDS or (left := self.seconds / self.timed * self.steps) < _LONG_SECONDS:
-            return
-        self.say(f"At this pace training takes {tqdm.format_interval(left)}, and validation adds to that.")
-        self.say(f"To shorten it: {self.shorter}. Ctrl-C saves, and the same command resumes.")
-        if (share := self.loading / self.seconds) > 0.5:
-            self.say(f"{share:.0%} of the time goes to loading images. Raise --workers, or store smaller images.")
+        self._loading_seconds += loaded - began
+        self._training_seconds += time.monotonic() - loaded
+        if self._has_timed_enough():
+            scale = self._steps / (self._steps_seen - 1)
+            self._forecast.add(_TRAINING, scale * self._training_seconds)
+            self._forecast.add(_LOADING, scale * self._loading_seconds)
+            self._forecast.warn_if_long()
+
+    def _has_timed_enough(self) -> bool:
+        return self._loading_seconds + self._training_seconds >= _TIMED_SECONDS

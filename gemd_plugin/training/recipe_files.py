@@ -1,4 +1,4 @@
-"""Reading recipes: YAML files, what they extend, their stages' sections, and the overrides on top."""
+"""Reading recipes: a YAML file, the files that it extends, its sections for later stages, and the flags on top."""
 
 import os
 from collections.abc import Mapping
@@ -16,14 +16,17 @@ FORMAT_VERSION = 1
 _FOLDER = Path(__file__).parent / "recipes"
 _SECTIONS = ("distill", "metatrain")
 _FROM_TEACHER = (*BACKBONE_SETTINGS, "head", "symmetries", "standardise", "cosine_scale")
-_MAX_BYTES, _MAX_FILES = 1 << 20, 64
+_MAX_BYTES = 1 << 20
+_MAX_FILES = 64
 
-Layer = dict[str, Any]
+_Settings = dict[str, Any]
+_RecipeFile = dict[str, _Settings]
+"""The settings of one file: those at its top level under "shared", and each section's under its name."""
 
 
 @dataclass(frozen=True)
 class Recipes:
-    """One recipe, resolved for each kind of stage."""
+    """The settings that one recipe gives to each kind of stage."""
 
     pretrain: Recipe
     distill: Recipe
@@ -36,78 +39,100 @@ def list_recipes() -> list[str]:
 
 
 def load_recipe(recipe: PathLike | None, /, **overrides: Any) -> Recipes:
-    """A packaged recipe, a YAML file, or with `None` the defaults.
+    """Load a recipe of the package by its name, or a YAML file. `None` gives the defaults.
 
-    Each stage takes the top-level settings, then its own section, then `overrides`. Within each of those
-    a file wins over the files that it extends.
+    `overrides` win over a stage's section, which wins over the top level. A file wins over the files that it extends.
     """
     files = [] if recipe is None else _read_with_parents(_locate(recipe, Path()), (), [])
-    top = checked_settings(overrides, Recipe)
+    overrides = checked_settings(overrides, Recipe)
     shared = [file["shared"] for file in files]
-    stages = {name: _resolve([*shared, *(file[name] for file in files), top]) for name in _SECTIONS}
-    return Recipes(pretrain=_resolve([*shared, top]), **stages)
+    return Recipes(
+        pretrain=_merge([*shared, overrides]),
+        distill=_merge([*shared, *(file["distill"] for file in files), overrides]),
+        metatrain=_merge([*shared, *(file["metatrain"] for file in files), overrides]),
+    )
 
 
 def default_recipe(overrides: Mapping[str, Any]) -> str | None:
-    """The recipe for a command that names none: the defaults' rate would ruin pretrained weights in a few steps."""
-    given = checked_settings(overrides, Recipe)
-    pretrained = starts_pretrained(given.get("backbone", ""), given.get("pretrained"))
-    return "adapt" if pretrained and "lr" not in given else None
+    """The recipe for a command that names none. The default learning rate would ruin pretrained weights."""
+    settings = checked_settings(overrides, Recipe)
+    pretrained = starts_pretrained(settings.get("backbone", ""), settings.get("pretrained"))
+    return "adapt" if pretrained and "lr" not in settings else None
 
 
 def starts_pretrained(backbone: str, pretrained: bool | None) -> bool:
-    """Whether training starts from pretrained weights: as `pretrained` says, or else as the name says."""
+    """Whether training starts from pretrained weights. If `pretrained` is `None`, the backbone's name decides."""
     return names_weights(backbone) if pretrained is None else pretrained
 
 
-def _resolve(layers: list[Layer]) -> Recipe:
-    values: Layer = {}
+def _merge(layers: list[_Settings]) -> Recipe:
+    """Later layers win over earlier ones."""
+    merged: _Settings = {}
     for layer in layers:
-        length = layer.get("epochs") or layer.get("steps")
-        if length and (before := values.get("epochs") or values.get("steps")):
-            # A new length replaces the old in either unit, and the milestones keep their places in the run.
-            milestones = [milestone * length / before for milestone in values.get("milestones", [])]
-            values |= {"epochs": None, "steps": None, "milestones": milestones}
-        if "backbone" in layer and layer["backbone"] != values.get("backbone"):
-            values.pop("backbone_options", None)
-        values |= layer
-    return Recipe(**values)
+        old_length = merged.get("epochs") or merged.get("steps")
+        new_length = layer.get("epochs") or layer.get("steps")
+        if old_length and new_length:
+            # The new length replaces the old in either unit, and the milestones keep their relative places.
+            milestones = [milestone * new_length / old_length for milestone in merged.get("milestones", [])]
+            merged |= {"epochs": None, "steps": None, "milestones": milestones}
+        if "backbone" in layer and layer["backbone"] != merged.get("backbone"):
+            merged.pop("backbone_options", None)
+        merged |= layer
+    return Recipe(**merged)
 
 
-def _locate(recipe: PathLike, beside: Path) -> Path:
+def _locate(recipe: PathLike, folder: Path) -> Path:
+    """Find a recipe of the package, or else a file in `folder`."""
     name = os.fspath(recipe)
-    for path in (_FOLDER / f"{name}.yaml" if Path(name).name == name else None, beside / user_path(name)):
-        if path is not None and path.is_file():
+    packaged = [_FOLDER / f"{name}.yaml"] if Path(name).name == name else []
+    for path in [*packaged, folder / user_path(name)]:
+        if path.is_file():
             return path.resolve()
     raise ValueError(f"{unknown('recipe', name, list_recipes())} Or give the path of a YAML file.")
 
 
-def _read_with_parents(path: Path, children: tuple[Path, ...], seen: list[Path]) -> list[dict[str, Layer]]:
+def _read_with_parents(path: Path, children: tuple[Path, ...], seen: list[Path]) -> list[_RecipeFile]:
+    """Read the files that `path` extends, and then `path`.
+
+    Args:
+        children: The chain of files that led to this one.
+        seen: All files that were read so far. This one is added.
+    """
     if path in children:
         raise DataError(f"{path} extends itself.")
     seen.append(path)
     if len(seen) > _MAX_FILES:
         raise DataError(f"{seen[0]} extends more than {_MAX_FILES} files. Merge some of them.")
-    content = _read_file(path)
+    content = _read_mapping(path)
     check_format_version(path, content.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    extends = content.pop("extends", None) or []
     try:
-        extends = content.pop("extends", None) or []
         parents = [_locate(str(name), path.parent) for name in (extends if isinstance(extends, list) else [extends])]
-        sections = {name: content.pop(name, None) or {} for name in _SECTIONS} | {"shared": content}
-        for name, section in sections.items():
-            if not isinstance(section, dict):
-                raise ValueError(f"{name} must hold indented lines such as 'lr: 0.01', not {section!r}.")
-        own = {name: checked_settings(section, Recipe) for name, section in sections.items()}
-        if fixed := [name for name in own["distill"] if name in _FROM_TEACHER]:
-            raise ValueError(f"distill cannot set {fixed[0]}, which a student takes from its teacher.")
+        sections = _checked_sections(content)
     except ValueError as error:
         raise DataError(f"{path}: {error}") from error
-    return [*(file for parent in parents for file in _read_with_parents(parent, (*children, path), seen)), own]
+    files = []
+    for parent in parents:
+        files += _read_with_parents(parent, (*children, path), seen)
+    return [*files, sections]
 
 
-def _read_file(path: Path) -> dict[Any, Any]:
+def _checked_sections(content: dict[Any, Any]) -> _RecipeFile:
+    sections = {}
+    for name in _SECTIONS:
+        section = content.pop(name, None) or {}
+        if not isinstance(section, dict):
+            raise ValueError(f"{name} must hold indented lines such as 'lr: 0.01', not {section!r}.")
+        sections[name] = checked_settings(section, Recipe)
+    for name in sections["distill"]:
+        if name in _FROM_TEACHER:
+            raise ValueError(f"distill cannot set {name}, which a student takes from its teacher.")
+    return sections | {"shared": checked_settings(content, Recipe)}
+
+
+def _read_mapping(path: Path) -> dict[Any, Any]:
     if path.stat().st_size > _MAX_BYTES:
-        raise DataError(f"{path} is too large to be a recipe.")
+        raise DataError(f"{path} is too large to be a recipe: the limit is {_MAX_BYTES >> 20} MB.")
     try:
         content = read_yaml(path.read_bytes())  # as bytes, so that YAML detects UTF-16 and byte-order marks
     except ValueError as error:

@@ -1,5 +1,9 @@
-"""Making sure that a folder belongs to one run, and to one process at a time."""
+"""Making sure that a folder belongs to one run, and to one process at a time.
 
+The folder's record, run.json, holds the run's identity. A command may resume the run only if its own is the same.
+"""
+
+import copy
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,18 +21,24 @@ from gemd_plugin.printing import note
 from gemd_plugin.training.recipe import DEFAULTS, Recipe
 
 FORMAT_VERSION = 2
-RECORD_FILE, START_FILE = "run.json", "start.safetensors"
+RECORD_FILE = "run.json"
+START_FILE = "start.safetensors"
 
+_SCRATCH_FILES = f".{'[0-9a-f]' * 32}.tmp*"
 _is_record = starts_like(rb'\{\s*"format_version": \d+,\s*"command": "(pretrain|distill|metatrain)"')
-_PART_OF_A_RUN = Kind(
-    "part of a run that this one could overwrite",
-    lambda path: (record := path.with_name(RECORD_FILE)).is_file() and _is_record(record),
-)
+
+
+def _belongs_to_a_run(path: Path) -> bool:
+    record = path.with_name(RECORD_FILE)
+    return record.is_file() and _is_record(record)
+
+
+_PART_OF_A_RUN = Kind("a file of a training run", _belongs_to_a_run)
 
 
 @dataclass(frozen=True)
-class Identity:
-    """All that decides a run's result. `checkpoint` is a digest of the weights that it starts from."""
+class RunIdentity:
+    """All that decides a run's result. `checkpoint` is a hash of the weights that it starts from."""
 
     command: str
     recipes: dict[str, Recipe]
@@ -38,7 +48,7 @@ class Identity:
 
     @property
     def sets(self) -> dict[str, Sequence[ImageSet]]:
-        """By their entries in the record."""
+        """The training and the validation data, under the keys that hold their fingerprints in the record."""
         return {"fingerprints": self.training, "validation": self.validation}
 
     def record(self) -> dict[str, Any]:
@@ -47,22 +57,22 @@ class Identity:
             "command": self.command,
             "recipe": {stage: asdict(recipe) for stage, recipe in self.recipes.items()},
             "datasets": [images.name for images in self.training],
-            **{entry: {images.name: images.fingerprint() for images in sets} for entry, sets in self.sets.items()},
+            "fingerprints": {images.name: images.fingerprint() for images in self.training},
+            "validation": {images.name: images.fingerprint() for images in self.validation},
             "checkpoint": self.checkpoint,
         }
-        return dict(json.loads(json.dumps(record)))
+        return dict(json.loads(json.dumps(record)))  # so that it equals a record that was read from a file
 
-    def class_sizes(self) -> dict[str, dict[str, dict[str, int]]]:
-        return {
-            entry: {each.name: dict(zip(each.class_names, map(int, each.class_sizes), strict=True)) for each in sets}
-            for entry, sets in self.sets.items()
-        }
+    def class_sizes(self) -> dict[str, Any]:
+        """The number of images of each class, by the keys of `sets`, then by dataset, then by class."""
+        return {key: {images.name: _class_sizes(images) for images in sets} for key, sets in self.sets.items()}
 
 
 def stored_record(folder: Path) -> dict[str, Any] | None:
-    """The record of the run in `folder`. One that failed before its first save has nothing to protect."""
+    """The record of the run in `folder`. A run that failed before its first save counts as none."""
     path = folder / RECORD_FILE
-    if not path.is_file() or not any(each.name != START_FILE for each in _weights(folder)):
+    has_saved = any(file.name != START_FILE for file in _weight_files(folder))
+    if not path.is_file() or not has_saved:
         return None
     try:
         record = dict(json.loads(path.read_bytes()))
@@ -74,79 +84,98 @@ def stored_record(folder: Path) -> dict[str, Any] | None:
 
 
 @contextmanager
-def claim(folder: Path, identity: Identity, inputs: Sequence[PathLike | None]) -> Iterator[None]:
-    """Hold `folder` for one run. Another run's folder is refused, untouched."""
+def claim(folder: Path, identity: RunIdentity, inputs: Sequence[PathLike | None]) -> Iterator[None]:
+    """Lock `folder` for one run. The folder of a different run is refused, and stays as it is."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file. Give --out the name of a folder.")
-    written = [*_weights(folder), *(folder / name for name in (RECORD_FILE, "log.csv", "curves.png"))]
-    check_outputs(*(Output(path, _PART_OF_A_RUN) for path in written), inputs=inputs, announce=False)
+    outputs = [*_weight_files(folder), folder / RECORD_FILE, folder / "log.csv", folder / "curves.png"]
+    check_outputs(*(Output(path, _PART_OF_A_RUN) for path in outputs), inputs=inputs, announce=False)
     lock = FileLock(folder / ".lock", timeout=0)
     try:
         lock.acquire()
     except Timeout as error:
         raise GemdError(f"Another process is training in {folder}. Stop it, or choose another --out.") from error
     try:
-        if (stored := stored_record(folder)) is None:
-            _write(folder, record := identity.record())
-        elif (record := _continued(folder, stored, identity)) != stored:
-            _write(folder, record)
-        for leftover in folder.glob(f".{'[0-9a-f]' * 32}.tmp*"):  # from a process killed while it saved
+        stored = stored_record(folder)
+        record = identity.record() if stored is None else _resumed_record(folder, stored, identity)
+        if record != stored:
+            _write_record(folder, record)
+        for leftover in folder.glob(_SCRATCH_FILES):  # of a process that was killed while it saved
             leftover.unlink()
         try:
             yield
-        except DataError:
-            _write(folder, record | {"damaged": identity.class_sizes()})
+        except DataError:  # the user may now remove or replace an image, and must be able to resume afterwards
+            _write_record(folder, record | {"damaged": identity.class_sizes()})
             raise
         if record.pop("damaged", None):
-            _write(folder, record)
+            _write_record(folder, record)
     finally:
         lock.release()
 
 
-def _weights(folder: Path) -> list[Path]:
+def _weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("[!.]*.safetensors"))
 
 
-def _write(folder: Path, record: dict[str, Any]) -> None:
+def _class_sizes(images: ImageSet) -> dict[str, int]:
+    return dict(zip(images.class_names, map(int, images.class_sizes), strict=True))
+
+
+def _write_record(folder: Path, record: dict[str, Any]) -> None:
     write_text(folder / RECORD_FILE, json.dumps(record, indent=2) + "\n")
 
 
-def _continued(folder: Path, stored: dict[str, Any], identity: Identity) -> dict[str, Any]:
-    """The record to go on with. Only a run that damaged data stopped may go on with other images of its classes."""
-    record, wanted, mended = json.loads(json.dumps(stored)), identity.record(), []
-    for entry, sets in identity.sets.items():
+def _resumed_record(folder: Path, stored: dict[str, Any], identity: RunIdentity) -> dict[str, Any]:
+    """Check that `identity` is the stored run, and return the record to continue with.
+
+    The images may differ only if a damaged one stopped the run, and the classes are still the same.
+    """
+    record = copy.deepcopy(stored)
+    wanted = identity.record()
+    remarks = []
+    for key, sets in identity.sets.items():
         for images in sets:
-            before, now = record.get(entry, {}).get(images.name), wanted[entry][images.name]
-            old = stored.get("damaged", {}).get(entry, {}).get(images.name, {})
+            before, now = record.get(key, {}).get(images.name), wanted[key][images.name]
             if before is None or before == now:
                 continue
-            if images.has_fingerprint(before):
-                wanted[entry][images.name] = before
-            elif list(old) == list(images.class_names):
-                record[entry][images.name] = now
-                mended.append(_mending(images, old))
+            sizes_when_damaged = stored.get("damaged", {}).get(key, {}).get(images.name, {})
+            if images.has_fingerprint(before):  # an earlier release computed it in another way
+                wanted[key][images.name] = before
+            elif list(sizes_when_damaged) == list(images.class_names):
+                record[key][images.name] = now
+                remarks.append(_describe_change(images, sizes_when_damaged))
+
     del wanted["format_version"]
-    if changes := list(dict.fromkeys(_differences({key: record.get(key) for key in wanted}, wanted))):
+    differences = list(dict.fromkeys(_differences({key: record.get(key) for key in wanted}, wanted)))
+    if differences:
         raise ValueError(
-            f"{folder} holds a different run: {'; '.join(changes[:4])}. "
+            f"{folder} holds a different run: {'; '.join(differences[:4])}. "
             "Repeat its command to resume it, or choose another --out."
         )
-    for line in mended:
-        note(line)
+    for remark in remarks:
+        note(remark)
     return record
 
 
-def _mending(images: ImageSet, old: dict[str, int]) -> str:
-    resized = [name for name, size in zip(old, images.class_sizes, strict=True) if size != old[name]]
-    counts = f"it had {sum(old.values()):,} images and has {sum(map(int, images.class_sizes)):,}"
-    change = f"{counts}, with the change in {a_few(resized)}" if resized else "some of its images were replaced"
+def _describe_change(images: ImageSet, old_sizes: dict[str, int]) -> str:
+    sizes = _class_sizes(images)
+    resized = [name for name in sizes if sizes[name] != old_sizes[name]]
+    if resized:
+        counts = f"it had {sum(old_sizes.values()):,} images and has {sum(sizes.values()):,}"
+        change = f"{counts}, with the change in {a_few(resized)}"
+    else:
+        change = "some of its images were replaced"
     return f"{images.name} ({images.split} split) has changed since the run stopped: {change}."
 
 
-def _differences(stored: Any, wanted: Any, name: str = "") -> Iterator[str]:
+def _differences(stored: Any, wanted: Any, name: str = "its record") -> Iterator[str]:
+    """Describe each innermost value that differs."""
     if isinstance(stored, dict) and isinstance(wanted, dict) and stored.keys() == wanted.keys():
         for key in wanted:
             yield from _differences(stored[key], wanted[key], key)
     elif stored != wanted:
-        both = [list(each) if isinstance(each, dict) else each for each in (stored, wanted)]
-        yield f"{name or 'its record'} was {json.dumps(both[0])} and is now {json.dumps(both[1])}"
+        yield f"{name} was {_briefly(stored)} and is now {_briefly(wanted)}"
+
+
+def _briefly(value: Any) -> str:
+    return json.dumps(list(value) if isinstance(value, dict) else value)

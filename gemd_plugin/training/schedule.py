@@ -1,4 +1,4 @@
-"""The optimiser, and its learning rate as a function of the step alone."""
+"""The optimiser and its learning rate. The rate depends only on the step, so there is no scheduler to save."""
 
 import math
 from typing import Any
@@ -11,23 +11,27 @@ from gemd_plugin.training.recipe import Recipe
 
 
 def rate_factor(recipe: Recipe, step: int, steps: int) -> float:
-    """What multiplies the recipe's rates at `step`, counted from 0, of `steps`."""
-    rising = round(recipe.warmup * steps)
-    if step < rising:
-        return (step + 1) / rising
+    """The factor on the recipe's learning rates at `step`, which counts from 0 to `steps` - 1."""
+    warmup_steps = round(recipe.warmup * steps)
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps
     if recipe.schedule == "step":
-        return 0.1 ** sum(step * recipe.length >= milestone * steps for milestone in recipe.milestones)
-    done = (step - rising) / (steps - rising)
-    return 1 - done if recipe.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        # A milestone is in the unit of `recipe.length`, so it is passed when step / steps >= milestone / length.
+        passed = [milestone for milestone in recipe.milestones if step * recipe.length >= milestone * steps]
+        return 0.1 ** len(passed)
+    progress = (step - warmup_steps) / (steps - warmup_steps)
+    return 1 - progress if recipe.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
 
 
 def make_optimizer(objective: Objective, recipe: Recipe) -> torch.optim.Optimizer:
-    """Each group's `peak_lr` is its rate before `rate_factor`."""
+    """Make SGD or AdamW. Each group of parameters has a `peak_lr`, which the loop multiplies by `rate_factor`."""
     temperatures = [f"model.head.{name}" for name in objective.model.head.abilities.temperatures]
     by_rate: dict[float, list[nn.Parameter]] = {recipe.lr: []}
     for name, parameter in objective.named_parameters():
-        own_rate = recipe.temperature_lr if name in temperatures else None
-        by_rate.setdefault(recipe.lr if own_rate is None else own_rate, []).append(parameter)
+        rate = recipe.lr
+        if name in temperatures and recipe.temperature_lr is not None:
+            rate = recipe.temperature_lr
+        by_rate.setdefault(rate, []).append(parameter)
     groups = [{"params": parameters, "peak_lr": rate} for rate, parameters in by_rate.items()]
     shared: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay, "foreach": True}
     if recipe.optimizer == "adamw":

@@ -1,4 +1,4 @@
-"""Stopping between two steps when a signal asks for it."""
+"""Stopping between two steps, when a signal asks for it."""
 
 import signal
 import threading
@@ -20,22 +20,23 @@ class TrainingStopped(GemdError):
 
 
 def signal_flags(received: list[int]) -> list[bool]:
-    """Which signals have come, in a form that processes can add up."""
+    """Whether each of the signals was received. Processes add up these flags, so that all of them stop."""
     return [number in received for number in _SIGNALS]
 
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Collect SIGTERM and Ctrl-C in a list instead of dying of them. A second Ctrl-C interrupts at once."""
+    """Within the block, SIGTERM and Ctrl-C only join the list. A second Ctrl-C interrupts at once."""
     received: list[int] = []
 
-    def note(number: int, _frame: object) -> None:
+    def receive(number: int, _frame: object) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
 
-    allowed = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, note) for number in _SIGNALS if allowed}
+    before = {}
+    if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+        before = {number: signal.signal(number, receive) for number in _SIGNALS}
     try:
         yield received
     finally:
@@ -44,7 +45,10 @@ def deferred_signals() -> Iterator[list[int]]:
 
 
 def outlive_signals(_worker: int) -> None:
-    """Schedulers signal loader workers too, and one that died at once would fail the step before its save."""
+    """Keep a loader worker alive for a while after a signal, so that the run can finish its step and save.
+
+    A cluster's scheduler sends its signal to the workers too.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "alarm"):
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
