@@ -348,3 +348,11 @@ def test_the_columns_of_a_table_can_be_named(data, tmp_path, gemd):
     assert gemd("pretrain", table, "--label-column", "number", "--out", tmp_path / "run", *words)[0] == 0
     (classes,) = gp.load_checkpoint(tmp_path / "run").metadata["training_classes"].values()
     assert classes == [f"n0{number}" for number in range(8)]
+
+
+def test_a_warning_about_the_validation_data_is_given_once(tmp_path):
+    data = write_patterns(tmp_path / "tiles", count=4)
+    (data / "tiles9" / "01.png").write_bytes((data / "tiles9" / "00.png").read_bytes())
+    with pytest.warns(UserWarning, match="holds copies") as caught:
+        pretrain(data, None, tmp_path / "run", **TINY, steps=2)
+    assert len([warning for warning in caught if "holds copies" in str(warning.message)]) == 1

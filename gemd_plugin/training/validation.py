@@ -9,7 +9,7 @@ from gemd_plugin.assembly import assemble_head
 from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
 from gemd_plugin.data.source import ImageSet
 from gemd_plugin.data.subset import limit_images
-from gemd_plugin.errors import DataError, ModelWarning
+from gemd_plugin.errors import DataError, GemdWarning, ModelWarning
 from gemd_plugin.evaluation.run import evaluate
 from gemd_plugin.evaluation.sets import ways_that_fit
 from gemd_plugin.models.few_shot import FewShotModel
@@ -32,9 +32,13 @@ def make_validator(
     if recipe.validation_head:
         assemble_head(recipe.validation_head, model.backbone, model.head)  # for its errors and warnings
 
+    # Warnings about the heads were given when those were made. Warnings about the data come in the first validation.
+    already_given: type[Warning] = ModelWarning
+
     def validate(model: FewShotModel) -> float:
+        nonlocal already_given
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ModelWarning)  # they were given once, when the heads were first made
+            warnings.simplefilter("ignore", already_given)
             results = evaluate(
                 list(sets),
                 recipe.validation_head or {"validation": model.head},
@@ -47,6 +51,7 @@ def make_validator(
                 cache=False,
                 progress=False,
             )
+        already_given = GemdWarning
         return fmean(row["mean"] for row in results["results"])
 
     return validate
