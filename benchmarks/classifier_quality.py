@@ -35,7 +35,7 @@ from gemd_plugin.classifier import partitions
 from gemd_plugin.classifier.calibration import finite_logits, support_lead
 from gemd_plugin.classifier.decision import decide
 from gemd_plugin.classifier.estimator import ImageClassifier
-from gemd_plugin.classifier.gallery import Entry
+from gemd_plugin.classifier.gallery import PhotoEntry as Entry
 from gemd_plugin.classifier.labels import labelled_photos
 from gemd_plugin.classifier.model import PHOTO_BACKBONE, PHOTO_HEAD, photo_model
 from gemd_plugin.classifier.neighbours import sketches

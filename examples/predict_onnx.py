@@ -10,6 +10,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ import numpy as np
 import onnxruntime
 from PIL import Image, ImageCms, ImageOps
 
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "HEIF")  # no EPS, which is code
+# EPS is left out, because Pillow would run such a file as a program.
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "HEIF")
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 SUFFIXES += (".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif")
 SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
@@ -31,24 +33,24 @@ class Classifier:
         metadata = self.session.get_modelmeta().custom_metadata_map
         if metadata.get("format_version") != "1":
             raise ValueError("it is not format version 1 of gemd export")
-        self.classes, self.preprocessing, self.reject = (
-            json.loads(metadata[key]) for key in ("classes", "preprocessing", "reject")
-        )
+        self.classes = json.loads(metadata["classes"])
+        self.preprocessing = json.loads(metadata["preprocessing"])
+        self.reject = json.loads(metadata["reject"])
 
     def __call__(self, pictures: list[Image.Image]) -> tuple[np.ndarray, np.ndarray]:
-        """For RGB pictures: the probabilities [pictures, classes], and which are unlike every class [pictures]."""
+        """Classify N RGB pictures. Return the probabilities [N, classes], and whether each is "none of these" [N]."""
         pixels = np.stack([resized(picture, self.preprocessing) for picture in pictures]).transpose(0, 3, 1, 2)
         return self.session.run(["probabilities", "none_of_these"], {"pixels": pixels.astype(np.float32) / 255})
 
 
 def load(path: str) -> Image.Image:
-    """A photo as a viewer shows it: upright, in 8-bit RGB, with transparency laid on white."""
+    """Read a photo as a viewer shows it: upright, in 8-bit RGB, with transparency laid on white."""
     Image.init()
     picture = Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN])
     if picture.mode == "F" or (picture.mode == "I" and picture.format == "TIFF"):
         raise ValueError("32-bit pixels have no fixed white; save it with 8 or 16 bits")
     picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I"):
+    if picture.mode.startswith("I"):  # 16-bit grey
         deep = np.asarray(picture).astype(np.float32)
         deep[deep == picture.info.get("transparency", -1)] = 65535
         picture = Image.fromarray(np.rint(deep / 65535 * 255).astype(np.uint8))
@@ -60,39 +62,51 @@ def load(path: str) -> Image.Image:
 
 
 def resized(picture: Image.Image, settings: dict[str, Any]) -> np.ndarray:
-    """[size, size, 3] from 0 to 255, as the file's preprocessing asks. The graph itself applies mean and std."""
+    """Resize as the file's preprocessing asks, to [size, size, 3] from 0 to 255. The graph applies mean and std."""
     size, mode, fraction = settings["size"], settings["resize"], settings["crop_fraction"]
     method = Image.Resampling[settings["interpolation"].upper()]
-    if mode == "stretch":  # bilinear, with corners aligned and no antialiasing
-        values = np.asarray(picture)
-        for _ in range(2):
-            places = np.linspace(0, len(values) - 1, size)
-            below, share = places.astype(int), (places % 1)[:, None, None]
-            values = (values[below] * (1 - share) + values[np.ceil(places).astype(int)] * share).swapaxes(0, 1)
-        return values
+    if mode == "stretch":
+        return stretched(np.asarray(picture), size)
     if mode == "crop":
         kept = min(picture.size) * min(fraction, 1)
         left, top = ((side - kept) / 2 for side in picture.size)
         return np.asarray(picture.resize((size, size), method, (left, top, left + kept, top + kept)))
-    full = int(size / fraction)
-    sides = [full if mode == "squash" else max(1, round(side / (max(picture.size) / full))) for side in picture.size]
-    canvas = Image.new("RGB", (size, size), tuple(round(255 * mean) for mean in (settings["mean"] * 3)[:3]))
+
+    # "squash" makes the picture square, and "border" keeps its aspect ratio. Then it is centred on the mean colour.
+    longer = int(size / fraction)
+    if mode == "squash":
+        sides = [longer, longer]
+    else:
+        sides = [max(1, round(side / (max(picture.size) / longer))) for side in picture.size]
+    mean_colour = tuple(round(255 * mean) for mean in settings["mean"])
+    canvas = Image.new("RGB", (size, size), mean_colour)
     corner = [(size - side) // 2 if side < size else -round((side - size) / 2) for side in sides]
     canvas.paste(picture.resize(sides, method), tuple(corner))
     return np.asarray(canvas)
 
 
+def stretched(values: np.ndarray, size: int) -> np.ndarray:
+    """Resize [H, W, 3] bilinearly, with aligned corners and without antialiasing."""
+    for _ in ("rows", "columns"):
+        positions = np.linspace(0, len(values) - 1, size)
+        below, above = positions.astype(int), np.ceil(positions).astype(int)
+        weight = (positions % 1)[:, None, None]
+        values = (values[below] * (1 - weight) + values[above] * weight).swapaxes(0, 1)
+    return values
+
+
 def photos(path: str) -> Iterator[str]:
-    """A photo itself, or those below a folder: its own, then its sub-folders', by name."""
+    """Yield a photo's path, or for a folder the paths of its photos and then of its sub-folders' photos, by name."""
     if not Path(path).is_dir():
         yield path
         return
     names = sorted(entry.name for entry in Path(path).iterdir())
-    inner = [os.path.join(path, name) for name in names if name[0] != "." and name not in SYSTEM_FOLDERS]  # noqa: PTH118
-    yield from (each for each in inner if each.lower().endswith(SUFFIXES) and not Path(each).is_dir())
-    for folder in inner:
-        if Path(folder).is_dir() and not Path(path).resolve().is_relative_to(Path(folder).resolve()):
-            yield from photos(folder)
+    children = [os.path.join(path, name) for name in names if name[0] != "." and name not in SYSTEM_FOLDERS]  # noqa: PTH118
+    yield from (child for child in children if child.lower().endswith(SUFFIXES) and not Path(child).is_dir())
+    for child in children:
+        # A link back to a folder above would make the search endless.
+        if Path(child).is_dir() and not Path(path).resolve().is_relative_to(Path(child).resolve()):
+            yield from photos(child)
 
 
 def text_cell(text: str) -> str:
@@ -103,22 +117,29 @@ def text_cell(text: str) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", metavar="FILE.onnx")
-    parser.add_argument("paths", metavar="PHOTO", nargs="+", help="photos, or folders to search in depth")
+    parser.add_argument("paths", metavar="PHOTO", nargs="+", help="photos, or folders of them")
     parser.add_argument("--reject", action="store_true", help="answer 'none of these', at the file's rate")
-    parser.add_argument("--top", type=int, default=1, metavar="N", help="add the classes up to the Nth likeliest")
+    parser.add_argument("--top", type=int, default=1, metavar="N", help="show the N likeliest classes")
     arguments = parser.parse_intermixed_args()
     try:
         classifier = Classifier(arguments.model)
     except Exception as error:  # onnxruntime's errors share no base class
         sys.exit(f"error: {arguments.model} cannot be loaded ({error}). Give a file written by gemd export.")
     rejecting = arguments.reject or classifier.reject["applied"]
-    top, status = max(1, min(arguments.top, len(classifier.classes))), 0
+    names = [str(name) for name in classifier.classes]
+    top = max(1, min(arguments.top, len(names)))
 
     sys.stdout.reconfigure(errors="backslashreplace")
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    further = [f"{column}_{rank}" for rank in range(2, top + 1) for column in ("label", "probability")]
-    writer.writerow(["path", "label", "probability", *["likeliest"] * rejecting, *further])
-    for path in (photo for given in arguments.paths for photo in photos(given)):
+    header = ["path", "label", "probability"]
+    if rejecting:
+        header.append("likeliest")
+    for rank in range(2, top + 1):
+        header += [f"label_{rank}", f"probability_{rank}"]
+    writer.writerow(header)
+
+    status = 0
+    for path in chain.from_iterable(map(photos, arguments.paths)):
         try:
             picture = load(path)
         except Exception as error:  # decoders raise nearly every kind
@@ -126,11 +147,15 @@ def main() -> int:
             status = 1
             continue
         [probabilities], [unknown] = classifier([picture])
-        ranked = (-probabilities).argsort(kind="stable")[:top]
-        row = [cell for k in ranked for cell in (str(classifier.classes[k]), f"{probabilities[k]:.4f}")]
+        best, *others = (-probabilities).argsort(kind="stable")[:top]
+        row = [path, names[best], f"{probabilities[best]:.4f}"]
+        if rejecting and unknown:
+            row = [path, "none of these", ""]
         if rejecting:
-            row[:2] = [*(["none of these", ""] if unknown else row[:2]), row[0]]
-        writer.writerow(map(text_cell, [path, *row]))
+            row.append(names[best])
+        for column in others:
+            row += [names[column], f"{probabilities[column]:.4f}"]
+        writer.writerow(map(text_cell, row))
     return status
 
 

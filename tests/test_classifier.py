@@ -17,7 +17,8 @@ from torch import nn
 import gemd_plugin as gp
 from gemd_plugin.classifier import gallery, partitions
 from gemd_plugin.classifier.decision import decide
-from gemd_plugin.classifier.gallery import Entry
+from gemd_plugin.classifier.estimator import fitted_state
+from gemd_plugin.classifier.gallery import PhotoEntry
 from gemd_plugin.classifier.novelty import fit_familiarity
 from gemd_plugin.classifier.partitions import fold_numbers, shard_masks
 from gemd_plugin.classifier.report import fit_report
@@ -84,6 +85,17 @@ def test_it_works_inside_scikit_learn(fitted):
     assert pickle.loads(pickle.dumps(fitted)).predict(NEW).tolist() == TRUTH
 
 
+def test_numpy_scalars_among_the_settings_are_stored_as_numbers(tmp_path):
+    head = gp.create_head("protonet", 16, scale=np.float32(2))
+    settings = {"image_size": np.int64(24), "crop": np.True_, "reject": np.float32(0.25), "folds": np.int32(2)}
+    model = classifier(head, **settings).fit(*labelled(count=2))
+    model.save(tmp_path / "model")
+    loaded = gp.ImageClassifier.load(tmp_path / "model")
+    values = [*(getattr(loaded, name) for name in settings), loaded.model_.head.options["scale"]]
+    assert [(value, type(value)) for value in values] == [(24, int), (True, bool), (0.25, float), (2, int), (2, float)]
+    assert loaded.predict(NEW).tolist() == model.predict(NEW).tolist()
+
+
 def test_the_users_modules_are_left_alone_and_reload(tmp_path):
     network, head = nn.Sequential(nn.Conv2d(3, 8, 8, 8), nn.BatchNorm2d(8)), gp.create_head("rfs", 8)
     with torch.device("meta"):  # a tensor made without its input's device would fail here
@@ -147,7 +159,7 @@ def test_cross_validation_is_at_chance_on_meaningless_labels():
 
 
 def test_the_interval_is_the_exact_binomial_one():
-    entries = [Entry(0, "", str(place)) for place in range(10)] + [Entry(1, "", "alone")]
+    entries = [PhotoEntry(0, "", str(place)) for place in range(10)] + [PhotoEntry(1, "", "alone")]
     report = fit_report(entries, [0, 1], torch.tensor([[0.9, 0.1]] * 10 + [[torch.nan] * 2]))
     assert report.interval == pytest.approx((0.025**0.1, 1))
     assert "69% to 100%" in str(report) and "leaves out 1 class" in str(report)
@@ -371,7 +383,7 @@ def test_a_large_gallery_takes_half_the_memory_and_answers_alike(fitted, monkeyp
     monkeypatch.setattr(gallery, "_COMPACT_BYTES", 0)
     classifier().fit(*labelled(count=3)).save(tmp_path / "model")
     compact = gp.ImageClassifier.load(tmp_path / "model", verbose=False).partial_fit(*labelled(count=1, first=3))
-    assert 2 * compact._fitted.gallery.descriptions.nbytes == fitted._fitted.gallery.descriptions.nbytes
+    assert 2 * fitted_state(compact).gallery.descriptions.nbytes == fitted_state(fitted).gallery.descriptions.nbytes
     np.testing.assert_allclose(compact.predict_proba(NEW), fitted.predict_proba(NEW), atol=0.01)
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import gemd_plugin as gp
+from gemd_plugin.classifier.estimator import fitted_state
 from gemd_plugin.classifier.suggestion import most_useful
 from gemd_plugin.maths.moments import unit_norm
 from tests.photo_helpers import class_folders, classifier, count_embedded, labelled, photo
@@ -27,7 +28,7 @@ def model(tmp_path, monkeypatch):
 
 def held(model=None):
     model = model or gp.ImageClassifier.load("model.safetensors")
-    return {entry.name: entry.label for entry in model._fitted.gallery.entries}
+    return {entry.name: entry.label for entry in fitted_state(model).gallery.entries}
 
 
 def test_corrections_equal_a_fresh_fit_and_need_no_photo(model):

@@ -15,14 +15,16 @@ import torch
 from PIL import Image
 
 import gemd_plugin as gp
+from gemd_plugin.classifier.estimator import fitted_state
 from gemd_plugin.classifier.export import EXPORT, export_classifier
 from gemd_plugin.data.images import load_image
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.errors import GemdError
 from gemd_plugin.heads.descriptors import MeanPool
 from gemd_plugin.heads.prototypes import PrototypeClassifier, VectorMetric
-from tests.photo_helpers import class_folders
-from tests.released import FOLDER
+from gemd_plugin.plugins import head_abilities
+from tests.photo_helpers import class_folders, labelled
+from tests.released import FOLDER, fbe2b3e, queries
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "predict_onnx.py"
 EXAMPLE = runpy.run_path(str(SCRIPT))
@@ -71,10 +73,14 @@ def test_the_script_gives_the_commands_table_without_torch(tmp_path, monkeypatch
         )
 
 
-@pytest.mark.parametrize("head", ["gemd_t", "gemd_m"])
+EXPORTABLE = [head for head in gp.list_heads() if head_abilities(head).exportable]
+STORED = [(fbe2b3e.FOLDER, head) for head in EXPORTABLE] + [(FOLDER, "gemd_t"), (FOLDER, "gemd_m")]
+
+
+@pytest.mark.parametrize(("release", "head"), STORED, ids=lambda value: getattr(value, "name", value))
 @pytest.mark.exports
-def test_a_released_classifier_exports_for_any_batch(head, tmp_path, gemd):
-    model = shutil.copy(FOLDER / "classifiers" / f"{head}.safetensors", tmp_path)
+def test_a_released_classifier_exports_for_any_batch(release, head, tmp_path, gemd):
+    model = shutil.copy(release / "classifiers" / f"{head}.safetensors", tmp_path)
     assert gemd("export", model)[0] == 0
     assert EXPORT.holds(tmp_path / f"{head}.onnx") and not EXPORT.holds(Path(model))
     served, classifier = EXAMPLE["Classifier"](str(tmp_path / f"{head}.onnx")), gp.ImageClassifier.load(model)
@@ -84,6 +90,20 @@ def test_a_released_classifier_exports_for_any_batch(head, tmp_path, gemd):
         probabilities, unknown = served([EXAMPLE["load"](photo) for photo in batch])
         np.testing.assert_allclose(probabilities, classifier.predict_proba(batch), atol=1e-3)
         assert unknown.tolist() == [label is None for label in classifier.predict(batch)]
+
+    labels, expected = json.loads((release / "answers.json").read_bytes())[head]
+    probabilities, unknown = served([EXAMPLE["load"](photo) for photo in queries()])
+    np.testing.assert_allclose(probabilities, expected, atol=1e-3)
+    assert unknown.tolist() == [label is None for label in labels]
+
+
+@pytest.mark.exports
+def test_numpy_scalars_are_exported_as_numbers(tmp_path):
+    network = torch.nn.Conv2d(3, 4, 3)
+    classifier = gp.ImageClassifier(network, "protonet", image_size=np.int64(8)).fit(*labelled(count=2))
+    export_classifier(fitted_state(classifier), tmp_path / "out.onnx", np.float32(0.25))
+    served = EXAMPLE["Classifier"](str(tmp_path / "out.onnx"))
+    assert (served.preprocessing["size"], served.reject["rate"]) == (8, 0.25)
 
 
 def test_a_head_that_onnx_cannot_hold_is_refused_by_name(tmp_path, gemd):
@@ -103,7 +123,7 @@ def test_an_export_that_answers_otherwise_is_not_written(tmp_path):
     head = gp.Head(4, MeanPool(), TwoFaced(VectorMetric()))
     classifier = gp.ImageClassifier(torch.nn.Conv2d(3, 4, 3), head, image_size=8).fit(tmp_path / "photos")
     with pytest.raises(GemdError, match="does not answer as the classifier does"):
-        export_classifier(classifier, tmp_path / "out.onnx")
+        export_classifier(fitted_state(classifier), tmp_path / "out.onnx")
     assert not (tmp_path / "out.onnx").exists()
 
 

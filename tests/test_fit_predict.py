@@ -8,11 +8,13 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 import gemd_plugin as gp
 from gemd_plugin.cli import build_parser
-from gemd_plugin.errors import DownloadError
+from gemd_plugin.errors import DownloadError, ModelWarning
+from gemd_plugin.storage.tensor_files import read_tensor_file, write_tensor_file
 from tests.photo_helpers import class_folders, photo, tiny_backbone
 
 FIT = ("fit", "photos", "--checkpoint", "tiny.safetensors", "--head", "gemd_multi")
@@ -51,6 +53,35 @@ def test_fit_add_and_predict(gemd):
 def test_a_checkpoints_head_is_the_default(gemd):
     assert gemd(*FIT[:4])[0] == 0
     assert gp.ImageClassifier.load("model.safetensors").model_.head.name == "protonet"
+
+
+def test_another_head_needs_no_plugin_of_the_runs_head(gemd):
+    tensors, metadata = read_tensor_file("tiny.safetensors", "checkpoint", 1)
+    metadata["head"] |= {"name": "stranger", "options": {"temperature": 3}}
+    Path("run").mkdir()
+    write_tensor_file("run/model.safetensors", "checkpoint", 1, tensors | {"head.weight": torch.ones(3)}, metadata)
+    status, _, errors = gemd("fit", "photos", "--checkpoint", "run")
+    assert status == 1 and "'stranger'" in errors and "--head" in errors
+    assert gemd("fit", "photos", "--checkpoint", "run", "--head", "protonet")[0] == 0
+    assert gemd(*FIT[:4], "--out", "expected.safetensors")[0] == 0
+    printed, expected = (
+        gemd("predict", f"{name}.safetensors", "new.png", "--top", 3) for name in ("model", "expected")
+    )
+    assert printed[:2] == expected[:2] and rows(printed[1])[1][1] == "green"
+
+
+def test_a_head_with_untrained_weights_is_warned_of():
+    with pytest.warns(ModelWarning, match="untrained"):
+        gp.ImageClassifier(checkpoint="tiny.safetensors", head="gemd_t:dim=8,reduction=conv_bn").fit("photos")
+
+
+def test_the_chosen_columns_reach_fit_and_score(gemd):
+    lines = [
+        f"{path},{path.parent.name},{'warm' if 'red' in path.parts else 'cold'}" for path in Path().glob("*/*/*.png")
+    ]
+    Path("labels.csv").write_text("\n".join(["path,label,feel", *lines]))
+    assert "2 classes on 12 photos" in gemd("fit", "labels.csv", *FIT[2:], "--label-column", "feel")[1]
+    assert "12 of 12 photos right" in gemd("score", "model.safetensors", "labels.csv", "--label-column", "feel")[1]
 
 
 def test_reject_names_the_likeliest_class_too(gemd):

@@ -1,5 +1,6 @@
 """What a user may hand to ImageClassifier, and scikit-learn's rules."""
 
+import copy
 import io
 import pickle
 
@@ -18,6 +19,8 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
 import gemd_plugin as gp
+from gemd_plugin.classifier.predicted_labels import PredictedLabels
+from gemd_plugin.errors import DataWarning
 from tests.photo_helpers import class_folders, classifier, labelled, photo
 
 PICTURES, NAMES = labelled(count=2)
@@ -75,6 +78,38 @@ def test_three_grey_pictures_are_not_taken_for_one_in_colour():
     assert classifier("protonet").fit(greys, [5, 6, 7]).predict(greys).tolist() == [5, 6, 7]
 
 
+GREYS = np.stack([np.asarray(photo("red", seed))[:, :, 1] // 4 + 60 * seed for seed in range(4)])
+
+
+@pytest.mark.parametrize("form", [np.array, torch.tensor, list])
+def test_a_loaded_classifier_reads_grey_stacks_as_the_saved_one_did(form, tmp_path):
+    model = classifier("protonet").fit(form(GREYS), [5, 6, 7, 8])
+    model.partial_fit([PICTURES[0]], [9]).rename({9: 10}).save(tmp_path / "model")
+    for same in (model, gp.ImageClassifier.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
+        for count in (1, 2, 3, 4):
+            assert same.predict(GREYS[:count]).tolist() == [5, 6, 7, 8][:count]
+        assert same.predict_proba(torch.tensor(GREYS[:3])).shape == (3, 5)
+        assert same.predict(PIXELS[0]).tolist() == same.predict([TENSOR[0]]).tolist() == [10]
+
+
+def test_every_method_reads_a_grey_stack_as_several_photos():
+    others = GREYS[:3] + 1
+    model = classifier().fit(GREYS, [5, 6, 7, 8], unlabelled=others)
+    assert model.report_.unlabelled == len(model.suggest(others)) == 3
+    assert model.relabel(others, 5).report_.photos == 7
+    assert model.remove(others).report_.photos == 4
+
+
+def test_an_array_with_two_readings_is_refused_with_the_way_to_give_each():
+    grey_only = classifier("protonet").fit(GREYS, [5, 6, 7, 8])
+    grey_and_colour = classifier("protonet").fit(GREYS, [5, 6, 7, 8]).partial_fit(TENSOR, [9] * 6)
+    for model, array in ((grey_only, GREYS[:3, :20]), (grey_and_colour, TENSOR[0])):
+        with pytest.raises(ValueError, match=r"3 grey pictures or one colour picture.*list\(X\).*\[X\]"):
+            model.predict(array)
+        assert (len(model.predict(list(array))), len(model.predict([array]))) == (3, 1)
+    assert len(grey_only.fit(PICTURES, NAMES).predict(TENSOR[0])) == 1
+
+
 def test_a_dataset_brings_its_labels_in_its_own_order(folder, fitted):
     shuffled = Subset(ImageFolder(folder), [5, 0, 2, 1])
     assert classifier("protonet").fit(shuffled).predict(shuffled).tolist() == ["red", "blue", "green", "blue"]
@@ -97,6 +132,7 @@ def test_a_rejection_is_none_to_python_and_a_class_to_the_metrics(labels, stand_
     assert answers[0] is None and None in answers and answers[:1][0] is None
     assert list(answers) == answers.tolist() == pickle.loads(pickle.dumps(answers)).tolist() == expected
     assert (answers != None).tolist() == [False, True]  # noqa: E711
+    assert answers.copy()[0] is None
     assert np.asarray(answers).tolist() == [stand_in, labels[0]]
     assert metrics.accuracy_score(truth[:2], answers) == 0.5
     assert metrics.confusion_matrix(truth[:2], answers, labels=[labels[0], stand_in]).tolist() == [[1, 1], [0, 0]]
@@ -104,6 +140,46 @@ def test_a_rejection_is_none_to_python_and_a_class_to_the_metrics(labels, stand_
     pictures[0] = STRANGER
     assert cross_val_predict(model, pictures, truth, cv=2)[0] == stand_in
     assert cross_val_score(model, pictures, truth, cv=2, scoring="f1_micro", error_score="raise")[0] < 1
+
+
+@pytest.mark.parametrize("classes", [["a", "b"], [0, 1], [-1, 4], [0.0, 1.0]])
+def test_a_rejection_stays_none_in_copies_and_parts(classes):
+    expected = [None, *classes]
+    answers = PredictedLabels.of(expected, classes)
+    stand_in = np.asarray(answers)[0]
+    for derive in (
+        PredictedLabels.copy,
+        copy.copy,
+        copy.deepcopy,
+        np.ravel,
+        lambda array: pickle.loads(pickle.dumps(array)).copy(),
+        lambda array: array[:][[0, 1, 2]][[True] * 3],
+        lambda array: np.flip(array[::-1]),
+        lambda array: array.astype(object),
+        lambda array: array.reshape(-1, 1).T.squeeze(),
+        lambda array: array.take([0, 1, 2]),
+    ):
+        derived = derive(answers)
+        assert derived[0] is None and derived.item(0) is None and list(derived) == derived.tolist() == expected
+        assert "None" in str(derived) and "None" in repr(derived) and (derived == expected).all()
+        assert np.asarray(derived)[0] == stand_in and stand_in in np.unique(derived)
+    assert metrics.f1_score([classes[0], *classes], answers.copy(), average="micro") == pytest.approx(2 / 3)
+    assert type(answers + answers) is np.ndarray and answers.max() == np.asarray(answers).max()
+
+
+@pytest.mark.parametrize("classes", [["a", "b"], [0, 1]])
+def test_pandas_takes_a_rejection_for_none(classes):
+    pandas = pytest.importorskip("pandas")
+    expected = pandas.Series(np.array([None, *classes], object), name="label")
+    answers = PredictedLabels.of([None, *classes], classes)
+    for column in (
+        pandas.Series(answers, name="label"),
+        pandas.Series(answers, name="label", copy=False),
+        pandas.DataFrame({"label": answers})["label"],
+        pandas.DataFrame(index=range(3)).assign(label=answers)["label"],
+    ):
+        pandas.testing.assert_series_equal(column, expected)
+    assert pandas.Series(answers[1:]).equals(pandas.Series(classes))
 
 
 def test_declared_classes_have_columns_before_they_have_photos(tmp_path):
@@ -116,8 +192,9 @@ def test_declared_classes_have_columns_before_they_have_photos(tmp_path):
     assert model.partial_fit(PICTURES[2:4], NAMES[2:4]).predict(PICTURES).tolist() == NAMES
 
 
-def test_a_column_of_labels_is_taken_with_a_warning():
-    with pytest.warns(DataConversionWarning):
+@pytest.mark.parametrize("kind", [DataConversionWarning, DataWarning])
+def test_a_column_of_labels_is_taken_with_a_warning(kind):
+    with pytest.warns(kind, match="column-vector"):
         assert classifier("protonet").fit(PICTURES, np.array(NAMES)[:, None]).score(PICTURES, NAMES) == 1
 
 
@@ -129,8 +206,11 @@ class OnTables(gp.ImageClassifier):
         tags.input_tags, tags.no_validation = type(tags.input_tags)(), True
         return tags
 
-    def _add(self, before, X, *rest):
-        return super()._add(before, self.pictures(X), *rest)
+    def fit(self, X, y=None):
+        return super().fit(self.pictures(X), y)
+
+    def partial_fit(self, X, y=None, classes=None):
+        return super().partial_fit(self.pictures(X), y, classes)
 
     def stream(self, X):
         return super().stream(self.pictures(X))

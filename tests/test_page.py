@@ -9,6 +9,7 @@ from PIL import Image
 
 import gemd_plugin as gp
 from gemd_plugin.classifier import page as page_module
+from gemd_plugin.classifier.estimator import fitted_state
 from tests.photo_helpers import class_folders, classifier, photo
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -96,7 +97,7 @@ def test_she_reads_the_matrix_sees_the_mistakes_and_saves_corrections(workplace,
     download.value.save_as("fix.csv")
 
     assert "0 removed, 2 relabelled" in gemd("correct", "model.safetensors", "fix.csv")[1]
-    entries = gp.ImageClassifier.load("model.safetensors")._fitted.gallery.entries
+    entries = fitted_state(gp.ImageClassifier.load("model.safetensors")).gallery.entries
     assert [entry.label for entry in entries if "stray" in entry.name] == [FORMULA]
     assert sum(entry.label == "crimson" for entry in entries) == 1
     assert "of 4 photos right" in gemd("score", "model.safetensors", "data", "--corrections", "fix.csv")[1]
@@ -120,7 +121,7 @@ def test_ten_thousand_photos_of_two_hundred_classes_make_a_small_document(tmp_pa
     pictures = [photo("red", seed, (8, 8)) for seed in range(200)]
     report = classifier("protonet", folds=0).fit(pictures, range(200)).score_report([photo("red")], [0])
     answers = [(number % 200, number % 200 if number % 5 else number % 199) for number in range(10_000)]
-    outcomes = [report.outcomes[0]._replace(label=label, answer=own, likeliest=own) for label, own in answers]
+    outcomes = [report.outcomes[0]._replace(label=label, answer=answer, likeliest=answer) for label, answer in answers]
     encoded = page_module._encoded(pictures[0], 8)
     for name in ("_thumbnail", "_heat"):
         monkeypatch.setattr(page_module, name, lambda *_: encoded)

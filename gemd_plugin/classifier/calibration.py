@@ -1,9 +1,10 @@
-"""From any head's logits to probabilities.
+"""Turns the logits of any head into probabilities:
 
-Heads' logits differ in scale by orders of magnitude, and one head's scale moves with the number of photos.
-Dividing them by the fit's own lead on its support removes both. What remains is one number, the sharpness s
-in softmax(s * logits / lead), which varies little between tasks. So a prior serves at one photo per class,
-and held-out photos take over as they come.
+    probabilities = softmax(s * logits / lead)
+
+The logits of different heads differ in scale by orders of magnitude, and a head's scale changes with the number of
+photos. Dividing by the lead (see `support_lead`) removes both effects. The sharpness s varies little between tasks.
+So a prior on s is enough at one photo per class, and held-out photos correct the prior when there are more.
 """
 
 import math
@@ -15,14 +16,14 @@ from gemd_plugin.contract import Head, State
 from gemd_plugin.errors import GemdError
 from gemd_plugin.maths.moments import class_means
 
-_PRIOR_SPREAD = 0.6  # of ln s
-_LABEL_NOISE = 0.02  # or one mislabelled photo would blunt every answer
-_LEAD_SAMPLE = 24
+_PRIOR_SPREAD = 0.6  # the standard deviation of ln s
+_LABEL_NOISE = 0.02  # the assumed share of wrong labels; with 0, one wrong label would flatten all probabilities
+_LEAD_SAMPLE = 24  # the most photos on which the lead is measured
 _ROUNDING = 1e-5
 
 
 def finite_logits(head: Head, state: State, query: Tensor) -> Tensor:
-    """[Q, ways] in float64 on the CPU."""
+    """Return the logits [Q, ways], in float64 on the CPU."""
     logits = head.score(state, query).cpu().double()
     if not logits.isfinite().all():
         raise GemdError("The head gave scores that are not finite. Check its options.")
@@ -30,28 +31,33 @@ def finite_logits(head: Head, state: State, query: Tensor) -> Tensor:
 
 
 def support_lead(head: Head, state: State, support: Tensor, targets: Tensor) -> float:
-    """How far the best logit stands above the mean of the others, on average over some of the support.
+    """Measure how far a photo's best logit is above the mean of its other logits, on average over the support.
 
-    Where all classes hold the same photos, any lead is rounding noise. It then counts as infinite, so that every
-    class is equally likely.
+    If all classes hold the same photos, the lead is only rounding noise. Infinity is returned then, which makes all
+    classes equally likely.
     """
-    logits = finite_logits(head, state, support[:: -(-len(support) // _LEAD_SAMPLE)])
+    stride = math.ceil(len(support) / _LEAD_SAMPLE)
+    logits = finite_logits(head, state, support[::stride])
     ways = logits.shape[1]
     means = class_means(support, targets, ways)
     if (means - means[0]).norm() <= _ROUNDING * means.norm():
         return math.inf
-    return float((logits.amax(1) - logits.mean(1)).mean()) * ways / (ways - 1) or 1.0
+    lead = float((logits.amax(1) - logits.mean(1)).mean()) * ways / (ways - 1)
+    return lead if lead != 0 else 1.0
 
 
-def fit_sharpness(logits: Tensor, targets: Tensor, usual: float) -> float:
-    """The posterior mean of ln s, exponentiated, under a log-normal prior whose median is `usual`.
+def fit_sharpness(logits: Tensor, targets: Tensor, prior_median: float) -> float:
+    """Estimate s as exp(E[ln s]) under the posterior. The prior is log-normal, and the integral is a sum over a grid.
 
-    `logits` [N, ways] are those of held-out photos over the lead, and NaN for the others.
+    Args:
+        logits: [N, ways], the logits of held-out photos divided by the lead. Rows of NaN are ignored.
+        targets: The photos' classes, [N].
     """
-    known = ~logits[:, 0].isnan()
-    logits, targets = logits[known], targets.cpu()[known, None]
-    deviations = torch.linspace(-8, 8, 161, dtype=torch.float64, device="cpu")
-    candidates = usual * (_PRIOR_SPREAD * deviations).exp()
-    chances = torch.stack([(value * logits).softmax(1).gather(1, targets)[:, 0] for value in candidates])
-    evidence = ((1 - _LABEL_NOISE) * chances + _LABEL_NOISE / logits.shape[1]).log().sum(1)
-    return float(((evidence - deviations.square() / 2).softmax(0) @ candidates.log()).exp())
+    tested = ~logits[:, 0].isnan()
+    logits, targets = logits[tested], targets.cpu()[tested, None]
+    z_scores = torch.linspace(-8, 8, 161, dtype=torch.float64, device="cpu")
+    grid = prior_median * (_PRIOR_SPREAD * z_scores).exp()
+    label_probabilities = torch.stack([(s * logits).softmax(1).gather(1, targets)[:, 0] for s in grid])  # [grid, N]
+    log_likelihood = ((1 - _LABEL_NOISE) * label_probabilities + _LABEL_NOISE / logits.shape[1]).log().sum(1)
+    posterior = (log_likelihood - z_scores.square() / 2).softmax(0)
+    return float((posterior @ grid.log()).exp())

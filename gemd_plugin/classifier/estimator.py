@@ -1,9 +1,10 @@
-"""`ImageClassifier`: a few photos per class go in, class names come out."""
+"""`ImageClassifier`: a few photos per class go in, and class names come out.
 
-import os
-import warnings
+The class checks its settings, reads its arguments and holds one `FittedClassifier`. Every fit or correction makes a
+new `FittedClassifier` with `fit_classifier`, and `_set_fitted` then replaces the old one.
+"""
+
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,20 +13,27 @@ from sklearn import exceptions
 from sklearn.base import BaseEstimator, ClassifierMixin
 from torch import nn
 
-from gemd_plugin.classifier.corrections import Correction, Corrections, corrected, fitted_rows, read_corrections
-from gemd_plugin.classifier.fitted import Contents, Fitted, learn
-from gemd_plugin.classifier.gallery import merged, read_entries, widened, without_pool
-from gemd_plugin.classifier.labels import Answers, Label, as_classes, label_array, labelled_photos, plain_labels
+from gemd_plugin.classifier.corrections import (
+    Correction,
+    Corrections,
+    apply_corrections,
+    apply_test_corrections,
+    read_fitted_corrections,
+    read_test_corrections,
+)
+from gemd_plugin.classifier.fitted import FitInput, FittedClassifier, fit_classifier
+from gemd_plugin.classifier.labels import Label, as_classes, label_array, labelled_photos, plain_labels
 from gemd_plugin.classifier.model import photo_model
+from gemd_plugin.classifier.predicted_labels import PredictedLabels
 from gemd_plugin.classifier.report import fit_report
-from gemd_plugin.classifier.scoring import ScoreReport, score_photos, with_corrections
+from gemd_plugin.classifier.scoring import ScoreReport, score_photos
 from gemd_plugin.classifier.storage import CLASSIFIER, read_classifier, write_classifier
 from gemd_plugin.classifier.suggestion import Suggestion, suggest
 from gemd_plugin.contract import Head, check_support_size
-from gemd_plugin.data.given import find_photos, listed_photos
+from gemd_plugin.data.given import expected_count, find_photos, picture_shapes
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.devices import choose_device
-from gemd_plugin.errors import DataError, DataWarning, NotFittedError, check_integer, check_number
+from gemd_plugin.errors import DataError, NotFittedError, check_integer, check_number
 from gemd_plugin.files import PathLike, user_path
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.outputs import Output, check_outputs
@@ -35,16 +43,17 @@ _SAVED_SETTINGS = ("backbone", "head", "checkpoint", "image_size", "crop", "reje
 
 
 class _NotFittedError(NotFittedError, exceptions.NotFittedError):
-    """Ours and scikit-learn's, so that either `except` clause catches it."""
+    """Both our error and scikit-learn's, so that an `except` clause for either one catches it."""
 
 
 class Prediction(NamedTuple):
-    """One photo's answer.
+    """The answer for one photo, from `ImageClassifier.stream`.
 
     Attributes:
-        label: the likeliest class; None for "none of these", or if the photo could not be read.
-        probabilities: of each of `classes_`, given that it shows one of them; NaN if it could not be read.
-        error: why it could not be read.
+        name: The photo's path, or a name such as "Photo 3".
+        label: The likeliest class. It is `None` if the photo was rejected or could not be read.
+        probabilities: One for each of `classes_`. They are NaN if the photo could not be read.
+        error: Why the photo could not be read.
     """
 
     name: str
@@ -54,27 +63,45 @@ class Prediction(NamedTuple):
 
 
 class ImageClassifier(ClassifierMixin, BaseEstimator):
-    """Classifies photos from one example per class upward, on a frozen backbone.
+    """A scikit-learn classifier for photos, which needs as little as one photo per class.
 
-    A photo is a path, an open file, a file's bytes, a PIL image, or pixels as an array or a tensor. `X` is one photo,
-    any iterable or stack of them, a data frame's column, or a torch Dataset. Labels are strings or whole numbers.
+    A frozen backbone describes each photo once, and a few-shot head is fitted on the descriptions. The classifier
+    keeps the descriptions, so you can add, remove or relabel photos later without the old files.
+
+    A photo is a path, an open file, a file's bytes, a PIL image, or pixels as an array or a tensor. Every method takes
+    as `X` one photo, an iterable or a stack of photos, a data frame's column, or a torch Dataset. Labels are strings or
+    whole numbers.
 
     Args:
-        backbone: a name or a module; by default facebook/dinov2-small.
-        head: a name, a name with options such as "gemd_t:dim=128", or a module; by default the checkpoint's,
-            or gemd_multi.
-        checkpoint: trained weights or a run's folder, instead of `backbone`.
-        image_size: by default the backbone's own. Smaller is faster.
-        crop: show the backbone its usual square from the centre of each photo, and not the whole photo.
-        reject: answer None for a photo unlike every class. The value, such as 0.05, is the share of photos of
-            the known classes that may be lost that way. It can be changed after fitting.
-        folds: of the cross-validation behind the report and the calibration; 0 skips it.
-        verbose: show progress, and print `report_` after each fit. "progress" shows only the former.
+        backbone: A name or a module. The default is facebook/dinov2-small. A module is copied, and stays as it is.
+        head: A name, a name with options such as "gemd_t:dim=128", or a module. The default is the checkpoint's head,
+            or else gemd_multi.
+        checkpoint: A file of trained weights or a run's folder, instead of `backbone`.
+        image_size: The side, in pixels, to which photos are resized. The default is the backbone's. Smaller is faster.
+        crop: Whether the backbone sees only its usual square from the centre. By default it sees the whole photo.
+        reject: If it is set, a photo that is unlike every class gets the label `None`, for "none of these". The value,
+            such as 0.05, is the share of photos of the known classes that may be rejected by mistake. You can change it
+            after fitting.
+        folds: The number of folds of the cross-validation, which gives `report_` and calibrates the probabilities.
+            0 skips it.
+        device: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
+        verbose: Whether to show progress bars, and to print `report_` after each fit. "progress" shows only the bars.
 
     Attributes:
-        classes_: the sorted labels, which the columns of `predict_proba` follow.
-        report_: the cross-validated `accuracy`, its `interval`, and the `suspects` for wrong labels.
-        model_: the fitted `FewShotModel`. Its labels are indices into `classes_`.
+        classes_: The sorted labels. The columns of `predict_proba` are in this order.
+        report_: A `FitReport`, with the cross-validated `accuracy`, its `interval`, and the `suspects`: photos that
+            may be mislabelled.
+
+    Raises:
+        NotFittedError: From every method but `fit`, `partial_fit` and `load`, if the classifier is not fitted.
+
+    Example:
+        >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)  # tiny, to be quick
+        >>> classifier = gp.ImageClassifier(backbone).fit("photos")
+        Fitted 3 classes on 18 photos.
+        Cross-validated accuracy: 81% to 100% (95% interval; 18 of 18 held-out photos right).
+        >>> classifier.predict(["photos/red/0.png", "photos/blue/0.png"]).tolist()
+        ['red', 'blue']
     """
 
     def __init__(
@@ -90,114 +117,347 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         device: str | torch.device = "auto",
         verbose: bool | Literal["progress"] = True,
     ) -> None:
-        self.backbone, self.head, self.checkpoint, self.image_size = backbone, head, checkpoint, image_size
-        self.crop, self.reject, self.folds, self.device, self.verbose = crop, reject, folds, device, verbose
+        self.backbone = backbone
+        self.head = head
+        self.checkpoint = checkpoint
+        self.image_size = image_size
+        self.crop = crop
+        self.reject = reject
+        self.folds = folds
+        self.device = device
+        self.verbose = verbose
+
+    # Fitting.
 
     def fit(self, X: Any, y: Iterable[Label] | None = None, unlabelled: Any = None) -> "ImageClassifier":
-        """Learn from photos `X` and their labels `y`, or from a labelled dataset such as a folder of class folders.
+        """Learn from labelled photos, and forget any earlier fit.
 
-        Where the dataset has train and test parts of the same classes, the first is taken. `unlabelled` holds more
-        photos, mostly of the same classes. The classifier keeps their descriptions, and every later fit uses them.
+        Args:
+            X: Photos. Without `y`, a labelled dataset, such as a folder with one sub-folder per class. If the dataset
+                has train and test images of the same classes, the train images are used.
+            y: One label for each photo.
+            unlabelled: More photos, or folders of them, without labels and mostly of the same classes. The classifier
+                keeps their descriptions, and every later fit uses them.
+
+        Returns:
+            The classifier itself.
+
+        Raises:
+            DataError: If photos cannot be read. The message names them.
+            ValueError: If a setting or a label is not valid, if there are fewer than two classes, or if the head is
+                transductive or cannot use `unlabelled`.
+
+        Example:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> classifier = gp.ImageClassifier(backbone, verbose=False)
+            >>> classifier.fit(["photos/red/0.png", "photos/blue/0.png"], ["warm", "cold"]).classes_.tolist()
+            ['cold', 'warm']
         """
-        return self._add(None, X, y, unlabelled, None)
+        return self._add_photos(None, X, y, unlabelled)
 
     def partial_fit(
         self, X: Any, y: Iterable[Label] | None = None, classes: Any = None, unlabelled: Any = None
     ) -> "ImageClassifier":
-        """Add photos, of old classes or new ones, without embedding or needing the old photos again.
+        """Add photos of old or new classes. The result is that of one `fit` on all photos, old and new.
 
-        A photo that is held already takes its new label, and a file that has changed replaces its old version.
-        `classes` need not be declared. Those that are join `classes_`, with a probability of 0 until they have photos.
+        Only the new photos are embedded. A photo that was fitted before takes its new label, and a file that has
+        changed replaces its old version. If this method fails, the earlier fit stays as it was.
+
+        Args:
+            X: As in `fit`.
+            y: As in `fit`.
+            classes: Classes to add to `classes_` now. Their probability is 0 until they have photos. Unlike in
+                scikit-learn, classes need not be declared.
+            unlabelled: As in `fit`. These photos join the earlier unlabelled ones.
+
+        Returns:
+            The classifier itself.
+
+        Raises:
+            DataError: As in `fit`.
+            ValueError: As in `fit`.
+
+        Example:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> classifier = gp.ImageClassifier(backbone, verbose=False)
+            >>> classifier = classifier.fit(["photos/red/0.png", "photos/blue/0.png"], ["red", "blue"])
+            >>> classifier.partial_fit(["photos/green/0.png"], ["green"]).predict("photos/green/1.png").tolist()
+            ['green']
         """
-        return self._add(getattr(self, "_fitted", None), X, y, unlabelled, classes)
+        earlier = self._fitted if self.__sklearn_is_fitted__() else None
+        return self._add_photos(earlier, X, y, unlabelled, classes)
+
+    # Predicting.
 
     def predict(self, X: Any) -> np.ndarray:
-        """The class of each photo of `X`, in which folders are searched in depth.
+        """Return the likeliest class of each photo.
 
-        A rejected photo's is None. To `numpy.asarray`, and so to scikit-learn's metrics, it is one more class:
-        "none of these", or among numbers one that is below them all, such as -1.
+        Args:
+            X: Photos. A folder stands for all the photos below it.
+
+        Returns:
+            Labels [photos]. With `reject`, a rejected photo's label is `None`. scikit-learn's metrics cannot take
+            `None`, so to them and to `numpy.asarray` it is one more class: "none of these", or a number below all
+            labels, such as -1.
+
+        Raises:
+            DataError: If a photo cannot be read. `stream` goes on after such a photo.
+            ValueError: If an array [3, H, W] or [4, H, W] could be one colour picture or several grey ones. That
+                happens only after a fit on grey arrays.
+
+        Example:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> classifier = gp.ImageClassifier(backbone, reject=0.01, verbose=False).fit("photos")
+            >>> classifier.predict(["photos/red/0.png", torch.rand(3, 32, 32)]).tolist()
+            ['red', None]
         """
-        labels: list[Any] = [prediction.label for prediction in _all_read(self.stream(X))]
-        return (label_array if self.reject is None else Answers.of)(labels, self._fitted.classes)
+        labels: list[Any] = [prediction.label for prediction in _raising_errors(self.stream(X))]
+        if self.reject is None:
+            return label_array(labels, self._fitted.classes)
+        return PredictedLabels.of(labels, self._fitted.classes)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Calibrated probabilities [photos, classes]."""
-        rows = [prediction.probabilities for prediction in _all_read(self.stream(X))]
+        """Return calibrated probabilities. They assume that each photo shows one of the classes.
+
+        Args:
+            X: As in `predict`.
+
+        Returns:
+            Probabilities [photos, classes]. Column k belongs to `classes_[k]`.
+
+        Raises:
+            DataError: If a photo cannot be read.
+
+        Example:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
+            >>> classifier.predict_proba("photos/green/0.png").round(1)
+            array([[0., 1., 0.]])
+        """
+        rows = [prediction.probabilities for prediction in _raising_errors(self.stream(X))]
         return np.array(rows).reshape(-1, len(self.classes_))
 
     def stream(self, X: Any) -> Iterator[Prediction]:
-        """One `Prediction` after another, in flat memory. An unreadable photo gives one with an `error`."""
-        return self._predictions(self._require_fitted(), self._photos(X))
+        """Classify any number of photos, with only one batch in memory. An unreadable photo does not stop it.
+
+        Args:
+            X: As in `predict`.
+
+        Returns:
+            An iterator with one `Prediction` for each photo, in order.
+
+        Example:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
+            >>> for prediction in classifier.stream(["missing.png", "photos/red/0.png"]):
+            ...     print(prediction.error or prediction.label)
+            missing.png does not exist.
+            red
+        """
+        fitted = fitted_state(self)
+        return _predictions(fitted, fitted.find_photos(X), self.reject)
+
+    # Scoring.
 
     def score(self, X: Any, y: Iterable[Label] | None = None, sample_weight: Any = None) -> float:
-        """The accuracy on what `fit` takes; of train and test parts, on the second.
+        """Return the accuracy. A photo whose label is not in `classes_` counts as right if it is rejected.
 
-        "None of these" is right for a label outside `classes_`.
+        Args:
+            X: As in `fit`. If a dataset has train and test images of the same classes, the test images are used.
+            y: One label for each photo.
+            sample_weight: One weight for each photo.
+
+        Returns:
+            The share of right answers, from 0 to 1.
+
+        Raises:
+            DataError: If a photo cannot be read.
         """
-        fitted = self._require_fitted()
+        fitted = fitted_state(self)
         photos, labels = labelled_photos(X, y, "score")
-        classes, predictions = set(fitted.classes), _all_read(self._predictions(fitted, photos))
-        right = [
-            prediction.label == (label if label in classes else None)
-            for label, prediction in zip(as_classes(labels, fitted.classes), predictions, strict=True)
-        ]
+        known = set(fitted.classes)
+        expected = [label if label in known else None for label in as_classes(labels, fitted.classes)]
+        predictions = _raising_errors(_predictions(fitted, photos, self.reject))
+        right = [prediction.label == label for prediction, label in zip(predictions, expected, strict=True)]
         return float(np.average(right, weights=sample_weight))
 
     def score_report(
         self, X: Any, y: Iterable[Label] | None = None, corrections: PathLike | None = None
     ) -> ScoreReport:
-        """All that `gemd score` says of what `score` takes. Print it, read its figures, or `save_page`.
+        """Measure the classifier as `gemd score` does. Unreadable photos are left out, with a warning.
 
-        `corrections` is a table saved from such a page, whose rows for test photos are applied first.
+        Args:
+            X: As in `score`.
+            y: One label for each photo.
+            corrections: A CSV file that was saved from the report's page. Its rows for test photos are applied first.
+
+        Returns:
+            A `ScoreReport`. Print it, read its figures, or call its `save_page`.
+
+        Raises:
+            DataError: If no readable photo is of a class in `classes_`, or if `corrections` cannot be applied.
+
+        Example:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> classifier = gp.ImageClassifier(backbone, verbose=False)
+            >>> classifier = classifier.fit(["photos/red/0.png", "photos/blue/0.png"], ["red", "blue"])
+            >>> report = classifier.score_report(["photos/red/1.png", "photos/blue/1.png"], ["red", "blue"])
+            >>> report.accuracy, report.classes["red"]
+            (1.0, ClassScore(photos=1, precision=1.0, recall=1.0))
         """
-        fitted, table = self._require_fitted(), None if corrections is None else read_corrections(corrections)
-        photos, labels = labelled_photos(X, y, "score", bool(self.verbose))
-        if table is not None:
-            if not table[1]:
-                warnings.warn(
-                    f'{corrections} corrects no test photo: no row has the set "test".', DataWarning, stacklevel=2
-                )
-            photos, labels = with_corrections(photos, labels, table[1])
-        return score_photos(fitted, photos, labels, self.reject, bool(self.verbose))
+        fitted = fitted_state(self)
+        changes = [] if corrections is None else read_test_corrections(corrections)
+        photos, labels = labelled_photos(X, y, "score", show=bool(self.verbose))
+        if changes:
+            photos, labels = apply_test_corrections(photos, labels, changes)
+        return score_photos(fitted, photos, labels, self.reject, show=bool(self.verbose))
 
     def suggest(self, X: Any, count: int = 10) -> list[Suggestion]:
-        """The `count` photos of `X` that are most worth labelling next, the most useful first."""
-        return suggest(self._require_fitted(), self._photos(X), count, bool(self.verbose))
+        """Choose the photos that are most worth labelling next: doubtful, typical, and unlike each other.
+
+        Args:
+            X: Unlabelled photos, as in `predict`. Unreadable ones, copies and fitted photos are skipped.
+            count: The most photos to choose, from 1 to 1,000.
+
+        Returns:
+            One `Suggestion` for each chosen photo, the most useful first.
+
+        Example:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> classifier = gp.ImageClassifier(backbone, verbose=False)
+            >>> classifier = classifier.fit(["photos/red/0.png", "photos/blue/0.png"], ["red", "blue"])
+            >>> classifier.suggest("photos", count=1)[0].name
+            'photos/green/...png'
+        """
+        fitted = fitted_state(self)
+        return suggest(fitted, fitted.find_photos(X), count, show=bool(self.verbose))
+
+    # Correcting. Each method fits again on the kept descriptions. If it fails, the earlier fit stays as it was.
 
     def remove(self, X: Any) -> "ImageClassifier":
-        """Forget photos, given as themselves, by the paths that they had, or by a folder above them."""
-        return self.correct(Corrections([Correction(photo, None) for photo in listed_photos(X)]))
+        """Forget photos. Their files need not exist any more.
+
+        Args:
+            X: The photos themselves, the paths that they had when they were fitted, or a folder above those paths.
+
+        Returns:
+            The classifier itself.
+
+        Raises:
+            ValueError: If the classifier does not hold one of the photos, or fewer than two classes would be left.
+        """
+        photos = fitted_state(self).listed_photos(X)
+        return self.correct(Corrections([Correction(photo, None) for photo in photos]))
 
     def relabel(self, X: Any, y: Label | Iterable[Label]) -> "ImageClassifier":
-        """Give photos that it holds one new label, or one each. They are named as for `remove`."""
-        photos = listed_photos(X)
-        photos, labels = labelled_photos(photos, [y] * len(photos) if np.isscalar(y) else y, "fit")
-        return self.correct(Corrections(list(map(Correction, photos, labels))))
+        """Change the labels of fitted photos, or give labels to the classifier's unlabelled photos.
+
+        Args:
+            X: As in `remove`.
+            y: One label for all the photos, or one for each. A label may be a new class.
+
+        Returns:
+            The classifier itself.
+
+        Raises:
+            ValueError: As in `remove`, or if a new class differs from an old one only in case, spaces or underscores.
+
+        Example:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
+            >>> classifier.relabel("photos/red/0.png", "crimson").remove("photos/green").classes_.tolist()
+            ['blue', 'crimson', 'red']
+        """
+        if np.isscalar(y):  # one label for all
+            X = fitted_state(self).listed_photos(X)
+            y = plain_labels(y) * len(X)
+        photos, labels = labelled_photos(X, y, "fit")
+        changes = [Correction(photo, label) for photo, label in zip(photos, labels, strict=True)]
+        return self.correct(Corrections(changes))
 
     def rename(self, names: Mapping[Label, Label]) -> "ImageClassifier":
-        """Rename classes, as in {"old": "new"}."""
+        """Rename classes.
+
+        Args:
+            names: The new name for each old one, as in {"old": "new"}. Classes may swap their names.
+
+        Returns:
+            The classifier itself.
+
+        Raises:
+            ValueError: If an old name is not a class, or two classes would have the same name.
+        """
         return self.correct(Corrections(renamed=dict(zip(names, plain_labels(names.values()), strict=True))))
 
     def merge(self, classes: Iterable[Label], into: Label) -> "ImageClassifier":
-        """Join classes into one, which may be among them, another class, or new."""
-        return self.correct(Corrections(merged=dict.fromkeys(plain_labels(classes), *plain_labels(into))))
+        """Join classes into one.
+
+        Args:
+            classes: The classes to join.
+            into: The class that gets their photos: one of `classes`, another class, or a new one.
+
+        Returns:
+            The classifier itself.
+
+        Raises:
+            ValueError: If one of `classes` is not a class, or fewer than two classes would be left.
+
+        Example:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
+            >>> classifier.merge(["blue", "green"], into="cold").rename({"red": "warm"}).classes_.tolist()
+            ['cold', 'warm']
+        """
+        [joined] = plain_labels(into)
+        return self.correct(Corrections(merged=dict.fromkeys(plain_labels(classes), joined)))
 
     def drop(self, classes: Label | Iterable[Label]) -> "ImageClassifier":
-        """Forget one class or several, with their photos."""
+        """Forget classes, with their photos.
+
+        Args:
+            classes: One class, or several.
+
+        Returns:
+            The classifier itself.
+
+        Raises:
+            ValueError: If one of `classes` is not a class, or fewer than two classes would be left.
+        """
         return self.correct(Corrections(dropped=plain_labels(classes)))
 
     def correct(self, corrections: PathLike | Corrections) -> "ImageClassifier":
-        """Apply a table that removes, relabels or adds photos. Like every correction, it embeds no photo again."""
-        fitted = self._require_fitted()
+        """Remove, relabel or add the photos that a table lists, in one fit. Only added photos are embedded.
+
+        Args:
+            corrections: A CSV file with the column `path`, and the column `label` or `action`. The page of
+                `score_report` saves such a file. Its rows for test photos are skipped, with a warning.
+
+        Returns:
+            The classifier itself.
+
+        Raises:
+            DataError: If a row cannot be applied. The message names its line.
+            ValueError: If fewer than two classes would be left.
+        """
+        fitted = fitted_state(self)
         if not isinstance(corrections, Corrections):
-            corrections = Corrections(fitted_rows(corrections))
-        return self._learn(fitted.model, corrected(fitted, corrections), fitted)
+            corrections = Corrections(read_fitted_corrections(corrections))
+        return self._refit(fitted.model, apply_corrections(fitted, corrections), fitted)
+
+    # Saving and loading.
 
     def save(self, path: PathLike) -> None:
-        """Write one .safetensors file that holds the backbone too, so that it needs nothing else."""
-        fitted, settings = self._require_fitted(), {name: _plain(getattr(self, name)) for name in _SAVED_SETTINGS}
+        """Write one .safetensors file. It holds the backbone's weights too, so it loads without a network.
+
+        Args:
+            path: The file to write. It may replace a saved classifier.
+
+        Raises:
+            ValueError: If a file of another kind exists at `path`.
+        """
+        fitted = fitted_state(self)
         check_outputs(Output(path, CLASSIFIER, "path"), announce=False)
-        write_classifier(user_path(path), fitted, settings)
+        write_classifier(user_path(path), fitted, {name: getattr(self, name) for name in _SAVED_SETTINGS})
 
     @classmethod
     def load(
@@ -209,95 +469,117 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         backbone: nn.Module | None = None,
         head: Head | None = None,
     ) -> "ImageClassifier":
-        """The classifier in a file. If it was made of your own modules, pass them to be filled."""
+        """Read a classifier that `save` or `gemd fit` wrote, in this release or an earlier one.
+
+        Args:
+            path: The .safetensors file.
+            device: As in `ImageClassifier`.
+            verbose: As in `ImageClassifier`.
+            backbone: If the backbone was a module that you wrote, a module like it. It gets the saved weights.
+            head: The same for the head.
+
+        Returns:
+            The fitted classifier.
+
+        Raises:
+            DataError: If the file is missing, damaged, of another kind or of a newer format, or if it needs `backbone`
+                or `head`.
+
+        Example:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> gp.ImageClassifier(backbone, verbose=False).fit("photos").save("colours.safetensors")
+            >>> gp.ImageClassifier.load("colours.safetensors").predict("photos/blue/0.png").tolist()
+            ['blue']
+        """
         fitted, saved = read_classifier(user_path(path), choose_device(device), backbone, head)
-        modules = {name: part for name, part in (("backbone", backbone), ("head", head)) if part is not None}
-        settings: dict[str, Any] = {name: saved[name] for name in _SAVED_SETTINGS if name in saved} | modules
-        return cls(**settings, device=device, verbose=verbose)._adopt(fitted)
+        settings = {name: saved[name] for name in _SAVED_SETTINGS if name in saved}
+        if backbone is not None:
+            settings["backbone"] = backbone
+        if head is not None:
+            settings["head"] = head
+        classifier = cls(**settings, device=device, verbose=verbose)
+        classifier._set_fitted(fitted)
+        return classifier
 
     @property
     def model_(self) -> FewShotModel:
-        return self._require_fitted().model
+        """The fitted `FewShotModel`. Its labels are indices into `classes_`."""
+        return fitted_state(self).model
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_fitted")
 
     def __sklearn_tags__(self) -> Any:
+        """Tell scikit-learn that `X` is a list of paths or a stack of pictures, and not a table of features."""
         tags = super().__sklearn_tags__()
-        inputs = tags.input_tags
-        inputs.two_d_array, inputs.one_d_array, inputs.three_d_array, inputs.string = False, True, True, True
+        tags.input_tags.two_d_array = False
+        tags.input_tags.one_d_array = True
+        tags.input_tags.three_d_array = True
+        tags.input_tags.string = True
         return tags
-
-    def _require_fitted(self) -> Fitted:
-        if not self.__sklearn_is_fitted__():
-            raise _NotFittedError("The classifier is not fitted. Call fit(folder) or ImageClassifier.load(file).")
-        self._check_settings()
-        return self._fitted
 
     def _check_settings(self) -> None:
         check_integer("folds (0 skips cross-validation)", self.folds, 2 if self.folds else 0)
         if self.reject is not None:
             check_number("reject (the share of known photos to lose, such as 0.05)", self.reject, below=1)
 
-    def _photos(self, X: Any) -> Iterator[Photo]:
-        """After a fit on grey pictures [N, H, W], three more of that size are not taken for one in colour."""
-        stacked = tuple(getattr(X, "shape", ())[1:]) == getattr(self, "_stacked_size", None)
-        return find_photos(X, len(X) if stacked else None)
-
-    def _add(self, before: Fitted | None, X: Any, y: Any, unlabelled: Any, classes: Any) -> "ImageClassifier":
+    def _add_photos(
+        self, earlier: FittedClassifier | None, X: Any, y: Any, unlabelled: Any, classes: Any = None
+    ) -> "ImageClassifier":
+        """Fit on the photos of the `earlier` fit, if there is one, and on the new photos."""
         self._check_settings()
-        photos, labels = labelled_photos(X, y, "fit", bool(self.verbose))
+        photos, labels = labelled_photos(X, y, "fit", show=bool(self.verbose))
         check_support_size(len(photos))
-        if before is None:
+        if earlier is None:
             model = photo_model(self.backbone, self.head, self.checkpoint, self.image_size, self.crop, self.device)
+            data = FitInput()
         else:
-            model, labels = before.model, labels if y is not None else as_classes(labels, before.classes)
+            model = earlier.model
+            data = FitInput.of(earlier)
+            if y is None:  # folder names are text, but the classes may be numbers
+                labels = as_classes(labels, earlier.classes)
+
+        data = data._replace(array_shapes=data.array_shapes | picture_shapes(X, len(photos)))
+        if classes is not None:
+            data = data._replace(declared_classes=[*data.declared_classes, *plain_labels(classes)])
+        pool: Iterable[Photo] = ()
         if unlabelled is not None:
             model.head.check_unlabelled()
-        entries, sources = read_entries(photos, labels)
-        pooled, pool_sources = read_entries(() if unlabelled is None else find_photos(unlabelled), repeat(""))
-        contents = Contents(
-            merged(before.gallery.entries if before else [], without_pool(entries, pooled)),
-            merged(before.pooled if before else [], list({entry.key: entry for entry in pooled}.values())),
-            pool_sources | sources,
-            [] if classes is None else plain_labels(classes),
-        )
-        self._learn(model, contents, before)
-        self._stacked_size = tuple(X.shape[1:]) if getattr(X, "ndim", None) == 3 and len(photos) > 1 else None
-        return self
+            pool = find_photos(unlabelled, expected_count(unlabelled, data.array_shapes))
+        return self._refit(model, data.with_photos(photos, labels, pool), earlier)
 
-    def _learn(self, model: FewShotModel, contents: Contents, before: Fitted | None) -> "ImageClassifier":
-        self._adopt(learn(model, contents, before, self.folds, bool(self.verbose)))
+    def _refit(self, model: FewShotModel, data: FitInput, earlier: FittedClassifier | None) -> "ImageClassifier":
+        self._set_fitted(fit_classifier(model, data, earlier, self.folds, show=bool(self.verbose)))
         if self.verbose and self.verbose != "progress":
             say(self.report_)
         return self
 
-    def _adopt(self, fitted: Fitted) -> "ImageClassifier":
-        """The only place that changes the fitted state, so a fit that fails leaves the earlier one whole."""
-        model, gallery, decision, *_ = fitted
-        self.report_ = fit_report(gallery.entries, gallery.classes, decision.held_out, len(fitted.pooled))
-        shaped = widened(gallery.descriptions[:1]).expand(len(fitted.columns), *gallery.descriptions.shape[1:])
-        model.head.fit_described_(shaped, fitted.columns, decision.state)
-        self.classes_, self._fitted = label_array(fitted.classes, fitted.classes), fitted
-        return self
-
-    def _predictions(self, fitted: Fitted, photos: Iterable[Photo]) -> Iterator[Prediction]:
-        classes = fitted.classes
-        for (photo, _, fault), row, rejected, _ in fitted.answers(photos, self.reject):
-            yield Prediction(photo.name, None if fault or rejected else classes[row.argmax()], row, fault)
+    def _set_fitted(self, fitted: FittedClassifier) -> None:
+        """Only this method changes the fitted state. So a fit that fails leaves the earlier fit as it was."""
+        gallery = fitted.gallery
+        self.report_ = fit_report(gallery.entries, gallery.classes, fitted.decision.held_out, len(fitted.pool_entries))
+        fitted.fit_head_()
+        self.classes_ = label_array(fitted.classes, fitted.classes)
+        self._fitted = fitted
 
 
-def _all_read(predictions: Iterable[Prediction]) -> Iterator[Prediction]:
+def fitted_state(classifier: ImageClassifier) -> FittedClassifier:
+    """Return what a classifier has learned. This is not a method, because it is for use inside this package only."""
+    if not classifier.__sklearn_is_fitted__():
+        raise _NotFittedError("The classifier is not fitted. Call fit(folder) or ImageClassifier.load(file).")
+    classifier._check_settings()  # `set_params` may have changed them since the fit
+    return classifier._fitted
+
+
+def _predictions(fitted: FittedClassifier, photos: Iterable[Photo], reject: float | None) -> Iterator[Prediction]:
+    classes = fitted.classes
+    for result in fitted.classify(photos, reject):
+        label = None if result.error or result.rejected else classes[result.probabilities.argmax()]
+        yield Prediction(result.photo.name, label, result.probabilities, result.error)
+
+
+def _raising_errors(predictions: Iterable[Prediction]) -> Iterator[Prediction]:
     for prediction in predictions:
         if prediction.error:
             raise prediction.error
         yield prediction
-
-
-def _plain(setting: object) -> object:
-    """A setting as JSON. A module cannot be, and is passed to `load` again."""
-    if isinstance(setting, os.PathLike):
-        return os.fspath(setting)
-    if isinstance(setting, np.generic):  # from a parameter grid
-        return setting.item()
-    return None if isinstance(setting, nn.Module) else setting

@@ -1,43 +1,72 @@
-"""A fitted classifier as a value: how one is learned, and how it answers."""
+"""A fitted classifier as a value that never changes: how it is fitted, and how it classifies photos."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from itertools import repeat
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gemd_plugin.classifier.decision import Decision, check_head, decide
-from gemd_plugin.classifier.gallery import Entry, Gallery, gather
+from gemd_plugin.classifier.decision import Decision, check_head_can_fit, decide
+from gemd_plugin.classifier.gallery import (
+    Gallery,
+    PhotoEntry,
+    build_gallery,
+    merge_entries,
+    read_entries,
+    widened,
+    without_unlabelled_folder,
+)
 from gemd_plugin.classifier.labels import Label, check_one_kind
+from gemd_plugin.data.given import Shape, expected_count, find_photos, listed_photos
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.describing.describer import describe
-from gemd_plugin.describing.embedder import Reading
-from gemd_plugin.errors import DataWarning
+from gemd_plugin.errors import DataError, DataWarning
 from gemd_plugin.models.few_shot import FewShotModel
 
 MAX_POOL = 2_000
-"""The file keeps the pool's descriptions, and every later fit reads them: some 0.4 GB at this size."""
+"""The most unlabelled photos that are kept. Their descriptions take about 0.4 GB, and every later fit reads them."""
 
 
-class Answer(NamedTuple):
-    """What a classifier makes of one photo. An unreadable one has NaN for probabilities, and no description."""
+class ClassifiedPhoto(NamedTuple):
+    """A classifier's result for one photo.
 
-    reading: Reading
+    Attributes:
+        probabilities: One for each class. They are NaN if the photo cannot be read.
+        key: The hash of the photo's content.
+        rejected: Whether the answer is "none of these".
+        error: Why the photo cannot be read. It then has no key and no description.
+    """
+
+    photo: Photo
     probabilities: np.ndarray
-    rejected: bool = False
+    key: str = ""
     description: Tensor | None = None
+    rejected: bool = False
+    error: DataError | None = None
 
 
-class Fitted(NamedTuple):
-    """`pool` holds the unlabelled photos. `awaited` classes were declared, but have no photos yet."""
+class FittedClassifier(NamedTuple):
+    """All that a classifier has learned.
+
+    Attributes:
+        model: The frozen backbone and head.
+        gallery: The labelled photos.
+        decision: What was fitted on their descriptions.
+        pool: The unlabelled photos, if there are any.
+        awaited: Classes that were declared to `partial_fit` and have no photos yet.
+        array_shapes: The shapes of the photos that were given as arrays. See `expected_count`.
+    """
 
     model: FewShotModel
     gallery: Gallery
     decision: Decision
     pool: Gallery | None = None
     awaited: tuple[Label, ...] = ()
+    array_shapes: frozenset[Shape] = frozenset()
 
     @property
     def classes(self) -> list[Label]:
@@ -45,57 +74,118 @@ class Fitted(NamedTuple):
 
     @property
     def columns(self) -> list[int]:
-        """The place among `classes` of each class that has photos."""
-        return [place for place, label in enumerate(self.classes) if label not in self.awaited]
+        """For each class that has photos, its index into `classes`."""
+        return [column for column, label in enumerate(self.classes) if label not in self.awaited]
 
     @property
-    def pooled(self) -> list[Entry]:
+    def pool_entries(self) -> list[PhotoEntry]:
         return [] if self.pool is None else self.pool.entries
 
-    def answers(self, photos: Iterable[Photo], reject: float | None = None) -> Iterator[Answer]:
-        """One after another, in flat memory. `reject` is the share of known photos that may be rejected."""
+    def find_photos(self, source: Any) -> Iterator[Photo]:
+        """Like `given.find_photos`, but an array is read in the same way as the fitted arrays were."""
+        return find_photos(source, expected_count(source, self.array_shapes))
+
+    def listed_photos(self, source: Any) -> list[Photo]:
+        """The same for `given.listed_photos`."""
+        return listed_photos(source, expected_count(source, self.array_shapes))
+
+    def classify(self, photos: Iterable[Photo], reject: float | None = None) -> Iterator[ClassifiedPhoto]:
+        """Classify photos in order, with one batch in memory. `reject` is as in `ImageClassifier`."""
         head, ways, columns = self.model.head, len(self.classes), self.columns
         limit = None if reject is None else self.decision.familiarity.limit(reject)
         for readings, descriptions in describe(self.model, photos):
-            found: Iterator[tuple] = iter(())
+            results: Iterator[tuple] = iter(())  # one for each photo that could be read
             if descriptions is not None:
-                rows, rejected = np.zeros((len(descriptions), ways)), [False] * len(descriptions)
-                rows[:, columns] = self.decision.probabilities(head, descriptions).numpy()
+                probabilities = np.zeros((len(descriptions), ways))
+                probabilities[:, columns] = self.decision.probabilities(head, descriptions).numpy()
+                rejections = [False] * len(descriptions)
                 if limit is not None:
-                    rejected = (self.decision.distances(head, descriptions) > limit).tolist()
-                found = zip(rows, rejected, descriptions, strict=True)
+                    rejections = (self.decision.distances(head, descriptions) > limit).tolist()
+                results = zip(probabilities, descriptions, rejections, strict=True)
             for reading in readings:
-                yield Answer(reading, np.full(ways, np.nan)) if reading.fault else Answer(reading, *next(found))
+                if reading.fault:
+                    yield ClassifiedPhoto(reading.photo, np.full(ways, np.nan), error=reading.fault)
+                else:
+                    row, description, rejected = next(results)
+                    yield ClassifiedPhoto(reading.photo, row, str(reading.key), description, rejected)
+
+    def fit_head_(self) -> None:
+        """Put the fitted state into the head, so that `model` can be called on images like any `FewShotModel`."""
+        # The head takes only the shape and dtype from this support set, which has one row for each class.
+        description = widened(self.gallery.descriptions[:1])
+        support = description.expand(len(self.columns), *description.shape[1:])
+        self.model.head.fit_described_(support, self.columns, self.decision.state)
 
 
-class Contents(NamedTuple):
-    """What a classifier is to hold, and the `sources` of those photos that it does not hold yet, by their keys."""
+class FitInput(NamedTuple):
+    """All that a classifier is to hold after a fit, both old and new.
 
-    entries: Sequence[Entry]
-    pooled: Sequence[Entry]
-    sources: Mapping[str, Photo]
-    declared: Sequence[Label] = ()
+    Attributes:
+        sources: The new photos, by their keys.
+        declared_classes: Classes that are kept even if they have no photos.
+        array_shapes: As in `FittedClassifier`.
+    """
 
+    labelled: Sequence[PhotoEntry] = ()
+    unlabelled: Sequence[PhotoEntry] = ()
+    sources: Mapping[str, Photo] = MappingProxyType({})
+    declared_classes: Sequence[Label] = ()
+    array_shapes: frozenset[Shape] = frozenset()
 
-def learn(model: FewShotModel, contents: Contents, before: Fitted | None, folds: int, show: bool) -> Fitted:
-    """Fit on `contents`, embedding only what was not held `before`. A photo that has a label leaves the pool."""
-    entries, pooled, sources, declared = contents
-    declared = [*declared, *(before.awaited if before else ())]
-    check_one_kind([*declared, *(entry.label for entry in entries)])
-    index = {label: place for place, label in enumerate({entry.label for entry in entries})}
-    if not index or len({*index, *declared}) < 2:
-        left = f"all photos would be of one class, {entries[0].label!r}" if index else "no photo would be left"
-        raise ValueError(f"A classifier needs at least two classes, but {left}.")
-    labelled = {entry.key for entry in entries}
-    pooled = sorted(entry for entry in pooled if entry.key not in labelled)  # by their hashes, so at random
-    check_head(model.head, torch.tensor([index[entry.label] for entry in entries], device="cpu"), bool(pooled))
-    if len(pooled) > MAX_POOL:
-        warnings.warn(
-            f"A sample of {MAX_POOL:,} of the {len(pooled):,} unlabelled photos is used.", DataWarning, stacklevel=4
+    @classmethod
+    def of(cls, fitted: FittedClassifier) -> "FitInput":
+        """Return what a classifier holds now."""
+        return cls(fitted.gallery.entries, fitted.pool_entries, {}, fitted.awaited, fitted.array_shapes)
+
+    def with_photos(self, photos: Sequence[Photo], labels: Sequence[Label], pool: Iterable[Photo] = ()) -> "FitInput":
+        """Return a copy that holds these labelled photos and the unlabelled `pool` too. It reads their files."""
+        entries, sources = read_entries(photos, labels)
+        pool_entries, pool_sources = read_entries(pool, repeat(""))
+        entries = without_unlabelled_folder(entries, pool_entries)
+        pool_by_key = {entry.key: entry for entry in pool_entries}  # unlabelled copies are dropped without a warning
+        return self._replace(
+            labelled=merge_entries(self.labelled, entries),
+            unlabelled=merge_entries(self.unlabelled, list(pool_by_key.values())),
+            sources={**self.sources, **pool_sources, **sources},
         )
 
-    held = [gallery for gallery in (before.gallery, before.pool) if gallery] if before else []
-    pool = gather(model, pooled[:MAX_POOL], held, sources, show) if pooled else None
-    gallery = gather(model, entries, held, sources, show)
+
+def fit_classifier(
+    model: FewShotModel, data: FitInput, earlier: FittedClassifier | None, folds: int, show: bool
+) -> FittedClassifier:
+    """Fit on `data`. Only photos that the `earlier` fit does not hold are embedded, and only after all checks."""
+    labels = [entry.label for entry in data.labelled]
+    declared = set(data.declared_classes)
+    _check_classes(set(labels), declared)
+    unlabelled = _choose_pool(data)
+    target_of = {label: index for index, label in enumerate(set(labels))}
+    targets = torch.tensor([target_of[label] for label in labels], device="cpu")
+    check_head_can_fit(model.head, targets, has_pool=bool(unlabelled))
+
+    galleries = [] if earlier is None else [old for old in (earlier.gallery, earlier.pool) if old is not None]
+    pool = build_gallery(model, unlabelled, galleries, data.sources, show) if unlabelled else None
+    gallery = build_gallery(model, data.labelled, galleries, data.sources, show)
     decision = decide(model.head, gallery.descriptions, gallery.targets, folds, pool.descriptions if pool else None)
-    return Fitted(model, gallery, decision, pool, tuple(sorted(set(declared) - index.keys())))
+    awaited = tuple(sorted(declared - set(labels)))
+    return FittedClassifier(model, gallery, decision, pool, awaited, data.array_shapes)
+
+
+def _check_classes(with_photos: set[Label], declared: set[Label]) -> None:
+    classes = with_photos | declared
+    check_one_kind(classes)
+    if not with_photos:
+        raise ValueError("A classifier needs at least two classes, but no photo would be left.")
+    if len(classes) < 2:
+        raise ValueError(
+            f"A classifier needs at least two classes, but all photos would be of one class, {classes.pop()!r}."
+        )
+
+
+def _choose_pool(data: FitInput) -> list[PhotoEntry]:
+    """Take at most `MAX_POOL` of the unlabelled photos. A photo that has been given a label is left out."""
+    labelled_keys = {entry.key for entry in data.labelled}
+    pool = [entry for entry in data.unlabelled if entry.key not in labelled_keys]
+    if len(pool) > MAX_POOL:
+        message = f"A sample of {MAX_POOL:,} of the {len(pool):,} unlabelled photos is used."
+        warnings.warn(message, DataWarning, stacklevel=6)
+    return sorted(pool, key=lambda entry: entry.key)[:MAX_POOL]  # the order of hashes is random, but repeatable

@@ -1,10 +1,11 @@
-"""The photos that a classifier remembers, as descriptions."""
+"""The photos that a classifier remembers. It keeps their descriptions, and never their pixels."""
 
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -19,27 +20,41 @@ from gemd_plugin.files import user_path
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.progress import progress_bar
 
-_COMPACT_BYTES = 2**30  # larger galleries are held in bfloat16
+_COMPACT_BYTES = 2**30  # a larger gallery is kept in bfloat16
+CHUNK = 256
+"""How many of a gallery's descriptions are `widened` and worked on at a time."""
 
 
-class Entry(NamedTuple):
-    """A photo by its content's `key`, its `name` as given and, if it is a file, its absolute `path`."""
+class PhotoEntry(NamedTuple):
+    """What a classifier knows of one photo. Files store these fields, in this order.
+
+    Attributes:
+        label: Its class, or "" if it is unlabelled.
+        key: The hash of its content.
+        name: Its path as the user typed it, or a name such as "Photo 3".
+        path: The absolute path of its file. It is "" if there is no file, and in classifiers of format 1.
+    """
 
     label: Label
     key: str
     name: str
     path: str = ""
 
+    @classmethod
+    def of(cls, photo: Photo, label: Label) -> "PhotoEntry":
+        return cls(label, photo.key(), photo.name, _absolute_file(photo.name))
+
     @property
-    def place(self) -> str:
-        """Where its file is. Files of the first format hold only the name."""
-        return self.path or file_place(self.name)
+    def file(self) -> str:
+        """`path`, or else the file that `name` means from the current folder, or else ""."""
+        return self.path or _absolute_file(self.name)
 
     def find(self) -> Photo | None:
-        """The photo itself, if it is still unchanged where it was fitted from, or under its name from here."""
-        for place in (self.path, self.name):
+        """Return the photo, if a file with the same content is still at `path` or `name`."""
+        for path in (self.path, self.name):
+            photo = file_photo(path)
             try:
-                if (photo := file_photo(place)).key() == self.key:
+                if photo.key() == self.key:
                     return photo._replace(name=self.name)
             except DataError:
                 continue
@@ -48,9 +63,9 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Gallery:
-    """Photos and their descriptions [N, ...]. Those of an unlabelled pool have the label ""."""
+    """N photos, and their descriptions [N, ...] in the same order."""
 
-    entries: list[Entry]
+    entries: list[PhotoEntry]
     descriptions: Tensor
 
     @cached_property
@@ -59,125 +74,156 @@ class Gallery:
 
     @property
     def targets(self) -> Tensor:
-        index = {label: place for place, label in enumerate(self.classes)}
-        return torch.tensor([index[entry.label] for entry in self.entries], device=self.descriptions.device)
+        """Each photo's index into `classes`, [N]."""
+        target_of = {label: index for index, label in enumerate(self.classes)}
+        return torch.tensor([target_of[entry.label] for entry in self.entries], device=self.descriptions.device)
 
 
 def widened(descriptions: Tensor) -> Tensor:
-    """Rows of a gallery in the precision that heads compute in."""
+    """Convert descriptions that are kept in bfloat16 to float32, in which heads compute."""
     return descriptions.to(torch.promote_types(descriptions.dtype, torch.float32))
 
 
-def file_place(name: str) -> str:
-    """The absolute path of the file that `name` means, or "" if there is none."""
-    return os.path.abspath(user_path(name)) if os.path.isfile(user_path(name)) else ""  # noqa: PTH100, PTH113
-
-
-def read_entries(photos: Iterable[Photo], labels: Iterable[Label]) -> tuple[list[Entry], dict[str, Photo]]:
-    """Each photo's entry, and the photos by their keys. One error names all that cannot be read."""
+def read_entries(photos: Iterable[Photo], labels: Iterable[Label]) -> tuple[list[PhotoEntry], dict[str, Photo]]:
+    """Return each photo's entry, and the photos by their keys. One error names all photos that cannot be read."""
     sources: dict[str, Photo] = {}
     entries, faults = [], []
     for photo, label in zip(photos, labels, strict=False):
         try:
-            entries.append(Entry(label, key := photo.key(), photo.name, file_place(photo.name)))
-            sources.setdefault(key, photo)
+            entry = PhotoEntry.of(photo, label)
         except DataError as error:
             faults.append(str(error))
-    _refuse(faults)
+        else:
+            entries.append(entry)
+            sources.setdefault(entry.key, photo)
+    _raise_faults(faults)
     return entries, sources
 
 
-def merged(before: Sequence[Entry], given: Sequence[Entry]) -> list[Entry]:
-    """All the entries. A given one replaces those of its content, and an earlier version of its file."""
-    distinct: dict[tuple[Label, str], Entry] = {}
-    firsts: dict[str, Entry] = {}
+def merge_entries(old: Sequence[PhotoEntry], new: Sequence[PhotoEntry]) -> list[PhotoEntry]:
+    """Join old and new entries. A new entry replaces the old ones that have the same content or the same file."""
+    distinct: dict[tuple[Label, str], PhotoEntry] = {}
+    first_with_key: dict[str, PhotoEntry] = {}
     copies, conflicts = [], []
-    for entry in given:
-        first = firsts.setdefault(entry.key, entry)
-        if distinct.setdefault(entry[:2], entry) is not entry:
+    for entry in new:
+        if (entry.label, entry.key) in distinct:
             copies.append(entry.name)  # it would be cross-validated against itself
-        elif first is not entry:
-            conflicts.append(f"{first.name} = {entry.name}")
-    places = {entry.path for entry in given} - {""}
-    others = [entry for entry in before if entry.key not in firsts]
-    moved = [firsts[entry.key].name for entry in before if entry.key in firsts and entry[:2] not in distinct]
+            continue
+        if entry.key in first_with_key:
+            conflicts.append(f"{first_with_key[entry.key].name} = {entry.name}")
+        distinct[entry.label, entry.key] = entry
+        first_with_key.setdefault(entry.key, entry)
+
+    new_files = {entry.path for entry in new if entry.path}
+    kept, relabelled, edited = [], [], []
+    for entry in old:
+        if entry.key in first_with_key:
+            if (entry.label, entry.key) not in distinct:
+                relabelled.append(first_with_key[entry.key].name)
+        elif entry.file in new_files:
+            edited.append(entry.name)
+        else:
+            kept.append(entry)
+
     for names, remark in (
-        (copies, "repeat another of their class and are left out"),
+        (copies, "repeat another photo of their class and are left out"),
         (conflicts, "are given under two labels"),
-        (moved, "were held under another label, which is replaced"),
-        ([entry.name for entry in others if entry.place in places], "have changed, and replace their old versions"),
+        (relabelled, "were fitted under another label, which is replaced"),
+        (edited, "have changed, and replace their old versions"),
     ):
         if names:
             warnings.warn(f"These photos {remark}: {a_few(names)}.", DataWarning, stacklevel=5)
-    return [*(entry for entry in others if entry.place not in places), *distinct.values()]
+    return [*kept, *distinct.values()]
 
 
-def without_pool(entries: list[Entry], pooled: Sequence[Entry]) -> list[Entry]:
-    """A folder of unlabelled photos that lies among the class folders is not a class."""
-    places = {entry.path for entry in pooled} - {""}
-    inside = {entry.label for entry in entries if entry.path in places}
-    others = [entry for entry in entries if entry.path not in places]
-    if len(inside) != 1 or not others or any(entry.label in inside for entry in others):
+def without_unlabelled_folder(entries: list[PhotoEntry], unlabelled: Sequence[PhotoEntry]) -> list[PhotoEntry]:
+    """If the folder of unlabelled photos lies among the class folders, it was read as a class. Leave that class out."""
+    unlabelled_files = {entry.path for entry in unlabelled if entry.path}
+    suspect_classes = {entry.label for entry in entries if entry.path in unlabelled_files}
+    others = [entry for entry in entries if entry.path not in unlabelled_files]
+    if len(suspect_classes) != 1 or not others or any(entry.label in suspect_classes for entry in others):
         return entries
-    warnings.warn(
-        f"The photos of {inside.pop()!r} are given as unlabelled too, so it is not a class.", DataWarning, stacklevel=4
-    )
+    message = f"The photos of {suspect_classes.pop()!r} are given as unlabelled too, so it is not a class."
+    warnings.warn(message, DataWarning, stacklevel=5)
     return others
 
 
-def gather(
-    model: FewShotModel, entries: Sequence[Entry], held: Sequence[Gallery], sources: Mapping[str, Photo], show: bool
+def build_gallery(
+    model: FewShotModel,
+    entries: Sequence[PhotoEntry],
+    earlier: Sequence[Gallery],
+    sources: Mapping[str, Photo],
+    show: bool,
 ) -> Gallery:
-    """The gallery of `entries`. Only those that no `held` gallery has are read from `sources` and embedded.
+    """Describe `entries`. A photo that no `earlier` gallery holds is read from `sources`, by its key, and embedded."""
+    entries = _sorted_by_content(entries)
+    rows_of: dict[str, list[int]] = {}  # a photo that has two labels has two rows
+    for row, entry in enumerate(entries):
+        rows_of.setdefault(entry.key, []).append(row)
 
-    Its order follows the photos' content, so neither the order in which they came nor a class's name changes a fit.
-    """
-    lowest = {entry.label: entry.key for entry in sorted(entries, key=lambda entry: entry.key, reverse=True)}
-    entries = sorted(entries, key=lambda entry: (lowest[entry.label], entry.label, entry.key))
-    places: dict[str, list[int]] = {}
-    for place, entry in enumerate(entries):
-        places.setdefault(entry.key, []).append(place)
-    rows = {
-        entry.key: row
-        for gallery in held
-        for entry, row in zip(gallery.entries, gallery.descriptions, strict=True)
-        if entry.key in places
-    }
-    fresh = {key: photo for key, photo in sources.items() if key in places and key not in rows}
+    reused = {}
+    for gallery in earlier:
+        for entry, description in zip(gallery.entries, gallery.descriptions, strict=True):
+            if entry.key in rows_of:
+                reused[entry.key] = description
+    to_embed = {key: photo for key, photo in sources.items() if key in rows_of and key not in reused}
+
+    # Rows are written as they come, so that the gallery is never in memory twice.
     descriptions = None
-    for found in (rows.items(), _described(model, fresh, show)):
-        for key, row in found:
-            if descriptions is None:
-                large = len(entries) * widened(row).nbytes > _COMPACT_BYTES
-                descriptions = widened(row).new_empty(len(entries), *row.shape, dtype=torch.bfloat16 if large else None)
-            for place in places[key]:
-                descriptions[place] = row
+    for key, description in chain(reused.items(), _embed(model, to_embed, show)):
+        if descriptions is None:
+            descriptions = _empty_descriptions(len(entries), widened(description))
+        for row in rows_of[key]:
+            descriptions[row] = description
     assert descriptions is not None
     return Gallery(entries, descriptions)
 
 
-def _described(model: FewShotModel, photos: Mapping[str, Photo], show: bool) -> Iterator[tuple[str, Tensor]]:
-    expected, faults = iter(photos), []
+def _sorted_by_content(entries: Sequence[PhotoEntry]) -> list[PhotoEntry]:
+    """Group by class, and sort by hashes. A fit then depends neither on the photos' order nor on the classes' names."""
+    lowest_key: dict[Label, str] = {}
+    for entry in entries:
+        lowest_key[entry.label] = min(entry.key, lowest_key.get(entry.label, entry.key))
+    return sorted(entries, key=lambda entry: (lowest_key[entry.label], entry.label, entry.key))
+
+
+def _empty_descriptions(count: int, like: Tensor) -> Tensor:
+    dtype = torch.bfloat16 if count * like.nbytes > _COMPACT_BYTES else like.dtype
+    return like.new_empty(count, *like.shape, dtype=dtype)
+
+
+def _embed(model: FewShotModel, photos: Mapping[str, Photo], show: bool) -> Iterator[tuple[str, Tensor]]:
+    """Yield each photo's key and description. One error names all photos that cannot be read."""
+    remaining_keys = iter(photos)
+    faults = []
     with progress_bar(len(photos), "embedding", "photo", show=show and bool(photos)) as bar:
         for readings, descriptions in describe(model, photos.values()):
-            for (photo, key, fault), wanted in zip(readings, expected, strict=False):
-                if key != wanted:
-                    changed = (
-                        f"{photo.name} changed while it was being read. If it has a random transform, remove that."
-                    )
-                    faults.append(str(fault or changed))
+            for reading, key in zip(readings, remaining_keys, strict=False):
+                if reading.fault:
+                    faults.append(str(reading.fault))
+                elif reading.key != key:
+                    name = reading.photo.name
+                    faults.append(f"{name} changed while it was being read. If it has a random transform, remove that.")
             if faults or descriptions is None:
                 break
             yield from zip((str(reading.key) for reading in readings), descriptions, strict=True)
             bar.update(len(readings))
-    for key in expected:  # after a fault, only look for more, so that one run names them all
+    for key in remaining_keys:  # after a fault, embed no more, but look for further faults
         try:
             photos[key].load()
         except DataError as error:
             faults.append(str(error))
-    _refuse(faults)
+    _raise_faults(faults)
 
 
-def _refuse(faults: list[str]) -> None:
+def _raise_faults(faults: list[str]) -> None:
+    if len(faults) == 1:
+        raise DataError(faults[0])
     if faults:
-        raise DataError("\n  ".join([f"{len(faults)} photos cannot be read:"][: len(faults) - 1] + faults[:20]))
+        raise DataError("\n  ".join([f"{len(faults)} photos cannot be read:", *faults[:20]]))
+
+
+def _absolute_file(name: str) -> str:
+    """Return the absolute path of the file that `name` means, or "" if there is no such file."""
+    path = user_path(name)
+    return os.path.abspath(path) if os.path.isfile(path) else ""  # noqa: PTH100, PTH113

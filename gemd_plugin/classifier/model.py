@@ -1,4 +1,4 @@
-"""The frozen model that a classifier looks through."""
+"""Builds the frozen model with which a classifier describes photos."""
 
 from dataclasses import replace
 
@@ -23,11 +23,11 @@ def photo_model(
     crop: bool = False,
     device: str | torch.device = "auto",
 ) -> FewShotModel:
-    """A model of our own that sees the whole photo, unless `crop` leaves it the backbone's own preprocessing."""
-    place = choose_device(device)
-    base = load_backbone(backbone, checkpoint, default=PHOTO_BACKBONE, image_size=image_size)
-    own = base.backbone.preprocessing
-    if not crop and own.resize != "stretch":
-        whole = replace(own, resize="squash" if own.resize == "crop" else own.resize, crop_fraction=1.0)
-        base = replace(base, backbone=base.backbone.with_preprocessing(whole))
-    return assemble(base, head, default=PHOTO_HEAD, device=place)
+    """Build a model that sees the whole photo. With `crop`, it keeps the backbone's usual preprocessing."""
+    device = choose_device(device)
+    loaded = load_backbone(backbone, checkpoint, default=PHOTO_BACKBONE, image_size=image_size)
+    usual = loaded.backbone.preprocessing
+    if not crop and usual.resize != "stretch":  # "stretch" shows the whole photo already
+        uncropped = replace(usual, resize="squash" if usual.resize == "crop" else usual.resize, crop_fraction=1.0)
+        loaded = replace(loaded, backbone=loaded.backbone.with_preprocessing(uncropped))
+    return assemble(loaded, head, default=PHOTO_HEAD, device=device)

@@ -1,4 +1,4 @@
-"""Which photos look alike, judged by short sketches of the head's vectors."""
+"""Finds photos that look alike, by short sketches of the head's vectors."""
 
 from functools import lru_cache
 
@@ -6,26 +6,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gemd_plugin.classifier.gallery import Gallery
-from gemd_plugin.classifier.novelty import CHUNK, directions
+from gemd_plugin.classifier.gallery import CHUNK, Gallery
+from gemd_plugin.classifier.labels import Label
+from gemd_plugin.classifier.novelty import unit_vectors
 from gemd_plugin.contract import Head, evaluating
 from gemd_plugin.maths.moments import unit_norm
 
-_WIDTH = 4096
+_BINS = 4096
 
 
 def sketches(head: Head, descriptions: Tensor) -> Tensor:
-    """Unit vectors [N, at most 4,096] on the CPU.
+    """Turn descriptions into unit vectors [N, at most 4,096] on the CPU.
 
-    A longer vector's entries get random signs and are added up in 4,096 bins (a count sketch). That keeps squared
-    distances to about sqrt(2 / 4096) = 2%.
+    The entries of a longer vector get random signs and are added up in 4,096 bins (a count sketch). That changes
+    squared distances by about sqrt(2 / 4096) = 2%.
     """
     parts = []
     with evaluating(head):
-        for vectors in (directions(head, chunk).float() for chunk in descriptions.split(CHUNK)):
-            if (length := vectors.shape[1]) > _WIDTH:
-                signed = F.pad(vectors * _signs(length).to(vectors), (0, -length % _WIDTH))
-                vectors = unit_norm(signed.unflatten(1, (-1, _WIDTH)).sum(1))
+        for chunk in descriptions.split(CHUNK):
+            vectors = unit_vectors(head, chunk).float()
+            length = vectors.shape[1]
+            if length > _BINS:
+                signed = F.pad(vectors * _signs(length).to(vectors), (0, -length % _BINS))
+                vectors = unit_norm(signed.unflatten(1, (-1, _BINS)).sum(1))
             parts.append(vectors.cpu())
     return torch.cat(parts)
 
@@ -36,18 +39,20 @@ def _signs(length: int) -> Tensor:
 
 
 class Neighbours:
-    """Finds a gallery's photos that are most like another."""
+    """Finds the photos of a gallery that are most like another photo."""
 
     def __init__(self, head: Head, gallery: Gallery) -> None:
-        self.sketches, targets = sketches(head, gallery.descriptions), gallery.targets.cpu()
-        self._members = {label: (targets == place).nonzero()[:, 0] for place, label in enumerate(gallery.classes)}
+        self.sketches = sketches(head, gallery.descriptions)
+        targets = gallery.targets.cpu()
+        self._rows = {label: (targets == target).nonzero()[:, 0] for target, label in enumerate(gallery.classes)}
 
     def cosines(self, others: Tensor) -> Tensor:
-        """[M, N], from M sketches to the gallery's photos."""
+        """Return the cosines [M, N] between M sketches and the N photos of the gallery."""
         return others @ self.sketches.T
 
-    def nearest(self, cosines: Tensor, label: object, count: int | None = None) -> list[int]:
-        """The places in the gallery of a class's photos, by one row of `cosines`, the nearest first."""
-        if (members := self._members.get(label)) is None:  # type: ignore[call-overload]
+    def nearest(self, cosines: Tensor, label: Label, count: int | None = None) -> list[int]:
+        """Given one photo's `cosines` [N], return the gallery's rows of the class `label`, the nearest first."""
+        if label not in self._rows:
             return []
-        return members[cosines[members].argsort(descending=True, stable=True)[:count]].tolist()
+        rows = self._rows[label]
+        return rows[cosines[rows].argsort(descending=True, stable=True)[:count]].tolist()

@@ -1,7 +1,9 @@
-"""Telling photos of none of the classes, by their distance from the labelled ones.
+"""Recognises photos of none of the classes, by their distance from the labelled photos.
 
-A photo's distance is 1 less its mean cosine to the photos of the nearest class. It reads the head's vectors
-and not its logits, which with two classes cannot tell "neither" from "either".
+    distance = 1 - (the photo's mean cosine to the photos of the nearest class)
+
+The cosines are those of the head's vectors. Logits would not do: with two classes, they are the same for a photo that
+is like both classes and for a photo that is like neither.
 """
 
 import math
@@ -11,31 +13,29 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from gemd_plugin.classifier.gallery import widened
+from gemd_plugin.classifier.gallery import CHUNK, widened
 from gemd_plugin.contract import Head
 from gemd_plugin.maths.moments import one_hot, unit_norm
 
-# A known photo's distance over the mean distance between classes, as found on training classes.
+# The prior on a known photo's distance, in units of the mean distance between classes. Measured on training classes.
 _PRIOR_MEAN, _PRIOR_SPREAD = 0.7, 0.1
-_SPREAD_WEIGHT = 3  # how many photos the prior's spread counts for; its mean counts for one
+_SPREAD_WEIGHT = 3  # the prior's spread counts as this many photos; its mean counts as one photo
 _ROUNDING = 1e-5
-CHUNK = 256
-"""How many of a gallery's descriptions are widened at a time."""
 
 
-def directions(head: Head, descriptions: Tensor) -> Tensor:
+def unit_vectors(head: Head, descriptions: Tensor) -> Tensor:
     return unit_norm(head.vector(widened(descriptions)))
 
 
 @dataclass(frozen=True)
 class Familiarity:
-    """What the labelled photos say about distances.
+    """Measures distances, and knows which distances are usual for photos of the known classes.
 
     Attributes:
         centres: [ways, D], the mean of each class's unit vectors.
-        known: the sorted distances of the photos that share their class, each left out of it.
-        independent: how many of those count; the two photos of a pair give one distance twice.
-        between: the mean distance from a photo to a class that is not its own.
+        known: The sorted leave-one-out distances of the labelled photos. A class's only photo has none.
+        independent: How many of `known` are independent: N - ways. A class of two photos gives one distance twice.
+        between: The mean distance from a labelled photo to the other classes.
     """
 
     centres: Tensor
@@ -44,37 +44,58 @@ class Familiarity:
     between: float
 
     def distances(self, head: Head, descriptions: Tensor) -> Tensor:
-        return 1 - (directions(head, descriptions) @ self.centres.T).amax(1)
+        return 1 - (unit_vectors(head, descriptions) @ self.centres.T).amax(1)
 
     def limit(self, rate: float) -> float:
-        """The distance that a share `rate` of new photos of the known classes should exceed.
+        """Return the distance that a share `rate` of new photos of the known classes is expected to exceed."""
+        rate = float(rate)  # a float32 from NumPy would round otherwise than the same value after loading
+        has_enough_photos = (self.independent + 1) * rate >= 1
+        quantile = self._conformal_quantile(rate) if has_enough_photos else self._normal_quantile(rate)
+        return quantile + _ROUNDING
 
-        It is the conformal quantile where there are enough photos for one. Otherwise it is a normal
-        distribution's, with the prior filling in for the missing photos.
-        """
+    def _conformal_quantile(self, rate: float) -> float:
         count = len(self.known)
-        if (self.independent + 1) * rate >= 1:
-            return float(self.known[min(math.ceil((count + 1) * (1 - rate)), count) - 1]) + _ROUNDING
-        weight, mean = self.independent, float(self.known.mean()) if count else 0.0
-        scatter = float((self.known - mean).square().sum()) * weight / max(count, 1)
-        variance = (scatter + _SPREAD_WEIGHT * (_PRIOR_SPREAD * self.between) ** 2) / (
-            max(weight - 1, 0) + _SPREAD_WEIGHT
-        )
-        centre = (weight * mean + _PRIOR_MEAN * self.between) / (weight + 1)
-        return centre - NormalDist().inv_cdf(rate) * math.sqrt(variance * (1 + 1 / (weight + 1))) + _ROUNDING
+        rank = min(math.ceil((count + 1) * (1 - rate)), count)
+        return float(self.known[rank - 1])
+
+    def _normal_quantile(self, rate: float) -> float:
+        """Fit a normal distribution to the known distances and the prior. Take the quantile for one new photo."""
+        count, weight = len(self.known), self.independent
+        sample_mean = float(self.known.mean()) if count else 0.0
+        scatter = float((self.known - sample_mean).square().sum()) * weight / max(count, 1)
+        prior_scatter = _SPREAD_WEIGHT * (_PRIOR_SPREAD * self.between) ** 2
+        variance = (scatter + prior_scatter) / (max(weight - 1, 0) + _SPREAD_WEIGHT)
+        mean = (weight * sample_mean + _PRIOR_MEAN * self.between) / (weight + 1)
+        return mean - NormalDist().inv_cdf(rate) * math.sqrt(variance * (1 + 1 / (weight + 1)))
 
 
 def fit_familiarity(head: Head, support: Tensor, targets: Tensor, ways: int) -> Familiarity:
-    members = one_hot(targets, ways, widened(support[:1]))
-    shares = (members / members.sum(1, keepdim=True)).split(CHUNK, 1)
-    centres = shares[0] @ directions(head, support[:CHUNK])
-    for share, chunk in zip(shares[1:], support.split(CHUNK)[1:], strict=True):
-        centres.addmm_(share, directions(head, chunk))
-    vectors = (directions(head, chunk) for chunk in support.split(CHUNK))
-    products = torch.cat([torch.cat([own @ centres.T, own.square().sum(1, keepdim=True)], 1) for own in vectors])
-    (cosines, lengths), targets = products.cpu().double().split([ways, 1], 1), targets.cpu()
-    sizes, own = targets.bincount()[targets], cosines.gather(1, targets[:, None])[:, 0]
-    between = 1 - float((cosines.sum(1) - own).mean()) / max(ways - 1, 1)
-    left_out = (sizes * own - lengths[:, 0]) / (sizes - 1).clamp_min(1)
-    distances = 1 - cosines.scatter(1, targets[:, None], left_out[:, None]).amax(1)
-    return Familiarity(centres, distances[sizes > 1].sort().values, len(targets) - ways, between)
+    """Measure the distances among descriptions [N, ...], whose classes are `targets` [N]."""
+    centres = _class_centres(head, support, targets, ways)
+    cosine_chunks, self_cosine_chunks = [], []
+    for chunk in support.split(CHUNK):
+        vectors = unit_vectors(head, chunk)
+        cosine_chunks.append(vectors @ centres.T)
+        self_cosine_chunks.append(vectors.square().sum(1))
+    cosines = torch.cat(cosine_chunks).cpu().double()  # [N, ways]: each photo's mean cosine to each class
+    self_cosines = torch.cat(self_cosine_chunks).cpu().double()  # 1, unless the vector is zero
+
+    targets = targets.cpu()
+    to_its_class = cosines.gather(1, targets[:, None])[:, 0]
+    between = 1 - float((cosines.sum(1) - to_its_class).mean()) / max(ways - 1, 1)
+
+    # Take each photo out of the mean of its class.
+    class_sizes = targets.bincount()[targets]
+    to_classmates = (class_sizes * to_its_class - self_cosines) / (class_sizes - 1).clamp_min(1)
+    distances = 1 - cosines.scatter(1, targets[:, None], to_classmates[:, None]).amax(1)
+    return Familiarity(centres, distances[class_sizes > 1].sort().values, len(targets) - ways, between)
+
+
+def _class_centres(head: Head, support: Tensor, targets: Tensor, ways: int) -> Tensor:
+    members = one_hot(targets, ways, widened(support[:1]))  # [ways, N]
+    weights = (members / members.sum(1, keepdim=True)).split(CHUNK, 1)
+    chunks = support.split(CHUNK)
+    centres = weights[0] @ unit_vectors(head, chunks[0])
+    for weight, chunk in zip(weights[1:], chunks[1:], strict=True):
+        centres.addmm_(weight, unit_vectors(head, chunk))
+    return centres

@@ -1,4 +1,4 @@
-"""A function of one picture as an ONNX graph that takes any number of them."""
+"""Turns a module that takes one picture into an ONNX graph that takes a batch of pictures."""
 
 import logging
 import warnings
@@ -13,38 +13,40 @@ from torch import Tensor, nn
 OPSET = 18
 
 
-def traced(module: nn.Module, picture: Tensor, source: str, results: Sequence[str]) -> onnx.ModelProto:
-    """The graph of `module`, from `source` [batch, ...] to `results` [batch, ...]. `module` has no batch axis.
+def trace_batched(module: nn.Module, example: Tensor, input_name: str, output_names: Sequence[str]) -> onnx.ModelProto:
+    """Trace a module that takes one picture. The graph's input and outputs get a batch axis of any size.
 
-    Heads choose their route by the sizes that they see, and a trace records one route. So one picture is traced,
-    and ONNX's Scan repeats that over the batch. A picture's answer, and the memory, are the same in any batch.
+    Heads choose their algorithm by the sizes of their inputs, and a trace records only one choice. So one picture is
+    traced, and ONNX's Scan repeats that graph over the batch. A picture's answer is then the same in every batch.
     """
     with torch.no_grad(), _one_quiet_thread():
-        module(picture)  # fills the heads' caches with real tensors, before the tracer's stand-ins can get in
-        program = torch.onnx.export(module, (picture,), dynamo=True, opset_version=OPSET, verbose=False)
+        module(example)  # fills the heads' caches with real tensors, before the tracer can put fake ones there
+        program = torch.onnx.export(module, (example,), dynamo=True, opset_version=OPSET, verbose=False)
     model = program.model_proto  # type: ignore[union-attr]
-    onnx.compose.add_prefix_graph(model.graph, "each/", inplace=True)
+    onnx.compose.add_prefix_graph(model.graph, "each/", inplace=True)  # keeps its names apart from the outer graph's
     body = model.graph
     for item in (body, *body.node, *body.input, *body.output, *body.initializer):
-        del item.metadata_props[:]  # stack traces, with the paths of this machine
-    # The weights go outside the loop: onnxruntime keeps a second copy of those inside one.
+        del item.metadata_props[:]  # they hold stack traces, with the paths of this machine
+    # The weights move out of the loop, because onnxruntime keeps a second copy of weights that are inside a loop.
     weights = list(body.initializer)
     del body.initializer[:], body.value_info[:]
-    scan = helper.make_node("Scan", [source], results, body=body, num_scan_inputs=1)
-    inputs, outputs = [_batched(body.input[0], source)], list(map(_batched, body.output, results))
+    scan = helper.make_node("Scan", [input_name], output_names, body=body, num_scan_inputs=1)
+    inputs = [_with_batch_axis(body.input[0], input_name)]
+    outputs = [_with_batch_axis(value, name) for value, name in zip(body.output, output_names, strict=True)]
     graph = helper.make_graph([scan], "classifier", inputs, outputs, weights)
     return helper.make_model(graph, opset_imports=model.opset_import, ir_version=10, functions=model.functions)
 
 
-def _batched(value: onnx.ValueInfoProto, name: str) -> onnx.ValueInfoProto:
+def _with_batch_axis(value: onnx.ValueInfoProto, name: str) -> onnx.ValueInfoProto:
     kind = value.type.tensor_type
     return helper.make_tensor_value_info(name, kind.elem_type, ["batch", *(side.dim_value for side in kind.shape.dim)])
 
 
 @contextmanager
 def _one_quiet_thread() -> Iterator[None]:
-    """The tracer sees only its own thread, and what it logs is meant for torch's developers."""
-    threads, silenced = torch.get_num_threads(), logging.root.manager.disable
+    """The tracer cannot see work on other threads. Its log messages are meant for torch's developers."""
+    threads = torch.get_num_threads()
+    disabled_level = logging.root.manager.disable
     try:
         torch.set_num_threads(1)
         logging.disable(logging.ERROR)
@@ -52,5 +54,5 @@ def _one_quiet_thread() -> Iterator[None]:
             warnings.simplefilter("ignore")
             yield
     finally:
-        logging.disable(silenced)
+        logging.disable(disabled_level)
         torch.set_num_threads(threads)

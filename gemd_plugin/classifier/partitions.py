@@ -1,42 +1,51 @@
-"""Which photos each fit of the head sees: folds for cross-validation, and shards for a large gallery."""
+"""Chooses the photos that each fit of the head sees: folds for cross-validation, and shards for a large gallery."""
+
+import math
 
 import torch
 from torch import Tensor
 
 SHARD_PHOTOS = 3_000
-"""Linear heads hold several Gram matrices of what they fit, so more photos than this are fitted in shards."""
+"""Above this many photos, a linear head is fitted in shards, because it holds several N x N Gram matrices."""
 
 
 def fold_numbers(targets: Tensor, folds: int) -> Tensor:
-    """Each photo's fold, or -1 for a class's only photo. Every fold leaves each class at least one.
+    """Return each photo's fold, [N]. A class's only photo gets -1, so no fold takes all photos of a class.
 
-    There are no more folds than a usual class has photos: thinning only some classes counts against them.
+    There are no more folds than the median class has photos. Otherwise a fold would take photos from only some
+    classes, and those classes would be at a disadvantage in exactly the fit that tests them.
     """
-    counts, numbers = targets.bincount(), torch.full_like(targets, -1)
-    if folds and (counts > 1).any():
-        order = torch.cat([members for members in _members(targets) if len(members) > 1])
-        folds = min(folds, int(counts[counts > 1].median()))
-        numbers[order] = torch.arange(len(order), device=targets.device) % folds
+    class_sizes = targets.bincount()
+    numbers = torch.full_like(targets, -1)
+    if folds and (class_sizes > 1).any():
+        folds = min(folds, int(class_sizes[class_sizes > 1].median()))
+        tested = torch.cat([rows for rows in _rows_by_class(targets) if len(rows) > 1])
+        numbers[tested] = torch.arange(len(tested), device=targets.device) % folds
     return numbers
 
 
 def shard_masks(targets: Tensor) -> Tensor:
-    """[shards, N]: which photos each shard holds. Each photo is in one, and is missing from one unless it is alone.
+    """Return which photos each shard holds, [shards, N].
 
-    A shard takes a window of each class, which moves round the class from shard to shard. Windows overlap in small
-    classes, which would otherwise be thinned to nothing.
+    Every photo is in at least one shard. It is also left out of at least one, unless it is its class's only photo.
+    A shard takes a window of each class's photos, and the window moves on from shard to shard. In a small class the
+    windows overlap, so that each shard still has enough photos of that class.
     """
-    classes, shards = _members(targets), max(3, -(-len(targets) // SHARD_PHOTOS))
-    masks = targets.new_zeros(shards, len(targets), dtype=torch.bool)
+    classes = _rows_by_class(targets)
+    shards = max(3, math.ceil(len(targets) / SHARD_PHOTOS))
     even_share = len(targets) // shards // len(classes)
-    for members in classes:
-        step = -(-len(members) // shards)
-        window = torch.arange(max(step, min(len(members) - step, even_share)), device=targets.device)
-        for shard, mask in enumerate(masks):
-            mask[members[(window + shard * len(members) // shards) % len(members)]] = True
+    masks = targets.new_zeros(shards, len(targets), dtype=torch.bool)
+    for rows in classes:
+        size = len(rows)
+        step = math.ceil(size / shards)
+        window = torch.arange(max(step, min(size - step, even_share)), device=targets.device)
+        for shard in range(shards):
+            start = shard * size // shards
+            masks[shard, rows[(start + window) % size]] = True
     return masks
 
 
-def _members(targets: Tensor) -> list[Tensor]:
-    """Each class's photos. Classes come in the order in which they appear, which their names do not decide."""
-    return sorted(targets.argsort(stable=True).split(targets.bincount().tolist()), key=lambda own: int(own[0]))
+def _rows_by_class(targets: Tensor) -> list[Tensor]:
+    """The classes come in the order of their first rows, so that renaming a class changes no fold."""
+    classes = targets.argsort(stable=True).split(targets.bincount().tolist())
+    return sorted(classes, key=lambda rows: int(rows[0]))

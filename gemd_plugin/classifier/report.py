@@ -1,4 +1,4 @@
-"""What cross-validation says about a classifier and its photos."""
+"""The report of a fit: the cross-validated accuracy, and the photos that may be mislabelled."""
 
 import math
 from collections.abc import Sequence
@@ -8,15 +8,22 @@ from typing import NamedTuple
 from scipy.stats import binomtest
 from torch import Tensor
 
-from gemd_plugin.classifier.gallery import Entry
+from gemd_plugin.classifier.gallery import PhotoEntry
 from gemd_plugin.classifier.labels import Label
 from gemd_plugin.printing import plain_text
 
-_SHOWN = 10
+_SHOWN_SUSPECTS = 10
 
 
 class Suspect(NamedTuple):
-    """A photo that cross-validation gave to another class, and the probability that it left to its label."""
+    """A labelled photo that cross-validation put into another class.
+
+    Attributes:
+        name: The photo's path, or a name such as "Photo 3".
+        label: The label that it was given.
+        looks_like: The class that it was put into.
+        probability: The cross-validated probability of `label`.
+    """
 
     name: str
     label: Label
@@ -26,13 +33,16 @@ class Suspect(NamedTuple):
 
 @dataclass(frozen=True)
 class FitReport:
-    """Prints as a few sentences.
+    """What cross-validation found. It is `ImageClassifier.report_`, and it prints as a few sentences.
 
     Attributes:
-        tested: how many photos were held out. A class's only photo cannot be.
-        accuracy, interval: the share of those that were right, and its exact 95% binomial interval; or None.
-        suspects: the others, the most likely mislabelled first.
-        unlabelled: how many unlabelled photos it learned from too.
+        photos: The number of labelled photos.
+        classes: The number of classes that have photos.
+        tested: The number of photos that were held out. A class's only photo cannot be held out.
+        accuracy: The share of held-out photos that were classified correctly, or `None` if there were none.
+        interval: The exact 95% binomial interval of the accuracy, or `None`.
+        suspects: The held-out photos that were classified wrongly. The most likely mislabelled one comes first.
+        unlabelled: The number of unlabelled photos that the fit used.
     """
 
     photos: int
@@ -47,38 +57,38 @@ class FitReport:
         pool = f" and {self.unlabelled} unlabelled ones" if self.unlabelled else ""
         lines = [f"Fitted {self.classes} classes on {self.photos} photos{pool}."]
         if self.interval is None:
-            remedy = "a class needs two photos for that" if self.photos == self.classes else "it is switched off"
-            return f"{lines[0]}\nThere is no cross-validated accuracy: {remedy}."
+            reason = "a class needs two photos for that" if self.photos == self.classes else "it is switched off"
+            return f"{lines[0]}\nThere is no cross-validated accuracy: {reason}."
         low, high = math.floor(100 * self.interval[0]), math.ceil(100 * self.interval[1])
         right = self.tested - len(self.suspects)
         lines.append(
             f"Cross-validated accuracy: {low}% to {high}% (95% interval; {right} of {self.tested} held-out "
             "photos right)."
         )
-        if alone := self.photos - self.tested:
-            lines.append(f"It leaves out {alone} class(es) with a single photo.")
+        if self.tested < self.photos:
+            lines.append(f"It leaves out {self.photos - self.tested} class(es) with a single photo.")
         if self.suspects:
             lines.append("Most likely mislabelled:")
-        lines += [
-            f"  {name}: labelled {label} (probability {probability:.2f}), looks like {looks_like}"
-            for name, label, looks_like, probability in self.suspects[:_SHOWN]
-        ]
-        if self.suspects[_SHOWN:]:
-            lines.append(f"  and {len(self.suspects) - _SHOWN} more")
+        for name, label, looks_like, probability in self.suspects[:_SHOWN_SUSPECTS]:
+            lines.append(f"  {name}: labelled {label} (probability {probability:.2f}), looks like {looks_like}")
+        if len(self.suspects) > _SHOWN_SUSPECTS:
+            lines.append(f"  and {len(self.suspects) - _SHOWN_SUSPECTS} more")
         return "\n".join(map(plain_text, lines))
 
 
-def fit_report(entries: Sequence[Entry], classes: Sequence[Label], held_out: Tensor, unlabelled: int = 0) -> FitReport:
-    """From the probabilities [N, ways] of held-out photos, NaN for the others."""
-    column = {label: place for place, label in enumerate(classes)}
+def fit_report(
+    entries: Sequence[PhotoEntry], classes: Sequence[Label], held_out: Tensor, unlabelled: int = 0
+) -> FitReport:
+    """Make the report from the held-out probabilities [N, ways], which are NaN for photos that were not held out."""
+    column_of = {label: column for column, label in enumerate(classes)}
     tested = [(entry, row) for entry, row in zip(entries, held_out, strict=True) if not row[0].isnan()]
     if not tested:
         return FitReport(len(entries), len(classes), 0, None, None, (), unlabelled)
-    suspects = [
-        Suspect(entry.name, entry.label, guess, float(row[column[entry.label]]))
-        for entry, row in tested
-        if (guess := classes[int(row.argmax())]) != entry.label
-    ]
+    suspects = []
+    for entry, probabilities in tested:
+        likeliest = classes[int(probabilities.argmax())]
+        if likeliest != entry.label:
+            suspects.append(Suspect(entry.name, entry.label, likeliest, float(probabilities[column_of[entry.label]])))
     suspects.sort(key=lambda suspect: suspect.probability)
     test = binomtest(len(tested) - len(suspects), len(tested))
     low, high = map(float, test.proportion_ci(0.95, "exact"))

@@ -1,4 +1,4 @@
-"""How good a classifier is on labelled photos."""
+"""Measures a classifier on labelled test photos."""
 
 import warnings
 from collections import Counter
@@ -11,34 +11,39 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from scipy.stats import beta
+from torch import Tensor
 
-from gemd_plugin.classifier.corrections import Correction, resolved
-from gemd_plugin.classifier.fitted import Fitted
-from gemd_plugin.classifier.gallery import Entry, file_place
+from gemd_plugin.classifier.fitted import ClassifiedPhoto, FittedClassifier
 from gemd_plugin.classifier.labels import NONE_OF_THESE, Label, as_classes
 from gemd_plugin.classifier.neighbours import Neighbours, sketches
-from gemd_plugin.classifier.novelty import CHUNK
 from gemd_plugin.data.photo import Photo
-from gemd_plugin.errors import DataError, DataWarning, a_few
+from gemd_plugin.errors import DataError, DataWarning, ResultWarning, a_few
 from gemd_plugin.files import PathLike
 from gemd_plugin.printing import plain_text
 from gemd_plugin.progress import progress_bar
 
 THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 NEAREST = 3
-_CONFUSIONS = 10
-# Distances to the nearest fitted photo, as shares of the usual distance within a class: that of the same pixels in
-# another form, and that of a copy that was resized or compressed.
-_SAME, _ALIKE = 1e-3, 0.1
+_SHOWN_CONFUSIONS = 10
+_PHOTOS_AT_ONCE = 64
+# Limits on the distance to the nearest fitted photo, in units of the usual distance within a class.
+_SAME = 1e-3  # the same pixels in another file format
+_ALIKE = 0.1  # a copy that was resized or compressed
 
 
-class Outcome(NamedTuple):
-    """One scored photo.
+class ScoredPhoto(NamedTuple):
+    """The result for one test photo.
 
     Attributes:
-        answer: the `likeliest` class, whose probability is `confidence`, or None for "none of these".
-        fitted, alike: the classifier was fitted on this photo, or on one that looks just like it.
-        near_answer, near_label: the nearest fitted photos of its likeliest class and of its label, by their places.
+        key: The hash of the photo's content.
+        label: Its true class.
+        answer: The same as `likeliest`, or `None` if the photo was rejected.
+        likeliest: The class with the highest probability.
+        confidence: That probability.
+        fitted: Whether the classifier was fitted on this photo.
+        alike: Whether the classifier was fitted on a photo that looks almost the same.
+        near_answer: The nearest fitted photos of the class `likeliest`, as rows of the gallery.
+        near_label: The same for the class `label`.
     """
 
     photo: Photo
@@ -54,7 +59,7 @@ class Outcome(NamedTuple):
 
 
 class ClassScore(NamedTuple):
-    """`recall` is None for a class without photos, and `precision` for one that was never the answer."""
+    """One class's figures. `precision` is `None` if it was never the answer, and `recall` if it has no test photos."""
 
     photos: int
     precision: float | None
@@ -63,202 +68,251 @@ class ClassScore(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class ScoreReport:
-    """Prints as `gemd score` does. The figures cover the photos of the classes that the classifier has.
+    """The result of `ImageClassifier.score_report`. It prints as `gemd score` does.
+
+    The figures leave out test photos of classes that the classifier does not have.
 
     Attributes:
-        outcomes: of every photo that was read, in the order given.
-        unreadable: why each of the others was not.
+        outcomes: The result for each photo that could be read, in the order given.
+        unreadable: The error for each photo that could not be read.
     """
 
-    outcomes: Sequence[Outcome]
+    outcomes: Sequence[ScoredPhoto]
     unreadable: Sequence[DataError]
-    _fitted: Fitted = field(compare=False)
+    _classifier: FittedClassifier = field(compare=False)
     _show: bool = False
 
     @cached_property
-    def _known(self) -> list[Outcome]:
-        classes = set(self._fitted.classes)
-        return [outcome for outcome in self.outcomes if outcome.label in classes]
+    def _counted(self) -> list[ScoredPhoto]:
+        """The photos that the figures cover."""
+        classes = set(self._classifier.classes)
+        return [scored for scored in self.outcomes if scored.label in classes]
 
     @property
     def accuracy(self) -> float:
-        """A rejected photo counts as wrong."""
-        return _accuracy(self._known)
+        """The share of right answers. A rejected photo counts as wrong."""
+        return _accuracy(self._counted)
 
     @property
     def interval(self) -> tuple[float, float]:
         """The exact 95% binomial interval of the accuracy."""
-        return binomial_interval(self.accuracy, len(self._known))
+        return binomial_interval(self.accuracy, len(self._counted))
 
     @property
     def balanced_accuracy(self) -> float:
-        """The mean of the classes' recalls."""
-        return float(np.mean([own.recall for own in self.classes.values() if own.recall is not None]))
+        """The mean recall of the classes that have test photos."""
+        return float(np.mean([score.recall for score in self.classes.values() if score.recall is not None]))
 
     @property
     def balanced_interval(self) -> tuple[float, float]:
         """The 95% interval of the balanced accuracy."""
-        sizes, recalls = np.array([(own.photos, own.recall) for own in self.classes.values() if own.photos]).T
-        return balanced_interval(recalls, sizes)
+        tested = [score for score in self.classes.values() if score.photos]
+        recalls, sizes = [score.recall for score in tested], [score.photos for score in tested]
+        return balanced_interval(np.array(recalls), np.array(sizes))
 
     @cached_property
     def classes(self) -> dict[Label, ClassScore]:
-        """Each class's number of photos, precision and recall."""
-        sizes, answers = Counter(own.label for own in self._known), Counter(own.answer for own in self._known)
-        right = Counter(own.label for own in self._known if own.answer == own.label)
-        return {
-            label: ClassScore(sizes[label], *(right[label] / n[label] if n[label] else None for n in (answers, sizes)))
-            for label in self._fitted.classes
-        }
+        """Each class's number of test photos, precision and recall."""
+        labelled = Counter(scored.label for scored in self._counted)
+        answered = Counter(scored.answer for scored in self._counted)
+        right = Counter(scored.label for scored in self._counted if scored.answer == scored.label)
+        scores = {}
+        for label in self._classifier.classes:
+            precision = right[label] / answered[label] if answered[label] else None
+            recall = right[label] / labelled[label] if labelled[label] else None
+            scores[label] = ClassScore(labelled[label], precision, recall)
+        return scores
 
     @property
     def confusions(self) -> list[tuple[Label, Label | None, int]]:
-        """(label, answer, photos) of each kind of mistake, the commonest first."""
-        pairs = Counter((own.label, own.answer) for own in self._known if own.answer != own.label)
+        """(label, answer, number of photos) for each kind of mistake, the most common first."""
+        pairs = Counter((scored.label, scored.answer) for scored in self._counted if scored.answer != scored.label)
         return [(label, answer, count) for (label, answer), count in pairs.most_common()]
 
     def at_threshold(self, threshold: float) -> tuple[float, float | None]:
-        """The share of photos that get an answer of at least this probability, and the accuracy of those answers."""
-        answered = [own for own in self._known if own.answer is not None and own.confidence >= threshold]
-        return len(answered) / len(self._known), _accuracy(answered) if answered else None
+        """Measure what happens if only confident answers are accepted.
+
+        Args:
+            threshold: The lowest probability that is accepted.
+
+        Returns:
+            The share of photos that get such an answer, and the accuracy of those answers (`None` if there are none).
+        """
+        accepted = [scored for scored in self._counted if scored.answer is not None and scored.confidence >= threshold]
+        accuracy = _accuracy(accepted) if accepted else None
+        return len(accepted) / len(self._counted), accuracy
 
     @property
     def notes(self) -> list[str]:
-        """What makes the figures less than they seem."""
-        notes, fresh = [], [own for own in self._known if not own.fitted]
-        if fitted := [own.photo.name for own in self.outcomes if own.fitted]:
-            rest = f" Without them it is {percent(_accuracy(fresh))}." if fresh else ""
+        """Sentences on why the figures may mislead, such as test photos that were also fitted."""
+        notes = []
+        fitted = [scored.photo.name for scored in self.outcomes if scored.fitted]
+        if fitted:
+            unseen = [scored for scored in self._counted if not scored.fitted]
+            without_them = f" Without them it is {percent(_accuracy(unseen))}." if unseen else ""
             notes.append(
-                f"{len(fitted):,} of the {len(self.outcomes):,} test photos were also fitted, which flatters the "
-                f"accuracy: {a_few(fitted)}.{rest}"
+                f"{len(fitted):,} of the {len(self.outcomes):,} test photos were also fitted, which makes the "
+                f"accuracy too high: {a_few(fitted)}.{without_them}"
             )
-        if alike := [own.photo.name for own in self.outcomes if own.alike and not own.fitted]:
+        alike = [scored.photo.name for scored in self.outcomes if scored.alike and not scored.fitted]
+        if alike:
             notes.append(f"{len(alike):,} test photo(s) look almost the same as a labelled one: {a_few(alike)}.")
-        if foreign := [own for own in self.outcomes if own.label not in self.classes]:
-            rejected = sum(own.answer is None for own in foreign)
-            overall = (self.accuracy * len(self._known) + rejected) / len(self.outcomes)
+        foreign = [scored for scored in self.outcomes if scored.label not in self.classes]
+        if foreign:
+            lacking = dict.fromkeys(scored.label for scored in foreign)
+            rejected = sum(scored.answer is None for scored in foreign)
+            overall = (self.accuracy * len(self._counted) + rejected) / len(self.outcomes)
             notes.append(
-                f"The classifier lacks the classes {a_few(dict.fromkeys(own.label for own in foreign))}. The figures "
-                f'leave out their {len(foreign):,} photo(s), of which it called {rejected:,} "{NONE_OF_THESE}". With '
-                f"them the accuracy is {percent(overall)}."
+                f"The classifier lacks the classes {a_few(lacking)}. The figures leave out their {len(foreign):,} "
+                f'photo(s), of which it called {rejected:,} "{NONE_OF_THESE}". With them the accuracy is '
+                f"{percent(overall)}."
             )
-        if untested := [label for label, own in self.classes.items() if not own.photos]:
+        untested = [label for label, score in self.classes.items() if not score.photos]
+        if untested:
             notes.append(f"There are no test photos of the classes {a_few(untested)}.")
         if self.unreadable:
             notes.append(f"{len(self.unreadable):,} photo(s) could not be read and are left out.")
         return notes
 
     def save_page(self, path: PathLike, *, title: str = "Classifier report", fitted: Any = None) -> None:
-        """Write one HTML file that shows the figures and the photos, and needs no network.
+        """Write one HTML file that shows the figures and the photos. It works offline.
 
-        A classifier holds no pixels. `fitted` gives its photos again, in any form that `predict` takes, if they were
-        no files or have moved.
+        Args:
+            path: The file to write. It may replace such a page.
+            title: The page's heading.
+            fitted: The photos that the classifier was fitted on, in any form that `predict` takes. A classifier holds
+                no pixels, so give them if they were not files or have moved.
+
+        Raises:
+            ValueError: If a file of another kind exists at `path`.
         """
-        from gemd_plugin.classifier.page import save_page
+        from gemd_plugin.classifier.page import save_page  # page.py imports this module
 
-        save_page(path, self, self._fitted, title, fitted, self._show)
+        save_page(path, self, self._classifier, title, fitted, self._show)
 
     def __repr__(self) -> str:
-        right, count = round(self.accuracy * len(self._known)), len(self._known)
+        count = len(self._counted)
+        right = f"{round(self.accuracy * count):,} of {count:,} photos right"
         lines = [
-            f"Accuracy: {percent(self.accuracy)} ({between(self.interval)}; {right:,} of {count:,} photos right).",
-            f"Balanced accuracy: {percent(self.balanced_accuracy)} ({between(self.balanced_interval)}).",
+            f"Accuracy: {percent(self.accuracy)} ({interval_text(self.interval)}; {right}).",
+            f"Balanced accuracy: {percent(self.balanced_accuracy)} ({interval_text(self.balanced_interval)}).",
         ]
-        classes = [
-            (name, own.photos, percent(own.precision), percent(own.recall)) for name, own in self.classes.items()
+        by_class = [
+            (label, score.photos, percent(score.precision), percent(score.recall))
+            for label, score in self.classes.items()
         ]
-        lines += _table(("Class", "Photos", "Precision", "Recall"), classes)
-        if confusions := self.confusions[:_CONFUSIONS]:
-            rows = [(f"{label} -> {NONE_OF_THESE if answer is None else answer}", n) for label, answer, n in confusions]
-            lines += _table(("Commonest confusions (label -> answer)", "Photos"), rows)
-        bought = [(f"{level:.2f}", *map(percent, self.at_threshold(level))) for level in THRESHOLDS]
-        return "\n".join(lines + _table(("Confidence threshold", "Answered", "Accuracy"), bought))
+        lines += _text_table(("Class", "Photos", "Precision", "Recall"), by_class)
+        confusions = [
+            (f"{label} -> {NONE_OF_THESE if answer is None else answer}", photos)
+            for label, answer, photos in self.confusions[:_SHOWN_CONFUSIONS]
+        ]
+        if confusions:
+            lines += _text_table(("Commonest confusions (label -> answer)", "Photos"), confusions)
+        by_threshold = [(f"{level:.2f}", *map(percent, self.at_threshold(level))) for level in THRESHOLDS]
+        lines += _text_table(("Confidence threshold", "Answered", "Accuracy"), by_threshold)
+        return "\n".join(lines)
+
+
+def score_photos(
+    fitted: FittedClassifier, photos: Sequence[Photo], labels: Sequence[Label], reject: float | None, show: bool
+) -> ScoreReport:
+    """Classify the test photos. Warn of unreadable photos, and of each of the report's `notes`."""
+    labels = as_classes(labels, fitted.classes)
+    if set(labels).isdisjoint(fitted.classes):
+        raise DataError(
+            f"No test photo is of a class that the classifier has. Its classes are {a_few(fitted.classes)}, and the "
+            f"photos' are {a_few(dict.fromkeys(labels))}. Give photos of its classes, under the same names."
+        )
+    scorer = _PhotoScorer(fitted)
+    outcomes, unreadable = [], []
+    remaining = zip(fitted.classify(photos, reject), labels, strict=True)
+    with progress_bar(len(photos), "scoring", "photo", show=show) as bar:
+        while chunk := list(islice(remaining, _PHOTOS_AT_ONCE)):
+            bar.update(len(chunk))
+            unreadable += [result.error for result, _ in chunk if result.error]
+            outcomes += scorer.score([(result, label) for result, label in chunk if not result.error])
+    if {scored.label for scored in outcomes}.isdisjoint(fitted.classes):
+        raise DataError(f"No test photo of the classifier's classes can be read. {unreadable[0]}")
+
+    report = ScoreReport(outcomes, unreadable, fitted, show)
+    for error in unreadable[:20]:
+        warnings.warn(str(error), DataWarning, stacklevel=3)
+    for note in report.notes:
+        warnings.warn(note, ResultWarning, stacklevel=3)
+    return report
+
+
+class _PhotoScorer:
+    """Compares classified test photos with the photos that the classifier was fitted on."""
+
+    def __init__(self, fitted: FittedClassifier) -> None:
+        self.head, self.classes = fitted.model.head, fitted.classes
+        self.neighbours = Neighbours(self.head, fitted.gallery)
+        self.fitted_keys = {entry.key for entry in fitted.gallery.entries}
+        known, between = fitted.decision.familiarity.known, fitted.decision.familiarity.between
+        self.usual_distance = float(known.median()) if len(known) else between / 10
+
+    def score(self, results: Sequence[tuple[ClassifiedPhoto, Label]]) -> list[ScoredPhoto]:
+        if not results:
+            return []
+        descriptions = torch.stack([result.description for result, _ in results])  # type: ignore[misc]
+        cosines = self.neighbours.cosines(sketches(self.head, descriptions))
+        return [self._score_one(result, label, row) for (result, label), row in zip(results, cosines, strict=True)]
+
+    def _score_one(self, result: ClassifiedPhoto, label: Label, cosines: Tensor) -> ScoredPhoto:
+        likeliest = self.classes[result.probabilities.argmax()]
+        distance = 1 - float(cosines.max())
+        return ScoredPhoto(
+            photo=result.photo,
+            key=result.key,
+            label=label,
+            answer=None if result.rejected else likeliest,
+            likeliest=likeliest,
+            confidence=float(result.probabilities.max()),
+            fitted=result.key in self.fitted_keys or distance < _SAME * self.usual_distance,
+            alike=distance < _ALIKE * self.usual_distance,
+            near_answer=self.neighbours.nearest(cosines, likeliest, NEAREST),
+            near_label=self.neighbours.nearest(cosines, label, NEAREST),
+        )
 
 
 def binomial_interval(share: float, count: float) -> tuple[float, float]:
-    """Clopper and Pearson's, at 95%. `count` need not be whole."""
+    """Return the 95% Clopper-Pearson interval for a `share` of `count` trials. `count` need not be a whole number."""
     right, wrong = share * count, (1 - share) * count
-    low, high = beta.ppf(0.025, right, wrong + 1) if right else 0, beta.ppf(0.975, right + 1, wrong) if wrong else 1
+    low = beta.ppf(0.025, right, wrong + 1) if right else 0
+    high = beta.ppf(0.975, right + 1, wrong) if wrong else 1
     return float(low), float(high)
 
 
 def balanced_interval(recalls: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
-    """The binomial interval of the mean p of K recalls, as if it came from fewer photos of even classes.
+    """Return a 95% interval for the mean p of K recalls p_k, which were measured on n_k photos each.
 
-    That number is K^2 / sum(1 / n_k), or p (1 - p) / var(p) where the small classes are the uncertain ones.
+    It is the binomial interval at an effective number of photos, the smaller of K^2 / sum(1 / n_k) and
+    p (1 - p) / var(p), where var(p) = sum(p_k (1 - p_k) / n_k) / K^2.
     """
-    shrunk = (recalls * sizes + 0.5) / (sizes + 1)  # or a small class without a mistake would seem certain
-    spread = shrunk.mean() * (1 - shrunk.mean())
-    count = len(sizes) ** 2 * min(1 / (1 / sizes).sum(), spread / (shrunk * (1 - shrunk) / sizes).sum())
-    return binomial_interval(float(recalls.mean()), count)
+    shrunk = (recalls * sizes + 0.5) / (sizes + 1)  # otherwise a small class without a mistake would seem certain
+    by_sizes = 1 / (1 / sizes).sum()
+    by_variance = shrunk.mean() * (1 - shrunk.mean()) / (shrunk * (1 - shrunk) / sizes).sum()
+    return binomial_interval(float(recalls.mean()), len(sizes) ** 2 * min(by_sizes, by_variance))
 
 
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{100 * share:.1f}%"
 
 
-def between(interval: tuple[float, float]) -> str:
+def interval_text(interval: tuple[float, float]) -> str:
     return f"95% interval {percent(interval[0])} to {percent(interval[1])}"
 
 
-def with_corrections(
-    photos: Sequence[Photo], labels: Sequence[Label], corrections: Sequence[Correction]
-) -> tuple[list[Photo], list[Label]]:
-    """Test photos without those that are to be removed, and with their corrected labels."""
-    entries = []
-    for photo, label in zip(photos, labels, strict=True):
-        try:
-            entries.append(Entry(label, photo.key(), photo.name, file_place(photo.name)))
-        except DataError:
-            entries.append(Entry(label, "unreadable", photo.name))
-    changes, _ = resolved([own._replace(adds=False) for own in corrections], entries, sorted(set(labels)), "test")
-    pairs = [(photo, changes.get(entry, entry.label)) for photo, entry in zip(photos, entries, strict=True)]
-    return [photo for photo, label in pairs if label is not None], [label for _, label in pairs if label is not None]
+def _accuracy(outcomes: Sequence[ScoredPhoto]) -> float:
+    return sum(scored.answer == scored.label for scored in outcomes) / len(outcomes)
 
 
-def score_photos(
-    fitted: Fitted, photos: Sequence[Photo], labels: Sequence[Label], reject: float | None, show: bool
-) -> ScoreReport:
-    """Classify the photos, and warn of what makes the figures less than they seem."""
-    classes, head = fitted.classes, fitted.model.head
-    labels = as_classes(labels, classes)
-    if set(labels).isdisjoint(classes):
-        raise DataError(
-            f"No test photo is of a class that the classifier has. Its classes are {a_few(classes)}, and the photos' "
-            f"are {a_few(dict.fromkeys(labels))}. Give photos of its classes, under the same names."
-        )
-    neighbours, keys = Neighbours(head, fitted.gallery), {entry.key for entry in fitted.gallery.entries}
-    familiarity = fitted.decision.familiarity
-    usual = float(familiarity.known.median()) if len(familiarity.known) else familiarity.between / 10
-    outcomes, unreadable, pending = [], [], zip(fitted.answers(photos, reject), labels, strict=True)
-    with progress_bar(len(photos), "scoring", "photo", show=show) as bar:
-        while chunk := list(islice(pending, CHUNK // 4)):
-            bar.update(len(chunk))
-            unreadable += [answer.reading.fault for answer, _ in chunk if answer.reading.fault]
-            if not (read := [(answer, label) for answer, label in chunk if not answer.reading.fault]):
-                continue
-            vectors = sketches(head, torch.stack([answer.description for answer, _ in read]))  # type: ignore[misc]
-            for (answer, label), cosines in zip(read, neighbours.cosines(vectors), strict=True):
-                (photo, key, _), row, rejected, _ = answer
-                likeliest, distance = classes[row.argmax()], 1 - float(cosines.max())
-                seen = key in keys or distance < _SAME * usual, distance < _ALIKE * usual
-                near = [neighbours.nearest(cosines, own, NEAREST) for own in (likeliest, label)]
-                given = None if rejected else likeliest
-                outcomes.append(Outcome(photo, str(key), label, given, likeliest, float(row.max()), *seen, *near))
-    report = ScoreReport(outcomes, unreadable, fitted, show)
-    if not report._known:
-        raise DataError(f"No test photo of the classifier's classes can be read. {unreadable[0]}")
-    for remark in (*map(str, unreadable[:20]), *report.notes):
-        warnings.warn(remark, DataWarning, stacklevel=3)
-    return report
-
-
-def _accuracy(outcomes: Sequence[Outcome]) -> float:
-    return sum(own.answer == own.label for own in outcomes) / len(outcomes)
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    """A blank line, then columns of which the first is flush left."""
-    cells = [[plain_text(cell) for cell in row] for row in (header, *rows)]
+def _text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    """Return a blank line and the table's lines. The first column is aligned left, and the others right."""
+    cells = [list(map(plain_text, row)) for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["", *("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)]
+    lines = [""]
+    for name, *figures in cells:
+        lines.append("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
+    return lines

@@ -1,16 +1,18 @@
 """A fitted classifier as one .safetensors file: the model, the photos' descriptions, and the fit."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gemd_plugin.classifier.decision import Decision
-from gemd_plugin.classifier.fitted import Fitted
-from gemd_plugin.classifier.gallery import Entry, Gallery
+from gemd_plugin.classifier.fitted import FittedClassifier
+from gemd_plugin.classifier.gallery import Gallery, PhotoEntry
 from gemd_plugin.classifier.novelty import Familiarity
-from gemd_plugin.contract import Head, evaluating
+from gemd_plugin.contract import Head, State, evaluating
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike
 from gemd_plugin.models.few_shot import FewShotModel
@@ -19,76 +21,96 @@ from gemd_plugin.storage.tensor_files import read_tensor_file, tensor_file_kind,
 
 KIND = "classifier"
 FORMAT_VERSION = 2
-"""2 adds the photos' absolute paths, an unlabelled pool, and classes without photos."""
+"""Version 2 added the photos' absolute paths, "pool" and "awaited". "array_shapes" is optional in every version."""
 
 CLASSIFIER = tensor_file_kind(KIND)
 
 
-def write_classifier(path: PathLike, fitted: Fitted, settings: Mapping[str, Any]) -> None:
-    model, gallery, decision, pool, awaited = fitted
-    tensors, description = model_to_parts(model)
-    familiarity = decision.familiarity
+def write_classifier(path: PathLike, fitted: FittedClassifier, settings: Mapping[str, Any]) -> None:
+    """Write the file. `settings` are arguments of `ImageClassifier`. A module among them is stored as `None`."""
+    decision, familiarity = fitted.decision, fitted.decision.familiarity
+    tensors, metadata = model_to_parts(fitted.model)
     tensors |= {f"state.{name}": value for name, value in decision.state.items()}
     tensors |= {
-        "descriptions": gallery.descriptions,
+        "descriptions": fitted.gallery.descriptions,
         "held_out": decision.held_out,
         "centres": familiarity.centres,
         "known_distances": familiarity.known,
     }
-    if pool is not None:
-        tensors["pool"] = pool.descriptions
-    description |= {
-        "photos": gallery.entries,
-        "pool": fitted.pooled,
-        "awaited": awaited,
+    if fitted.pool is not None:
+        tensors["pool"] = fitted.pool.descriptions
+    metadata |= {
+        "photos": fitted.gallery.entries,
+        "pool": fitted.pool_entries,
+        "awaited": fitted.awaited,
+        "array_shapes": sorted(fitted.array_shapes),
         "scale": decision.scale,
         "distance_between_classes": familiarity.between,
-        "settings": dict(settings),
+        "settings": {name: None if isinstance(value, nn.Module) else value for name, value in settings.items()},
     }
-    write_tensor_file(path, KIND, FORMAT_VERSION, {name: own.cpu() for name, own in tensors.items()}, description)
+    on_cpu = {name: tensor.cpu() for name, tensor in tensors.items()}
+    write_tensor_file(path, KIND, FORMAT_VERSION, on_cpu, json_ready(metadata))
+
+
+def json_ready(value: Any) -> Any:
+    """Replace paths by strings, and NumPy scalars (as a parameter grid gives them) by Python's, at any depth."""
+    if isinstance(value, Mapping):
+        return {key: json_ready(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_ready(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def read_classifier(
     path: PathLike, device: torch.device, backbone: nn.Module | None, head: Head | None
-) -> tuple[Fitted, dict[str, Any]]:
-    """The inverse of `write_classifier`. Nothing is downloaded, embedded or fitted."""
-    tensors, description = read_tensor_file(path, KIND, FORMAT_VERSION)
-    model = model_from_parts(tensors, description, path, backbone=backbone, head=head)
+) -> tuple[FittedClassifier, dict[str, Any]]:
+    """Read the classifier and the settings that `write_classifier` wrote. Nothing is downloaded, embedded or fitted."""
+    tensors, metadata = read_tensor_file(path, KIND, FORMAT_VERSION)
+    model = model_from_parts(tensors, metadata, path, backbone=backbone, head=head)
     model.backbone.place(device)
     model.head.to(model.backbone.like)
     try:
-        return _restored(model, tensors, description, device), {"crop": True, **description["settings"]}
+        settings = {"crop": True, **metadata["settings"]}  # the first release always cropped, and stored no "crop"
+        return _restore(model, tensors, metadata, device), settings
     except (KeyError, TypeError, ValueError, IndexError, RuntimeError) as error:
         raise DataError(
             f"{path} does not hold a classifier that this release can use ({error!r}). Fit it again."
         ) from error
 
 
-def _restored(
-    model: FewShotModel, tensors: Mapping[str, Tensor], description: Mapping[str, Any], device: torch.device
-) -> Fitted:
-    # A head from another package may have changed since the file was written.
+def _restore(
+    model: FewShotModel, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any], device: torch.device
+) -> FittedClassifier:
+    # A plugin's head may have changed since the file was written, so the shapes are checked on a blank image.
     with evaluating(model):
         blank = model.describe(model.backbone.blank_image())
 
-    def gallery_of(entries: list, descriptions: Tensor) -> Gallery:
+    def read_gallery(entries: list, descriptions: Tensor) -> Gallery:
         if descriptions.shape != (len(entries), *blank.shape[1:]):
             raise ValueError("its descriptions do not match its model and its list of photos")
-        return Gallery([Entry(*entry) for entry in entries], descriptions.to(device))
+        return Gallery([PhotoEntry(*entry) for entry in entries], descriptions.to(device))
 
-    gallery = gallery_of(description["photos"], tensors["descriptions"])
-    pool = gallery_of(description["pool"], tensors["pool"]) if "pool" in tensors else None
+    gallery = read_gallery(metadata["photos"], tensors["descriptions"])
+    pool = read_gallery(metadata["pool"], tensors["pool"]) if "pool" in tensors else None
     count, ways = len(gallery.entries), len(gallery.classes)
-    state = {
-        name.removeprefix("state."): value
-        if device.type == "mps" and value.dtype == torch.float64
-        else value.to(device)
-        for name, value in tensors.items()
-        if name.startswith("state.")
-    }
-    between = float(description["distance_between_classes"])
+
+    between = float(metadata["distance_between_classes"])
     familiarity = Familiarity(tensors["centres"].to(device), tensors["known_distances"], count - ways, between)
-    decision = Decision(state, float(description["scale"]), tensors["held_out"], familiarity)
-    if (decision.held_out.shape, decision.probabilities(model.head, blank).shape) != ((count, ways), (1, ways)):
+    decision = Decision(_head_state(tensors, device), float(metadata["scale"]), tensors["held_out"], familiarity)
+    if decision.held_out.shape != (count, ways) or decision.probabilities(model.head, blank).shape != (1, ways):
         raise ValueError("its fit does not match its list of photos")
-    return Fitted(model, gallery, decision, pool, tuple(description.get("awaited", ())))
+
+    awaited = tuple(metadata.get("awaited", ()))
+    array_shapes = frozenset(tuple(shape) for shape in metadata.get("array_shapes", ()))
+    return FittedClassifier(model, gallery, decision, pool, awaited, array_shapes)
+
+
+def _head_state(tensors: Mapping[str, Tensor], device: torch.device) -> State:
+    state = {}
+    for name, value in tensors.items():
+        if name.startswith("state."):
+            stays_on_cpu = device.type == "mps" and value.dtype == torch.float64  # Apple's GPUs have no float64
+            state[name.removeprefix("state.")] = value if stays_on_cpu else value.to(device)
+    return state

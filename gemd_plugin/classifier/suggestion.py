@@ -1,4 +1,4 @@
-"""Which unlabelled photos are most worth labelling next."""
+"""Chooses the unlabelled photos that are most worth labelling next."""
 
 import heapq
 import warnings
@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gemd_plugin.classifier.fitted import Fitted
+from gemd_plugin.classifier.fitted import FittedClassifier
+from gemd_plugin.classifier.gallery import CHUNK
 from gemd_plugin.classifier.labels import Label
 from gemd_plugin.classifier.neighbours import sketches
 from gemd_plugin.data.photo import Photo
@@ -16,11 +17,18 @@ from gemd_plugin.errors import DataWarning, check_integer
 from gemd_plugin.progress import progress_bar
 
 MAX_SUGGESTIONS = 1_000
-_CANDIDATES = 4_000  # the most doubtful photos, among which the choice is made
+_MAX_CANDIDATES = 4_000  # the choice is made among this many of the most doubtful photos
 
 
 class Suggestion(NamedTuple):
-    """A photo to label, its `index` among those given, and the classifier's present guess."""
+    """A photo that is worth labelling.
+
+    Attributes:
+        name: The photo's path, or a name such as "Photo 3".
+        index: Its position among the photos that were given to `suggest`.
+        likeliest: The class that the classifier now finds most likely.
+        probability: The probability of that class.
+    """
 
     name: str
     index: int  # type: ignore[assignment]
@@ -28,53 +36,68 @@ class Suggestion(NamedTuple):
     probability: float
 
 
+class _Candidate(NamedTuple):
+    suggestion: Suggestion
+    doubt: float
+    sketch: Tensor
+
+
+def suggest(fitted: FittedClassifier, photos: Iterable[Photo], count: int, show: bool) -> list[Suggestion]:
+    """Choose `count` photos, the most useful first."""
+    check_integer("count", count, 1, MAX_SUGGESTIONS)
+    candidates = heapq.nlargest(_MAX_CANDIDATES, _candidates(fitted, photos, show), key=lambda photo: photo.doubt)
+    if not candidates:
+        return []
+    vectors = torch.cat([candidate.sketch for candidate in candidates])
+    doubt = torch.tensor([candidate.doubt for candidate in candidates], device="cpu")
+    labelled = sketches(fitted.model.head, fitted.gallery.descriptions)
+    return [candidates[index].suggestion for index in most_useful(vectors, doubt, labelled, count)]
+
+
+def _candidates(fitted: FittedClassifier, photos: Iterable[Photo], show: bool) -> Iterator[_Candidate]:
+    """Classify the photos. Skip those that cannot be read, are labelled already, or repeat an earlier photo."""
+    classes = fitted.classes
+    seen = {entry.key for entry in fitted.gallery.entries}
+    with progress_bar(None, "looking", "photo", show=show) as bar:
+        for index, result in enumerate(fitted.classify(photos)):
+            bar.update()
+            if result.description is None:
+                warnings.warn(f"{result.error} It is passed over.", DataWarning, stacklevel=2)
+            elif result.key not in seen:
+                seen.add(result.key)
+                row = result.probabilities
+                suggestion = Suggestion(result.photo.name, index, classes[row.argmax()], float(row.max()))
+                doubt = float(doubts(torch.from_numpy(row)))
+                yield _Candidate(suggestion, doubt, sketches(fitted.model.head, result.description[None]))
+
+
 def doubts(probabilities: Tensor) -> Tensor:
-    """1 less the gap between the two likeliest classes. It is never 0, so that likeness decides among sure photos."""
+    """Return 1 - (the gap between the two largest probabilities). It is never 0, so sure photos can be ranked too."""
     top = probabilities.topk(2).values
     return (1 - top[..., 0] + top[..., 1]).clamp_min(1e-6)
 
 
 def most_useful(candidates: Tensor, doubt: Tensor, labelled: Tensor, count: int) -> list[int]:
-    """The places of `count` of the unit vectors `candidates` [M, D], given those that are `labelled` [N, D].
+    """Choose `count` of the unit vectors `candidates` [M, D] greedily, and return their indices.
 
-    Let c_i be candidate i's cosine to the nearest photo that is labelled or chosen. Each step takes the photo j with
-    the largest sqrt(doubt_j) times what it adds to sum_i doubt_i c_i: a doubtful photo among many such, far from
-    earlier choices. A photo counts as no nearer to itself than to its nearest neighbour, or outliers would win by
-    explaining only themselves.
+    Let coverage_i be the cosine from candidate i to the nearest photo that is chosen or among `labelled` [N, D].
+    Each step takes the candidate j with the largest
+
+        gain_j = sqrt(doubt_j) * sum_i doubt_i * max(0, cosine_ij - coverage_i).
+
+    That favours a doubtful photo that is near many other doubtful photos, and far from the earlier choices.
     """
     cosines = (candidates @ candidates.T).fill_diagonal_(-1)
+    # A photo is only as near to itself as to its nearest neighbour. Otherwise outliers win by covering themselves.
     cosines.diagonal().copy_(cosines.amax(1))
-    covered = torch.cat([(chunk @ labelled.T).amax(1) for chunk in candidates.split(256)])
+    coverage = torch.cat([(chunk @ labelled.T).amax(1) for chunk in candidates.split(CHUNK)])
     doubt = doubt.to(cosines)
     chosen: list[int] = []
     for _ in range(min(count, len(candidates))):
-        gains = (cosines - covered).clamp_min_(0) @ doubt * doubt.sqrt()
-        gains = gains if gains.any() else doubt.clone()
+        gains = (cosines - coverage).clamp_min_(0) @ doubt * doubt.sqrt()
+        if not gains.any():  # all candidates are covered
+            gains = doubt.clone()
         gains[chosen] = -1
         chosen.append(int(gains.argmax()))
-        covered = covered.maximum(cosines[chosen[-1]])
+        coverage = coverage.maximum(cosines[chosen[-1]])
     return chosen
-
-
-def suggest(fitted: Fitted, photos: Iterable[Photo], count: int, show: bool) -> list[Suggestion]:
-    """The most useful first. Photos that are labelled already, or repeat another, are passed over."""
-    check_integer("count", count, 1, MAX_SUGGESTIONS)
-    head, classes, seen = fitted.model.head, fitted.classes, {entry.key for entry in fitted.gallery.entries}
-
-    def candidates() -> Iterator[tuple[float, Suggestion, Tensor]]:
-        for index, ((photo, key, fault), row, _, description) in enumerate(fitted.answers(photos)):
-            bar.update()
-            if key is None or description is None:
-                warnings.warn(f"{fault} It is passed over.", DataWarning, stacklevel=2)
-            elif key not in seen:
-                seen.add(key)
-                guess = Suggestion(photo.name, index, classes[row.argmax()], float(row.max()))
-                yield float(doubts(torch.from_numpy(row))), guess, sketches(head, description[None])
-
-    with progress_bar(None, "looking", "photo", show=show) as bar:
-        kept = heapq.nlargest(_CANDIDATES, candidates(), key=lambda candidate: candidate[0])
-    if not kept:
-        return []
-    doubt, guesses, vectors = zip(*kept, strict=True)
-    labelled = sketches(head, fitted.gallery.descriptions)
-    return [guesses[k] for k in most_useful(torch.cat(vectors), torch.tensor(doubt, device="cpu"), labelled, count)]

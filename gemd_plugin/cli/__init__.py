@@ -37,7 +37,7 @@ _COMMANDS = {
 
 
 def build_parser(words: Sequence[str]) -> argparse.ArgumentParser:
-    """The parser, with the arguments of the one command that `words` names."""
+    """Build the parser. Only the command that `words` starts with is imported and gets its arguments."""
     parser = argparse.ArgumentParser(prog="gemd", description="Few-shot image classification.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"gemd-plugin {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -51,18 +51,19 @@ def build_parser(words: Sequence[str]) -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. GEMD_TRACEBACK=1 shows where an error came from."""
+    """Run a command, and return its exit status. GEMD_TRACEBACK=1 shows where an error came from."""
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = build_parser(words).parse_args(words)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"gemd: warning: {message}")
-        warnings.filterwarnings("ignore", module=r"PIL\.")  # odd metadata, and sizes that the loader checks itself
+        # Pillow warns of odd metadata, which does no harm, and of large images, which our loader checks itself.
+        warnings.filterwarnings("ignore", module=r"PIL\.")
         try:
             return arguments.run(arguments) or 0
         except KeyboardInterrupt:
             note("gemd: interrupted")
             return 130
-        except BrokenPipeError:
+        except BrokenPipeError:  # the reader of our output has stopped, as in `gemd predict ... | head`
             discard(sys.stdout)
             return 141
         except (GemdError, ValueError, OSError) as error:

@@ -1,9 +1,9 @@
-"""`gemd fit`."""
+"""`gemd fit`, and the model flags that other commands share with it."""
 
 import argparse
 from typing import Any
 
-from gemd_plugin.cli.data_options import add_table_arguments, located
+from gemd_plugin.cli.data_options import add_table_arguments, chosen_columns
 from gemd_plugin.files import locked
 from gemd_plugin.outputs import Output, check_outputs
 from gemd_plugin.printing import note, say
@@ -12,12 +12,12 @@ MODEL_SETTINGS = ("backbone", "checkpoint", "image_size", "crop")
 
 
 def add_model_arguments(group: Any) -> None:
-    """What `gemd explain` takes too."""
+    """Add a flag for each of `MODEL_SETTINGS`, and --device."""
     add = group.add_argument
     add("--backbone", metavar="NAME", help="a timm name, a folder or a file of weights; default: facebook/dinov2-small")
     add("--checkpoint", metavar="FILE", help="trained weights or a run's folder, instead of --backbone")
-    add("--image-size", type=int, metavar="N", help="default: the backbone's own; smaller is faster")
-    add("--crop", action="store_true", help="see a square from the centre of each photo, and not the whole photo")
+    add("--image-size", type=int, metavar="N", help="the side in pixels; smaller is faster; default: the backbone's")
+    add("--crop", action="store_true", help="use a square from the centre of each photo, and not the whole photo")
     add_device_argument(group)
 
 
@@ -26,6 +26,7 @@ def add_device_argument(group: Any) -> None:
 
 
 def refuse_model_arguments(arguments: argparse.Namespace, file: str) -> None:
+    """Raise a ValueError if a flag chooses a model, although the model comes from the classifier in `file`."""
     for name in ("head", *MODEL_SETTINGS):
         if getattr(arguments, name) not in (None, False):
             raise ValueError(f"{file} holds its own model, so --{name.replace('_', '-')} cannot apply. Leave it out.")
@@ -33,12 +34,13 @@ def refuse_model_arguments(arguments: argparse.Namespace, file: str) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", metavar="DATA", help="class folders, or any layout of gemd eval; of train and test parts, the first")
-    add("--out", metavar="FILE", help="default: model.safetensors, or the file of --add-to")
-    add("--add-to", metavar="FILE", help="a fitted classifier that gains these photos and classes")
+    add("folder", metavar="DATA",
+        help="class folders, or any layout of gemd eval; of train and test images, the train ones")  # fmt: skip
+    add("--out", metavar="FILE", help="the classifier to write; default: model.safetensors, or the file of --add-to")
+    add("--add-to", metavar="FILE", help="add these photos and classes to a classifier that was fitted before")
     add("--unlabelled", nargs="+", action="extend", metavar="FOLDER",
         help="more photos to learn from, without labels and mostly of the same classes")  # fmt: skip
-    add("--folds", type=int, metavar="N", help="of the cross-validation; 0 skips it; default: 5")
+    add("--folds", type=int, metavar="N", help="the number of cross-validation folds, or 0 for none; default: 5")
     add("--quiet", action="store_true", help="no progress bar")
     add_table_arguments(parser)
     model = parser.add_argument_group("model")
@@ -55,22 +57,24 @@ def run(arguments: argparse.Namespace) -> None:
     from gemd_plugin.classifier.labels import as_classes, labelled_photos
     from gemd_plugin.classifier.storage import CLASSIFIER
 
-    out, verbose = arguments.out or arguments.add_to or "model.safetensors", not arguments.quiet and "progress"
     if arguments.add_to:
         refuse_model_arguments(arguments, arguments.add_to)
+    out = arguments.out or arguments.add_to or "model.safetensors"
     inputs = [arguments.folder, arguments.checkpoint, arguments.backbone]
     check_outputs(Output(out, CLASSIFIER), inputs=inputs, announce=out != arguments.add_to)
+    verbose: Any = False if arguments.quiet else "progress"  # the report is printed below, once the file is saved
     with locked(out):
         if arguments.add_to:
-            classifier = ImageClassifier.load(arguments.add_to, device=arguments.device)
+            classifier = ImageClassifier.load(arguments.add_to, device=arguments.device, verbose=verbose)
         else:
-            classifier = ImageClassifier(
-                **{name: getattr(arguments, name) for name in ("head", "device", *MODEL_SETTINGS)}
-            )
+            settings = {name: getattr(arguments, name) for name in MODEL_SETTINGS}
+            classifier = ImageClassifier(head=arguments.head, device=arguments.device, verbose=verbose, **settings)
         if arguments.folds is not None:
             classifier.set_params(folds=arguments.folds)
-        photos, labels = labelled_photos(located(arguments, arguments.folder), None, "fit", show=True)
-        labels = as_classes(labels, classifier.classes_.tolist()) if arguments.add_to else labels
-        classifier.set_params(verbose=verbose).partial_fit(photos, labels, unlabelled=arguments.unlabelled).save(out)
+        photos, labels = labelled_photos(arguments.folder, None, "fit", show=True, columns=chosen_columns(arguments))
+        if arguments.add_to:
+            labels = as_classes(labels, classifier.classes_.tolist())
+        classifier.partial_fit(photos, labels, unlabelled=arguments.unlabelled)
+        classifier.save(out)
     say(classifier.report_)
     note(f"Wrote {out}")

@@ -1,10 +1,10 @@
-"""`gemd predict`."""
+"""`gemd predict`, and the handling of MODEL, --reject and CSV output that other commands share with it."""
 
 import argparse
 import csv
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TextIO
 
 from gemd_plugin.cli.fit import add_device_argument
@@ -15,103 +15,144 @@ from gemd_plugin.printing import Terminal, encodable, note, spreadsheet_text
 from gemd_plugin.progress import progress_bar
 
 if TYPE_CHECKING:
-    from gemd_plugin.classifier.estimator import ImageClassifier
+    from gemd_plugin.classifier.estimator import ImageClassifier, Prediction
 
 PREDICTIONS = Kind(
     "a table of predictions", starts_like(rb"path,label,probability(,likeliest)?(,label_\d+,probability_\d+)*\r?\n")
 )
 
+_RowWriter = Callable[[Iterable[str]], object]
 
-class _Reject(argparse.Action):
-    """Takes the word after --reject for its rate only if it is a number, and otherwise for one of the `words`."""
+
+class _RejectAction(argparse.Action):
+    """RATE is optional, so argparse takes the path in `--reject photo.jpg` for it. This gives such a path back."""
 
     def __call__(self, parser: Any, arguments: argparse.Namespace, word: Any, flag: str | None = None) -> None:
-        try:
+        if _is_rate(word):
             arguments.reject = float(word)
-            if 0 < arguments.reject < 1 or not user_path(word).exists():
-                return
-        except ValueError:
-            pass
-        arguments.reject, arguments.words = self.const, [*(arguments.words or ()), word]
+        else:
+            arguments.reject = self.const
+            arguments.paths = [*(arguments.paths or ()), word]
+
+
+def _is_rate(word: Any) -> bool:
+    """A number that is out of range still counts, and is refused later, unless a file or folder has that name."""
+    try:
+        return 0 < float(word) < 1 or not user_path(word).exists()
+    except ValueError:
+        return False
 
 
 def add_model_and_data(
-    parser: argparse.ArgumentParser, name: str | None = None, count: str | None = None, text: str = ""
+    parser: argparse.ArgumentParser, metavar: str | None = None, nargs: str | None = None, help_text: str = ""
 ) -> None:
-    """MODEL, any data, and --reject. Both arrive in `words`, since --reject may take either for its rate."""
+    """Add MODEL, a second positional argument if `metavar` is given, and --reject.
+
+    The positional values all go into the list `arguments.paths`, MODEL first. argparse cannot require them, because
+    --reject may have taken one. So the command checks their number, and calls `arguments.usage_error` if it is wrong.
+    """
     add = parser.add_argument
-    add("words", action="append", metavar="MODEL", help="a file written by gemd fit").required = False
-    if name:
-        add("words", action="extend" if count else "append", nargs=count, metavar=name, help=text).required = False
-    add("--reject", action=_Reject, nargs="?", const=0.05, metavar="RATE",
-        help="call photos unlike every class 'none of these', losing this share of known ones (0.05)")  # fmt: skip
-    parser.set_defaults(refuse=parser.error)
+    add("paths", action="append", metavar="MODEL", help="a file written by gemd fit").required = False
+    if metavar:
+        action = "extend" if nargs else "append"
+        add("paths", action=action, nargs=nargs, metavar=metavar, help=help_text).required = False
+    add("--reject", action=_RejectAction, nargs="?", const=0.05, metavar="RATE",
+        help="answer 'none of these' for photos that are unlike every class; RATE is the share of photos of known "
+        "classes that may be lost; default: 0.05")  # fmt: skip
+    parser.set_defaults(usage_error=parser.error)
 
 
-def load_rejecting(arguments: argparse.Namespace) -> "ImageClassifier":
+def load_model(arguments: argparse.Namespace) -> "ImageClassifier":
+    """Load MODEL, and apply --reject."""
     from gemd_plugin.classifier.estimator import ImageClassifier
     from gemd_plugin.classifier.labels import NONE_OF_THESE
 
-    classifier = ImageClassifier.load(arguments.words[0], device=arguments.device, verbose=not arguments.quiet)
+    classifier = ImageClassifier.load(arguments.paths[0], device=arguments.device, verbose=not arguments.quiet)
     if arguments.reject is not None:
         classifier.set_params(reject=arguments.reject)
     if classifier.reject is not None and NONE_OF_THESE in classifier.classes_.tolist():
-        raise ValueError(f"A class is called {NONE_OF_THESE!r}, as rejected photos are. Rename it, or reject none.")
+        raise ValueError(
+            f"A class is called {NONE_OF_THESE!r}, as rejected photos are. Rename it with gemd correct --rename."
+        )
     return classifier
 
 
 @contextmanager
-def table_writer(out: str | None) -> Iterator[Callable[[Iterable[str]], object]]:
-    """A function that writes one row of a CSV, to the terminal or atomically to `out`."""
-    with atomic_path(out) if out else nullcontext() as scratch:
-        opened: Any = scratch.open("w", encoding="utf-8", newline="") if scratch else nullcontext(sys.stdout)
-        file: TextIO
-        with opened as file:
-            writer = csv.writer(file, lineterminator="\r\n" if out else "\n")
-            yield lambda cells: writer.writerow(encodable(spreadsheet_text(cell), file.encoding) for cell in cells)
+def csv_writer(out: str | None) -> Iterator[_RowWriter]:
+    """Give a function that writes one row of a CSV. The rows go atomically to `out`, or else to standard output."""
+    if out:
+        with atomic_path(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+            yield _row_writer(file, "\r\n")
+    else:
+        yield _row_writer(sys.stdout, "\n")
+
+
+def _row_writer(file: TextIO, line_end: str) -> _RowWriter:
+    writer = csv.writer(file, lineterminator=line_end)
+    return lambda cells: writer.writerow(encodable(spreadsheet_text(cell), file.encoding) for cell in cells)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add_model_and_data(parser, "PATH", "+", "photos, or folders to search in depth")
+    add_model_and_data(parser, "PATH", "+", "photos, or folders that are searched with their sub-folders")
     add("--out", metavar="FILE", help="write the CSV here, not to the terminal")
-    add("--top", type=int, default=1, metavar="N", help="add columns for the classes up to the Nth likeliest")
+    add("--top", type=int, default=1, metavar="N", help="show the N likeliest classes; default: %(default)s")
     add_device_argument(parser)
     add("--quiet", action="store_true", help="no progress bar")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if len(arguments.words or ()) < 2:
-        arguments.refuse("the following arguments are required: MODEL, PATH")
-    from gemd_plugin.classifier.labels import NONE_OF_THESE
-
+    if len(arguments.paths or ()) < 2:
+        arguments.usage_error("the following arguments are required: MODEL, PATH")
     check_integer("--top", arguments.top)
     out = arguments.out or None
-    check_outputs(Output(out, PREDICTIONS), inputs=arguments.words)
-    classifier = load_rejecting(arguments)
-    names, rejecting = [str(name) for name in classifier.classes_], classifier.reject is not None
-    top, predictions = min(arguments.top, len(names)), classifier.stream(arguments.words[1:])
-    header = ["path", "label", "probability", *["likeliest"] * rejecting]
-    header += [f"{column}_{rank}" for rank in range(2, top + 1) for column in ("label", "probability")]
+    check_outputs(Output(out, PREDICTIONS), inputs=arguments.paths)
+    classifier = load_model(arguments)
+    predictions = classifier.stream(arguments.paths[1:])
+    names = [str(name) for name in classifier.classes_]
+    top = min(arguments.top, len(names))
+    rejecting = classifier.reject is not None
 
-    written = unread = 0
-    show = not arguments.quiet and bool(out or not sys.stdout.isatty())
-    with table_writer(out) as write, progress_bar(None, "predicting", "photo", show=show) as bar:
-        write(header)
-        for name, label, probabilities, error in predictions:
+    written = unreadable = 0
+    rows_on_terminal = out is None and sys.stdout.isatty()
+    show = not arguments.quiet and not rows_on_terminal
+    with csv_writer(out) as write, progress_bar(None, "predicting", "photo", show=show) as bar:
+        write(_header(top, rejecting))
+        for prediction in predictions:
             bar.update()
-            if error:
-                unread += 1
-                bar.write(f"gemd: error: {error}", file=Terminal(sys.stderr))
-                continue
-            ranked = (-probabilities).argsort(kind="stable")[:top]
-            row = [name, *(cell for k in ranked for cell in (names[k], f"{probabilities[k]:.4f}"))]
-            if rejecting:  # the likeliest class's probability would read as confidence in the rejection
-                row[1:3] = [*([NONE_OF_THESE, ""] if label is None else row[1:3]), row[1]]
-            write(row)
-            written += 1
+            if prediction.error:
+                bar.write(f"gemd: error: {prediction.error}", file=Terminal(sys.stderr))
+                unreadable += 1
+            else:
+                write(_row(prediction, names, top, rejecting))
+                written += 1
     if out:
         note(f"Wrote {written} prediction(s) to {out}")
-    if unread:
-        note(f"gemd: error: {unread} path(s) could not be read and have no row.")
-    return int(unread > 0)
+    if unreadable:
+        note(f"gemd: error: {unreadable} path(s) could not be read and have no row.")
+    return 1 if unreadable else 0
+
+
+def _header(top: int, rejecting: bool) -> list[str]:
+    header = ["path", "label", "probability"]
+    if rejecting:
+        header.append("likeliest")
+    for rank in range(2, top + 1):
+        header += [f"label_{rank}", f"probability_{rank}"]
+    return header
+
+
+def _row(prediction: "Prediction", names: Sequence[str], top: int, rejecting: bool) -> list[str]:
+    from gemd_plugin.classifier.labels import NONE_OF_THESE
+
+    probabilities = prediction.probabilities
+    best, *others = (-probabilities).argsort(kind="stable")[:top]
+    if prediction.label is None:  # no probability, since a reader would take it for the confidence in the rejection
+        row = [prediction.name, NONE_OF_THESE, ""]
+    else:
+        row = [prediction.name, names[best], f"{probabilities[best]:.4f}"]
+    if rejecting:
+        row.append(names[best])
+    for column in others:
+        row += [names[column], f"{probabilities[column]:.4f}"]
+    return row

@@ -3,24 +3,25 @@
 import argparse
 
 from gemd_plugin.cli.fit import add_device_argument
-from gemd_plugin.cli.predict import table_writer
+from gemd_plugin.cli.predict import csv_writer
 from gemd_plugin.errors import DataError
 from gemd_plugin.outputs import Kind, Output, check_outputs, starts_like
 from gemd_plugin.printing import note
 
 _HEADER = ("path", "label", "likeliest", "probability")
-# Once a label is filled in, the file is the user's work and no longer ours to replace.
+_ROW_WITHOUT_LABEL = rb'(?:"[^"\r\n]*"|[^,\r\n]*),,[^\r\n]*\r\n'  # a quoted or bare path, then an empty cell
+# Once a label is filled in, the file is the user's work and must not be replaced.
 SUGGESTIONS = Kind(
     "a list of suggestions without labels",
-    starts_like(",".join(_HEADER).encode() + rb'\r\n(?:(?:"[^"\r\n]*"|[^,\r\n]*),,[^\r\n]*\r\n)*\Z'),
+    starts_like(",".join(_HEADER).encode() + rb"\r\n(?:" + _ROW_WITHOUT_LABEL + rb")*\Z"),
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a file written by gemd fit")
-    add("paths", nargs="+", metavar="PATH", help="unlabelled photos, or folders to search in depth")
-    add("--count", type=int, default=10, metavar="N", help="how many to choose; default: %(default)s")
+    add("paths", nargs="+", metavar="PATH", help="unlabelled photos, or folders of them")
+    add("--count", type=int, default=10, metavar="N", help="how many photos to choose; default: %(default)s")
     add("--out", metavar="FILE", help="write the CSV here; fill in its labels, and give it to gemd correct")
     add_device_argument(parser)
     add("--quiet", action="store_true", help="no progress bar")
@@ -31,11 +32,12 @@ def run(arguments: argparse.Namespace) -> None:
 
     check_outputs(Output(arguments.out, SUGGESTIONS), inputs=[arguments.model, *arguments.paths])
     classifier = ImageClassifier.load(arguments.model, device=arguments.device, verbose=not arguments.quiet)
-    if not (chosen := classifier.suggest(arguments.paths, arguments.count)):
+    suggestions = classifier.suggest(arguments.paths, arguments.count)
+    if not suggestions:
         raise DataError("There is nothing to suggest: each photo is unreadable or labelled already.")
-    with table_writer(arguments.out) as write:
+    with csv_writer(arguments.out) as write:
         write(_HEADER)
-        for name, _, likeliest, probability in chosen:
-            write([name, "", str(likeliest), f"{probability:.4f}"])
+        for suggestion in suggestions:
+            write([suggestion.name, "", str(suggestion.likeliest), f"{suggestion.probability:.4f}"])
     if arguments.out:
-        note(f"Wrote {len(chosen)} suggestion(s) to {arguments.out}")
+        note(f"Wrote {len(suggestions)} suggestion(s) to {arguments.out}")
