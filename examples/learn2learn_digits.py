@@ -35,7 +35,8 @@ def main(head, steps, test_tasks, ways=5, shots=5, queries=5):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     digits = load_digits()
     images = torch.tensor(digits.images / 16, dtype=torch.float32)[:, None]
-    images, labels = torch.nn.functional.interpolate(images, 32, mode="bilinear"), torch.tensor(digits.target)
+    images = torch.nn.functional.interpolate(images, 32, mode="bilinear")
+    labels = torch.tensor(digits.target)
     train = taskset(images[labels < 5], labels[labels < 5], ways, shots, queries)
     test = taskset(images[labels >= 5], labels[labels >= 5], ways, shots, queries)
 

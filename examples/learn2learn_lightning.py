@@ -26,13 +26,19 @@ ALGORITHMS = {
 def main(args):
     seed(args.seed)
     train_tasks, test_tasks = tasksets(args)
-    counts = {
-        f"{stage}_{count}": getattr(args, count)
-        for stage in ("train", "test")
-        for count in ("ways", "shots", "queries")
-    }
     features = l2l.vision.models.CNN4Backbone(hidden_size=32, channels=1)
-    algorithm = ALGORITHMS[args.algorithm](features, head=args.head, lr=3e-3, **counts)
+    algorithm = ALGORITHMS[args.algorithm](
+        features,
+        head=args.head,
+        image_size=28,
+        lr=3e-3,
+        train_ways=args.ways,
+        train_shots=args.shots,
+        train_queries=args.queries,
+        test_ways=args.ways,
+        test_shots=args.shots,
+        test_queries=args.queries,
+    )
 
     trainer = pl.Trainer(max_epochs=1, devices=1, logger=False, enable_checkpointing=False)
     trainer.fit(algorithm, EpisodicBatcher.epochify(train_tasks, args.iterations))

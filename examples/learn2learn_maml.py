@@ -20,13 +20,13 @@ def main(args):
     maml = l2l.algorithms.MAML(model, lr=0.01)
     optimizer = torch.optim.Adam(maml.parameters(), lr=3e-3)
 
-    def on(tasks):
+    def run_task(tasks):
         return fast_adapt(maml.clone(), tasks.sample(), args.shots, adaptation_steps=args.adaptation_steps)
 
     for iteration in range(args.iterations):
         optimizer.zero_grad()
         for _ in range(args.meta_batch_size):
-            loss, accuracy = on(train_tasks)
+            loss, accuracy = run_task(train_tasks)
             loss.backward()
         for parameter in maml.parameters():
             parameter.grad /= args.meta_batch_size
@@ -35,12 +35,12 @@ def main(args):
             print(f"iteration {iteration}: loss {loss.item():.3f}, accuracy {accuracy.item():.1%}")
 
     maml.eval()
-    accuracies = [on(test_tasks)[1] for _ in range(args.test_tasks)]
+    accuracies = [run_task(test_tasks)[1] for _ in range(args.test_tasks)]
     print(f"test accuracy: {torch.stack(accuracies).mean().item():.1%}")
 
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("--meta-batch-size", type=int, default=1)
-    flags.add_argument("--adaptation-steps", type=int, default=1)
+    flags.add_argument("--meta-batch-size", type=int, default=1, help="tasks per training step")
+    flags.add_argument("--adaptation-steps", type=int, default=1, help="steps of the inner loop")
     main(flags.parse_args())

@@ -32,6 +32,7 @@ def main(args):
         accuracies = [fast_adapt(model, test_tasks.sample(), args.shots)[1] for _ in range(args.test_tasks)]
     print(f"test accuracy: {torch.stack(accuracies).mean().item():.1%}")
     if args.out:
+        # Record how the images were prepared: (x - 1) / -1 inverts them.
         gp.save_checkpoint(model, args.out, preprocessing={"size": 28, "resize": "squash", "mean": 1, "std": -1})
 
 

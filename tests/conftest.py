@@ -1,7 +1,7 @@
-import inspect
 import os
 import tarfile
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -22,18 +22,24 @@ def absent(what):
     (pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip)(f"{what} is absent")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "learn2learn" in item.nodeid + inspect.getsource(item.function):
-            item.add_marker("learn2learn")
-
-
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("learn2learn") and not find_spec("learn2learn"):
+        pytest.skip("needs learn2learn")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no GPU")
     if item.get_closest_marker("exports") and torch.__version__ < "2.7":
         pytest.skip("exporting needs a newer torch")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """tox runs only marked tests with learn2learn, so a test that skips itself without the mark would never run."""
+    report = yield
+    if report.skipped and isinstance(report.longrepr, tuple) and not item.get_closest_marker("learn2learn"):
+        _, _, reason = report.longrepr
+        if "learn2learn" in reason:
+            report.outcome, report.longrepr = "failed", f"{reason}. Mark the test with pytest.mark.learn2learn."
+    return report
 
 
 @pytest.fixture(autouse=True)

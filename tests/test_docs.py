@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 import shutil
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,7 @@ import pytest
 import gemd_plugin as gp
 from docs import generate
 from gemd_plugin.cli import build_parser
+from tests.learn2learn_marks import without_learn2learn
 from tests.photo_helpers import class_folders, photo
 from tests.training_helpers import write_patterns
 
@@ -30,8 +30,15 @@ def commands(page):
     return [shlex.split(line, comments=True) for line in re.findall(r"(?:^|\$ |bin/)gemd (.*)", text, re.M)]
 
 
-def needs_what_is_absent(block):
-    return re.search(r"^(import|from) learn2learn", block, re.M) and not find_spec("learn2learn")
+def scripts():
+    """Each page's Python blocks. A page that needs learn2learn runs whole with it, and in part without it."""
+    for page in PAGES:
+        whole = blocks(page, "python")
+        independent = without_learn2learn(whole)
+        if independent:
+            yield pytest.param(page, independent, id=page.name)
+        if independent != whole:
+            yield pytest.param(page, whole, marks=pytest.mark.learn2learn, id=f"{page.name}-whole")
 
 
 @pytest.fixture
@@ -44,25 +51,35 @@ def workspace(tmp_path, monkeypatch, gemd):
     shutil.rmtree("omniglot")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_blocks_run(page, workspace, capsys):
+@pytest.mark.parametrize(("page", "script"), list(scripts()))
+def test_python_blocks_run(page, script, workspace, capsys):
     """A page's blocks run as one script. Where a text block follows one, it is that block's output."""
     text, namespace = page.read_text(encoding="utf-8"), {}
-    for block in blocks(page, "python"):
-        if needs_what_is_absent(block):
-            pytest.skip("the rest of the page needs a package that is not installed")
+    for block in script:
         capsys.readouterr()
         exec(compile(block, page.name, "exec"), namespace)
         if shown := re.search(re.escape(block) + r"```\n\n```text\n(.*?)^```", text, re.M | re.S):
             assert_alike(capsys.readouterr().out, shown[1])
 
 
+def test_a_block_needs_learn2learn_by_its_imports_or_by_the_names_that_it_uses():
+    script = [
+        "from gemd_plugin.adapters.learn2learn import fast_adapt",
+        "import learn2learn.data as data",
+        "tasks = data.Taskset",
+        "print(tasks)",
+        "from gemd_plugin.adapters.meta_dataset import task_dataset",
+        "print(fast_adapt)",
+    ]
+    assert without_learn2learn(script) == [script[0], script[-1]]
+
+
 def assert_alike(printed, shown):
     """The same words, and numbers that another machine's rounding could give."""
     number = r"\d+\.?\d*"
     assert re.sub(number, "", printed).split() == re.sub(number, "", shown).split()
-    found, expected = ([float(each) for each in re.findall(number, text)] for text in (printed, shown))
-    assert found == pytest.approx(expected, rel=0.05, abs=0.5)
+    actual, expected = ([float(digits) for digits in re.findall(number, text)] for text in (printed, shown))
+    assert actual == pytest.approx(expected, rel=0.05, abs=0.5)
 
 
 def test_the_notebook_trains_a_head_and_draws_a_heat_map(workspace):

@@ -1,39 +1,50 @@
 """Every example in a docstring runs and prints what it shows."""
 
+import ast
 import doctest
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 
 import gemd_plugin as gp
+from tests.learn2learn_marks import imports_learn2learn
 from tests.photo_helpers import class_folders
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = {"gemd_plugin": "gemd_plugin", "adapters": "gemd_plugin.adapters", "baselines": "gemd_plugin.baselines"}
 
 
-def modules_with_examples():
+def docstrings(node, name):
+    """Read from the source, since a module that needs learn2learn cannot be imported without it."""
+    if text := ast.get_docstring(node, clean=False):
+        yield name, text, node.body[0].lineno - 1
+    for child in node.body:
+        if isinstance(child, ast.ClassDef | ast.FunctionDef):
+            yield from docstrings(child, f"{name}.{child.name}")
+
+
+def docstrings_with_examples():
     for folder, package in PACKAGES.items():
         for path in sorted((ROOT / folder).rglob("*.py")):
-            if ">>> " in path.read_text(encoding="utf-8"):
-                parts = path.relative_to(ROOT / folder).with_suffix("").parts
-                name = ".".join([package, *parts]).removesuffix(".__init__")
-                yield pytest.param(
-                    name, marks=[pytest.mark.learn2learn] if "lightning" in name or "tasks" in name else []
-                )
+            parts = path.relative_to(ROOT / folder).with_suffix("").parts
+            module = ".".join([package, *parts]).removesuffix(".__init__")
+            for name, text, line in docstrings(ast.parse(path.read_bytes()), module):
+                test = doctest.DocTestParser().get_doctest(text, {"gp": gp, "torch": torch}, name, str(path), line)
+                if test.examples:
+                    code = "".join(example.source for example in test.examples)
+                    marks = [pytest.mark.learn2learn] if imports_learn2learn(code) else []
+                    yield pytest.param(module, test, marks=marks, id=name)
 
 
-@pytest.mark.parametrize("module", list(modules_with_examples()))
-def test_the_examples_run(module, request, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("module", "test"), list(docstrings_with_examples()))
+def test_the_examples_run(module, test, tmp_path, monkeypatch):
     """An example may use `gp`, `torch`, and "photos": class folders of six small pictures each."""
-    if request.node.get_closest_marker("learn2learn") and not find_spec("learn2learn"):
-        pytest.skip("needs learn2learn")
     monkeypatch.chdir(tmp_path)
     class_folders(tmp_path / "photos", count=6)
     import_module("gemd_plugin.errors")
-    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-    failed, attempted = doctest.testmod(import_module(module), globs={"gp": gp, "torch": torch}, optionflags=flags)
+    import_module(module)
+    runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    failed, attempted = runner.run(test)
     assert attempted and not failed

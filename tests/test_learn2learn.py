@@ -1,8 +1,9 @@
 import importlib
 import pickle
+import re
 import runpy
 import sys
-from importlib.util import find_spec
+import warnings
 from pathlib import Path
 
 import pytest
@@ -14,10 +15,11 @@ from torch.testing import assert_close
 import gemd_plugin as gp
 from gemd_plugin.adapters import learn2learn as adapter
 from gemd_plugin.adapters.learn2learn import adaptable, fast_adapt, split_task
+from gemd_plugin.errors import ModelWarning
 from gemd_plugin.plugins import head_options
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-needs_learn2learn = pytest.mark.skipif(not find_spec("learn2learn"), reason="learn2learn is not installed")
+QUICK_GEMD_T = "gemd_t:steps=5,lr=0.1"
 MODULES = ["LightningPrototypicalNetworks", "LightningMetaOptNet", "LightningMAML", "LightningANIL"]
 COUNTS = {"train_ways": 3, "train_shots": 2, "train_queries": 2, "test_ways": 3, "test_shots": 2, "test_queries": 2}
 
@@ -92,7 +94,7 @@ def test_training_on_unknown_tensors_is_told_until_the_user_says_what_they_were(
     gp.save_checkpoint(loaded, path)
 
 
-@needs_learn2learn
+@pytest.mark.learn2learn
 @pytest.mark.parametrize("head", gp.list_heads())
 def test_every_head_trains_under_maml_and_anil(head):
     model = model_with(head)
@@ -108,7 +110,7 @@ def test_every_head_trains_under_maml_and_anil(head):
     assert weight.grad.any() and all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
-@needs_learn2learn
+@pytest.mark.learn2learn
 @pytest.mark.parametrize("path", ["episodes", "maml", "anil"])
 def test_accuracy_rises(path):
     """The class is a colour in two channels. The third holds a far stronger one, which training must ignore."""
@@ -132,20 +134,20 @@ def test_accuracy_rises(path):
     assert sum(accuracies[-4:]) / 4 > sum(accuracies[:4]) / 4 + 0.2
 
 
-@needs_learn2learn
+@pytest.mark.learn2learn
 def test_the_inner_loop_is_gradient_descent_on_the_supports_loss():
     model, (images, labels) = gp.FewShotModel(network(), "protonet:scale=0.1", image_size=12), task()
     support, labels, query, query_labels = batch = split_task(images, labels, 2)
-    found, _ = fast_adapt(maml(model, lr=0.5).clone(), batch, adaptation_steps=2)
+    adapted_loss, _ = fast_adapt(maml(model, lr=0.5).clone(), batch, adaptation_steps=2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     for _ in range(2):
         optimizer.zero_grad()
         fast_adapt(model, (support, labels, support, labels))[0].backward()
         optimizer.step()
-    assert_close(found, fast_adapt(model, (support, labels, query, query_labels))[0])
+    assert_close(adapted_loss, fast_adapt(model, (support, labels, query, query_labels))[0])
 
 
-@needs_learn2learn
+@pytest.mark.learn2learn
 @pytest.mark.parametrize("name", ["test_efficientnet", "lcnet_035"])
 def test_maml_copes_with_weights_after_the_last_maps(name):
     learner = maml(gp.FewShotModel(name, "protonet", image_size=32), lr=0.01, first_order=True).clone()
@@ -154,11 +156,12 @@ def test_maml_copes_with_weights_after_the_last_maps(name):
     assert not torch.equal(next(learner.parameters()), before)
 
 
-@needs_learn2learn
+@pytest.mark.learn2learn
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", MODULES)
 def test_a_lightning_module_trains_tests_and_comes_back_with_its_head(name, tmp_path):
-    lightning = pytest.importorskip("pytorch_lightning")
+    import pytorch_lightning as lightning
+
     module = getattr(adapter, name)(network(), head="gemd_t", steps=7, image_size=12, **COUNTS)
     model, tasks = module.few_shot_model, torch.utils.data.DataLoader([task(), task()])
     before = model.backbone.network[0].weight.clone()
@@ -170,17 +173,17 @@ def test_a_lightning_module_trains_tests_and_comes_back_with_its_head(name, tmp_
     images, labels = torch.rand(3, 3, 12, 12).repeat(4, 1, 1, 1), torch.arange(12) % 3
     batches = [(images, labels), (images, torch.cat([labels[:6], (labels[6:] + 1) % 3]))]
     module.few_shot_model.head.classifier = gp.create_head("gemd_t", 6, steps=200, lr=0.1).classifier
-    results = [trainer.test(module, torch.utils.data.DataLoader([each]), verbose=False) for each in batches]
+    results = [trainer.test(module, torch.utils.data.DataLoader([batch]), verbose=False) for batch in batches]
     assert [result[0]["test_accuracy"] for result in results] == [1, 0]
 
     trainer.save_checkpoint(tmp_path / "m.ckpt")
-    given = {"model" if name == "LightningMAML" else "features": network()}
-    head = type(module).load_from_checkpoint(tmp_path / "m.ckpt", **given).few_shot_model.head
+    networks = {"model" if name == "LightningMAML" else "features": network()}
+    head = type(module).load_from_checkpoint(tmp_path / "m.ckpt", **networks).few_shot_model.head
     assert (head.name, head.options["steps"]) == ("gemd_t", 7)
     assert pickle.loads(pickle.dumps(type(module))) is type(module)
 
 
-@needs_learn2learn
+@pytest.mark.learn2learn
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 def test_the_lightning_protonet_computes_learn2learns_own_loss(metric):
     features, batch = network()[::2].append(nn.Flatten()), (task()[0], torch.arange(3).repeat_interleave(4))
@@ -192,8 +195,8 @@ def test_the_lightning_protonet_computes_learn2learns_own_loss(metric):
     assert_close(*losses)
 
 
-@needs_learn2learn
-def test_each_lightning_argument_takes_effect_or_is_refused():
+@pytest.mark.learn2learn
+def test_each_lightning_argument_takes_effect():
     def doubled(logits, targets):
         return 2 * F.cross_entropy(logits, targets)
 
@@ -204,46 +207,129 @@ def test_each_lightning_argument_takes_effect_or_is_refused():
     assert plain.meta_learn(task(), 0, 3, 2, 2)[0].requires_grad
     with pytest.warns(UserWarning, match="`classifier`, which is not used"):
         adapter.LightningANIL(network(), nn.Linear(2, 2), head="gemd_t")
-    for arguments, message in [
-        ({"head": "gemd_t", "distance_metric": "cosine"}, "no effect with the head gemd_t"),
-        ({"train_way": 3}, "Did you mean 'train_ways'"),
-        ({"data_parallel": True}, "devices"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            adapter.LightningPrototypicalNetworks(network(), **arguments)
-    with pytest.raises(ValueError, match="told 20 ways"):
-        adapter.LightningPrototypicalNetworks(network()).meta_learn(task(), 0, 20, 2, 2)
 
 
-@needs_learn2learn
-def test_the_digits_example_runs(capsys):
-    runpy.run_path(EXAMPLES / "learn2learn_digits.py")["main"]("gemd_t:steps=5", 1, 1)
-    assert "test accuracy" in capsys.readouterr().out
+def with_ignored_arguments(name, message, **arguments):
+    with pytest.warns(ModelWarning, match=message) as caught:
+        module = getattr(adapter, name)(network(), image_size=12, **arguments)
+    assert len([warning for warning in caught if warning.category is ModelWarning]) == 1
+    return module
+
+
+@pytest.mark.learn2learn
+@pytest.mark.parametrize(
+    ("head", "ignored", "message"),
+    [
+        ("gemd_t:steps=5", {"distance_metric": "cosine"}, "distance_metric.*no effect with the head gemd_t"),
+        ("protonet:similarity=inner", {"distance_metric": "cosine"}, "distance_metric.*sets similarity"),
+        ("protonet", {"distance_metric": torch.cdist}, "distance_metric is ignored"),
+        ("protonet", {"distance_metric": "manhattan"}, "distance_metric is ignored.*manhattan"),
+        ("protonet", {"train_way": 3}, "train_way is ignored.*Did you mean 'train_ways'"),
+        ("protonet", {"data_parallel": True}, "data_parallel is ignored.*devices"),
+        ("protonet", {"svm_C_reg": 1.0}, "svm_C_reg is ignored"),
+        ("protonet", {"adaptation_steps": 3}, "adaptation_steps is ignored"),
+        ("protonet", {"dim": 4}, "dim is ignored"),
+        ("protonet", {"pretrained": True}, "pretrained is ignored"),
+        (gp.create_head("protonet", 6), {"scale": 2.0}, "scale is ignored"),
+        (gp.create_head("protonet", 6), {"distance_metric": "cosine"}, "distance_metric.*already made"),
+    ],
+)
+def test_an_argument_that_the_first_release_ignored_is_ignored_with_a_warning(head, ignored, message):
+    batch = task()
+    torch.manual_seed(0)
+    module = with_ignored_arguments("LightningPrototypicalNetworks", message, head=head, **ignored)
+    torch.manual_seed(0)
+    without = adapter.LightningPrototypicalNetworks(network(), head=head, image_size=12)
+    assert not module.data_parallel
+    assert_close(module.meta_learn(batch, 0, 3, 2, 2), without.meta_learn(batch, 0, 3, 2, 2))
+
+
+@pytest.mark.learn2learn
+@pytest.mark.parametrize("name", MODULES)
+def test_every_lightning_module_warns_of_what_it_ignores(name):
+    with_ignored_arguments(name, "colour is ignored", head="protonet", colour="red")
+    with_ignored_arguments(name, "data_parallel is ignored", head="protonet", data_parallel=True)
+    with pytest.warns(ModelWarning, match="finetune is ignored"):
+        getattr(adapter, name)(gp.FewShotModel(network(), "protonet", image_size=12, finetune="tsa"))
+
+    module, (images, labels) = getattr(adapter, name)(network(), head="protonet", image_size=12, seed=1), task()
+    with pytest.warns(ModelWarning, match="train_ways is ignored.*told 20 ways"):
+        loss, _ = module.meta_learn((images, labels), 0, 20, 2, 2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ModelWarning)  # it is said once
+        assert_close(module.meta_learn((images, labels), 0, 20, 2, 2)[0], loss)
+    with pytest.warns(ModelWarning, match="test_queries is ignored"):
+        module.eval().meta_learn((images.numpy(), labels.tolist()), 0, 3, 2, 15)
+
+
+@pytest.mark.learn2learn
+def test_two_lightning_arguments_for_one_option_are_reported():
+    module = with_ignored_arguments("LightningMetaOptNet", "c is ignored", c=2.0, svm_C_reg=0.5)
+    assert module.classifier.options["c"] == 0.5
+
+
+@pytest.mark.learn2learn
+def test_a_bad_option_of_the_head_stays_an_error():
+    with pytest.raises(ValueError, match="scale"):
+        adapter.LightningPrototypicalNetworks(network(), scale=-1, distance_metric="cosine")
+
+
+def printed_test_accuracy(output):
+    return float(re.search(r"test accuracy.*: ([\d.]+)%", output)[1])
+
+
+@pytest.mark.learn2learn
+def test_the_digits_example_learns(capsys):
+    """An untrained network tells digits apart quite well, so only the loss shows the training."""
+    runpy.run_path(EXAMPLES / "learn2learn_digits.py")["main"](QUICK_GEMD_T, steps=21, test_tasks=8)
+    output = capsys.readouterr().out
+    first, *_, last = map(float, re.findall(r"loss ([\d.]+)", output))
+    assert last < first / 3 and printed_test_accuracy(output) > 50
 
 
 @pytest.fixture(scope="module")
-def strokes(tmp_path_factory):
-    """A small folder in Omniglot's layout."""
+def faint_characters(tmp_path_factory):
+    """A small folder in Omniglot's layout. Each class is a faint pattern, and each image has a random brightness.
+
+    An untrained network goes by the brightness, and gets about a third of the 5-way queries right.
+    """
     from torchvision.transforms.functional import to_pil_image
 
-    root = tmp_path_factory.mktemp("strokes")
+    root, generator = tmp_path_factory.mktemp("characters"), torch.Generator().manual_seed(0)
     for part in ("images_background", "images_evaluation"):
-        for character in range(5):
+        for character in range(6):
             (folder := root / part / "alphabet" / str(character)).mkdir(parents=True)
-            for index in range(2):
-                to_pil_image(torch.rand(1, 7, 7)).save(folder / f"{index}.png")
+            pattern = F.interpolate(torch.rand(1, 1, 7, 7, generator=generator).round(), 28)[0]
+            for index in range(10):
+                to_pil_image(0.2 * pattern + 0.8 * torch.rand((), generator=generator)).save(folder / f"{index}.png")
     return root
 
 
-@needs_learn2learn
+@pytest.fixture
+def run_example(faint_characters, monkeypatch, capsys):
+    """Runs one of the Omniglot examples, and returns the test accuracy that it prints."""
+
+    def run(script, *flags):
+        monkeypatch.syspath_prepend(EXAMPLES)
+        monkeypatch.setattr(sys, "argv", [script, str(faint_characters), "--queries", "2", *flags])
+        runpy.run_path(EXAMPLES / f"learn2learn_{script}.py", run_name="__main__")
+        return printed_test_accuracy(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.mark.learn2learn
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("script", ["protonet", "maml", "anil", "lightning"])
-def test_the_omniglot_examples_run(script, strokes, monkeypatch, capsys):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    flags = ["--head", "gemd_t:steps=5", "--queries", "1", "--iterations", "2", "--test-tasks", "2"]
-    monkeypatch.setattr(sys, "argv", [script, str(strokes), *flags])
-    runpy.run_path(EXAMPLES / f"learn2learn_{script}.py", run_name="__main__")
-    assert "test accuracy" in capsys.readouterr().out
+def test_the_omniglot_examples_learn(script, run_example):
+    assert run_example(script, "--head", QUICK_GEMD_T, "--iterations", "40", "--test-tasks", "10") > 70
+
+
+@pytest.mark.learn2learn
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("command", [["anil"], ["lightning", "--algorithm", "anil"]], ids=" ".join)
+def test_the_anil_examples_take_a_head_that_reads_the_flat_output(command, run_example):
+    assert run_example(*command, "--head", "protonet", "--iterations", "1", "--test-tasks", "1") >= 0
 
 
 @pytest.mark.cuda

@@ -1,6 +1,6 @@
 """A head of your own, in one file: `pip install examples/cosine_head`, then `gemd eval digits --head cosine`.
 
-It is tuned, meta-trained, fine-tuned, calibrated, explained and exported by the same commands as the built-in heads.
+The commands that tune, train, calibrate, explain and export the built-in heads work on this head too.
 """
 
 import torch.nn.functional as F
@@ -11,18 +11,18 @@ from gemd_plugin.abilities import Schedule
 
 
 class Patches(nn.Module):
-    """The descriptor: maps [N, C, H, W] to one vector for each position, [N, HW, C], each image on its own."""
+    """The descriptor. It turns feature maps [N, C, H, W] into one vector for each position, [N, HW, C]."""
 
     def forward(self, maps: Tensor) -> Tensor:
         return maps.flatten(2).mT
 
     def vector(self, patches: Tensor) -> Tensor:
-        """One vector an image, [N, C], for pre-training and for "none of these"."""
+        """Return one vector for each image, [N, C]. Pre-training and the answer "none of these" use it."""
         return F.normalize(patches.amax(1))
 
 
 class NearestDirection(gp.Classifier):
-    """The classifier: `fit` returns what it learned, and `score` reads it."""
+    """The classifier. `fit` returns each class's mean direction, and `score` compares the queries with them."""
 
     def __init__(self, temperature: float, peak: float) -> None:
         super().__init__()
