@@ -1,1 +1,1 @@
-"""Where images come from: folders, benchmark layouts, Meta-Dataset's records and learn2learn."""
+"""The readers of datasets (folders, tables, benchmarks and Meta-Dataset's records), and the link to learn2learn."""

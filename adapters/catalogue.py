@@ -1,4 +1,4 @@
-"""What every layout of image files is read into, and the image set of one of its splits."""
+"""`Catalogue` lists the image files of a dataset, whatever its layout. `FileSet` serves one split of it."""
 
 import os
 import warnings
@@ -10,8 +10,8 @@ from pathlib import Path
 from PIL import Image
 
 from gemd_plugin.adapters.names import SPLITS, plain_name, split_of
-from gemd_plugin.adapters.splits import empty_split, filled_splits, image_splits, select_classes
-from gemd_plugin.adapters.tree import Folder, named_path
+from gemd_plugin.adapters.splits import empty_split, image_splits, nonempty_splits, select_classes
+from gemd_plugin.adapters.tree import Folder, absolute_path
 from gemd_plugin.data.images import file_size, read_image_file
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.source import ImageId, ImageSet
@@ -19,16 +19,17 @@ from gemd_plugin.errors import DataError, DataWarning, a_few
 from gemd_plugin.files import digest
 
 UNSPLIT = ""
-Classes = dict[str, list[str]]
-"""Each class's files, by paths that are absolute or lead from the top of the dataset's tree."""
+ClassFiles = dict[str, list[str]]
+"""The files of each class. Their paths are absolute, or start at the top of the dataset's tree."""
 
 
 class FileSet(ImageSet):
-    """Image files. `files` maps each class name to paths that are absolute or below `root`."""
+    """A set of image files. `files` maps each class name to paths that are absolute or start at `root`."""
 
     def __init__(self, root: Path, split: str, files: Mapping[str, Sequence[str]], layout: str) -> None:
-        self.root, self.split, self.layout = root.absolute(), split, layout
+        self.root = root.absolute()
         self.name = dataset_name(root)
+        self.split, self.layout = split, layout
         self.class_names = list(files)
         self.class_sizes = [len(paths) for paths in files.values()]
         self._files = list(files.values())
@@ -50,39 +51,40 @@ class FileSet(ImageSet):
         return digest(super().released_fingerprint(), sizes)
 
     def fingerprint(self) -> str:
-        """With every file's size, which notices nearly any replaced image without reading them all."""
+        """Cover the size of every file. That notices nearly any replaced image, without reading them all."""
         return self.released_fingerprint()
 
 
 def dataset_name(root: Path) -> str:
-    """The folder's name, with its parent's where that alone ("test") would say nothing."""
-    absolute = named_path(root)
+    """Name a dataset after its folder. The folder of a split gets its parent's name too, as in "birds-test"."""
+    absolute = absolute_path(root)
     return f"{absolute.parent.name}-{absolute.name}" if split_of(absolute.name) else absolute.name
 
 
 @dataclass
 class Catalogue:
-    """Each split's classes and their files. Data without a split has the one part `UNSPLIT`.
+    """The classes and files of a whole dataset.
 
     Attributes:
-        layout: for the line that says what was read.
-        tables: the files that it was read from.
-        faults: what is wrong with a split. It is raised only if that split is asked for, since people often
-            keep the images of one split alone.
-        root: the folder of a benchmark that was recognised. A split file may replace its split.
-        make: builds the image set.
+        parts: The classes of each split. Data without a split has the single part `UNSPLIT`.
+        layout: A few words for the line that tells the user what was read.
+        tables: The tables that the labels were read from.
+        faults: What is wrong with a split. The error is raised only when that split is asked for, because people
+            often keep the images of one split only.
+        benchmark_root: The folder of a known benchmark, such as CUB. A split file may replace a benchmark's split.
+        make_set: Makes the image set. It takes the arguments of `FileSet`.
     """
 
-    parts: dict[str, Classes]
+    parts: dict[str, ClassFiles]
     layout: str
     tables: list[Path] = field(default_factory=list)
     faults: dict[str, DataError] = field(default_factory=dict)
-    root: Folder | None = None
-    make: Callable[[Path, str, Classes, str], FileSet] = FileSet
+    benchmark_root: Folder | None = None
+    make_set: Callable[[Path, str, ClassFiles, str], FileSet] = FileSet
 
     @property
     def splits(self) -> tuple[str, ...]:
-        return filled_splits(self.parts)
+        return nonempty_splits(self.parts)
 
     @property
     def image_splits(self) -> tuple[str, ...]:
@@ -94,27 +96,31 @@ class Catalogue:
 
     @property
     def is_benchmark(self) -> bool:
-        return self.root is not None
+        return self.benchmark_root is not None
 
     def is_divided_by(self, splits: Mapping[str, Collection[str]]) -> bool:
-        """Whether `splits` share out its classes, and not their images."""
-        sizes = [len(splits[split]) for split in filled_splits(splits)]
+        """Whether `splits` divides this dataset by class, and not by the images within each class."""
+        sizes = [len(splits[split]) for split in nonempty_splits(splits)]
         return bool(sizes) and max(sizes) < len(self.merged()) and not image_splits(splits)
 
-    def extend(self, other: "Catalogue") -> None:
-        """Take over those of another's splits that this one lacks."""
+    def add_missing_splits(self, other: "Catalogue") -> None:
         if added := other.parts.keys() - self.parts.keys():
             self.parts |= {split: other.parts[split] for split in added}
             self.faults |= {split: fault for split, fault in other.faults.items() if split in added}
-            self.layout, self.tables = f"{self.layout} and {other.layout}", other.tables
+            self.layout = f"{self.layout} and {other.layout}"
+            self.tables = other.tables
 
     def labels(self) -> dict[str, str]:
-        """Each file's class."""
-        return {file: name for classes in self.parts.values() for name, files in classes.items() for file in files}
+        """Return the class of each file."""
+        labels: dict[str, str] = {}
+        for classes in self.parts.values():
+            for name, files in classes.items():
+                labels |= dict.fromkeys(files, name)
+        return labels
 
-    def merged(self, splits: Iterable[str] = (UNSPLIT, *SPLITS)) -> Classes:
-        """The classes of several parts as one, in which a name is known in either spelling of its accents."""
-        classes: Classes = {}
+    def merged(self, splits: Iterable[str] = (UNSPLIT, *SPLITS)) -> ClassFiles:
+        """Join the classes of several splits. Names that differ only in how accents are stored are one class."""
+        classes: ClassFiles = {}
         spellings: dict[str, str] = {}
         for split in splits:
             if split in self.faults:
@@ -124,19 +130,23 @@ class Catalogue:
                 classes.setdefault(spelling, []).extend(files)
         return {name: list(dict.fromkeys(files)) for name, files in classes.items()}
 
-    def select(self, split: str, origin: Path) -> Classes:
-        """One of its own splits, or all. Splits must hold other classes, or other images of the same classes."""
-        shared = self.image_splits
-        apart = {part: classes for part, classes in self.parts.items() if part not in shared[1:]}
-        select_classes(apart, "all", origin, "Keep it in one place, or give one split's own folder or table.")
+    def select(self, split: str, origin: Path) -> ClassFiles:
+        """Return the classes of one split, or of "all".
+
+        Two splits must either have no class in common, or hold different images of mostly the same classes.
+        """
+        same_classes = self.image_splits
+        repeats = same_classes[1:]
+        disjoint = {name: classes for name, classes in self.parts.items() if name not in repeats}
+        select_classes(disjoint, "all", origin, "Keep it in one place, or give the folder or table of a single split.")
         if split not in (*self.splits, *self.faults, "all"):
             raise empty_split(origin, split, self.splits)
         classes = self.merged(SPLITS if split == "all" else [split])
-        for part in shared[1:]:
-            self._warn_of_strays(shared[0], part, origin)
+        for later in repeats:
+            self._warn_of_odd_image_split(same_classes[0], later, origin)
         return classes
 
-    def _warn_of_strays(self, first: str, later: str, origin: Path) -> None:
+    def _warn_of_odd_image_split(self, first: str, later: str, origin: Path) -> None:
         known = set(map(plain_name, self.parts[first]))
         if new := [name for name in self.parts[later] if plain_name(name) not in known]:
             warnings.warn(

@@ -1,4 +1,4 @@
-"""Which columns of a table name the images, their classes and their splits."""
+"""Finding the columns of a table that hold the images' names, their classes and their splits."""
 
 import re
 import warnings
@@ -6,139 +6,202 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gemd_plugin.adapters.image_index import ImageIndex
-from gemd_plugin.adapters.names import split_in, split_name, splits_of
+from gemd_plugin.adapters.names import parse_split_name, split_in_path, splits_of
 from gemd_plugin.data.tables import Table, column_key, is_number
 from gemd_plugin.data.walk import is_image_name
 from gemd_plugin.errors import DataError, DataWarning, a_few
 
-_SAMPLE = 200
-_TRUTH = {
+_SAMPLED_ROWS = 200
+_BOOLEANS = {
     **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "x"), True),
     **dict.fromkeys(("0", "0.0", "0,0", "false", "no"), False),
 }
 
 
 class ColumnError(DataError):
-    """A table does not say which of its columns to read. Another table may."""
+    """It is not clear which columns of a table to read. Another table in the folder may still be usable."""
 
 
-class Labels(NamedTuple):
-    """Each row's class, or "" for none. They are `guessed` if nothing marks their column but being the only one."""
+class RowLabels(NamedTuple):
+    """The class of each row of a table.
+
+    Attributes:
+        values: The class names, with "" for a row without one.
+        columns: The column that they come from, or all one-hot columns.
+        guessed: Whether the column was taken only because there was no other, and not for its name.
+    """
 
     values: list[str]
     columns: list[int]
     guessed: bool = False
 
 
+class RowSplits(NamedTuple):
+    """The split of each row of a table, with `None` for a row that is in no split."""
+
+    values: list[str | None]
+    column: int
+
+
 def image_column(table: Table, index: ImageIndex, chosen: str | int | None) -> int | None:
-    """The column whose cells name images. An id may look like a row's number or a label, so names count too."""
+    """Return the column that names the images. The headers count too, because ids look like row numbers or labels."""
     if chosen is not None:
-        return _picked(table, chosen, "--image-column")
-    sample = Table(table.path, table.header, table.rows[:: len(table.rows) // _SAMPLE + 1])
-    sure, likely = table.usual("path")
-    merits, files = {}, {}
-    for column in set(range(table.width)) - set(table.usual("label")[0]):
+        return _chosen_column(table, chosen, "--image-column")
+    sample = Table(table.path, table.header, table.rows[:: len(table.rows) // _SAMPLED_ROWS + 1])
+    surely_paths, likely_paths = table.usual("path")
+    surely_labels = table.usual("label")[0]
+
+    ranks, files = {}, {}
+    for column in range(table.width):
+        if column in surely_labels:
+            continue
         cells = sample.column(column)
         files[column] = [index.find(cell, table.path) for cell in cells]
-        suffixed, found = any(map(is_image_name, cells)), sum(map(bool, files[column]))
-        named = 2 * (column in sure) + (column in likely)
-        if suffixed or (found and named) or (2 * found > len(cells) and 2 * len(set(cells)) > len(cells)):
-            unique = sum(len(own) == 1 for own in files[column])
-            merits[column] = (found > 0, suffixed, named, unique, not table.header and column == 0)
-    best = sorted(column for column in merits if merits[column] == max(merits.values()))
+        hits = [matches for matches in files[column] if matches]
+        has_suffixes = any(map(is_image_name, cells))
+        has_path_header = column in surely_paths or column in likely_paths
+        mostly_ids = len(hits) > len(cells) / 2 and len(set(cells)) > len(cells) / 2
+        if has_suffixes or (hits and has_path_header) or mostly_ids:
+            ranks[column] = (  # the most important first
+                len(hits) > 0,
+                has_suffixes,
+                column in surely_paths,
+                column in likely_paths,
+                len([matches for matches in hits if len(matches) == 1]),
+                not table.header and column == 0,
+            )
+    if not ranks:
+        return surely_paths[0] if surely_paths else None
+    best = [column for column in ranks if ranks[column] == max(ranks.values())]
     if any(files[column] != files[best[0]] for column in best):
         raise _unclear(table, best, "names the images", "--image-column")
-    return next(iter(best or sure), None)
+    return best[0]
 
 
-def split_column(table: Table) -> tuple[int, list[str | None]] | None:
-    """The column of splits, and each row's."""
+def read_splits(table: Table) -> RowSplits | None:
+    """Read the column of splits, if there is one. It names the splits, or is a flag such as `is_valid`."""
     for column in table.usual("split")[0] if table.header else range(1, table.width):
-        cells, key = table.column(column), column_key(table.name(column))
-        if key.startswith("is") and {_TRUTH.get(cell.lower()) for cell in cells} == {True, False}:
-            yes, no = ("train", "test") if "train" in key else ("test" if "test" in key else "valid", "train")
-            return column, [yes if _TRUTH[cell.lower()] else no for cell in cells]
+        cells = table.column(column)
+        header = column_key(table.name(column))
+        if header.startswith("is") and {_BOOLEANS.get(cell.lower()) for cell in cells} == {True, False}:
+            if "train" in header:
+                meaning = {True: "train", False: "test"}
+            else:
+                meaning = {True: "test" if "test" in header else "valid", False: "train"}
+            return RowSplits([meaning[_BOOLEANS[cell.lower()]] for cell in cells], column)
+
         names = sorted(set(cells))
-        splits = splits_of(names) | {name: split for name in names if (split := split_in([name]))}
-        if splits and (table.header or (len(splits) > 1 and all(map(split_name, names)))):
-            if other := [name for name in names if name not in splits]:
-                message = f"{table.path} has rows in no split, which are left out: they say {a_few(other)}."
+        splits = splits_of(names) | {name: split for name in names if (split := split_in_path([name]))}
+        holds_only_splits = len(splits) > 1 and all(map(parse_split_name, names))
+        if splits and (table.header or holds_only_splits):
+            if others := [name for name in names if name not in splits]:
+                message = f"{table.path} has rows in no split, which are left out. Their split reads {a_few(others)}."
                 warnings.warn(message, DataWarning, stacklevel=2)
-            return column, [splits.get(cell) for cell in cells]
+            return RowSplits([splits.get(cell) for cell in cells], column)
     return None
 
 
-def label_columns(table: Table, taken: Sequence[int], chosen: str | int | None, standard: bool) -> Labels | None:
-    """The classes, or `None` if the table only lists images. In a `standard` list the column `label` decides."""
+def read_labels(table: Table, taken: Sequence[int], chosen: str | int | None, standard: bool) -> RowLabels | None:
+    """Read the classes. Return `None` if the table only lists images.
+
+    Args:
+        taken: The columns of the images and of the splits.
+        chosen: The column that the user picked.
+        standard: See `is_standard_list`. In such a list, the column `label` decides.
+    """
     if chosen is not None:
-        column = _picked(table, chosen, "--label-column")
-        return Labels(table.column(column), [column])
-    values = _candidates(table, taken)
-    surest, *likely = ([column for column in kind if column in values] for kind in table.usual("label"))
-    if standard and len(exact := [column for column in surest if table.header[column].lower() == "label"]) == 1:
-        return Labels(values[exact[0]], exact)
-    if not surest and (one_hot := _one_hot(table, values)):
+        column = _chosen_column(table, chosen, "--label-column")
+        return RowLabels(table.column(column), [column])
+
+    candidates = _label_candidates(table, taken)
+    # The candidates whose header is usual for labels, in groups from the surest name to the least sure.
+    groups = [[column for column in group if column in candidates] for group in table.usual("label")]
+    named_label = [column for column in groups[0] if table.header[column].lower() == "label"]
+    if standard and len(named_label) == 1:
+        return RowLabels(candidates[named_label[0]], named_label)
+    if not groups[0] and (one_hot := _read_one_hot(table, candidates)):
         return one_hot
-    usual = [*surest, *(column for kind in likely for column in kind)]
-    if not usual and (empty := table.usual("label")[0]):  # as in a contest's test rows
+    if not any(groups) and (empty := table.usual("label")[0]):  # as in the test rows of a contest
         raise ColumnError(f"{table.path} has nothing in its column {table.name(empty[0])}. Fill it in.")
-    if not values:
+    if not candidates:
         return None
-    words = [column for column, own in values.items() if not all(is_number(cell) for cell in own if cell)]
-    rivals = next(filter(None, (surest, *likely)), None) or (words if words and not table.header else list(values))
-    partitions = {column: _partition(values[column]) for column in (*rivals, *usual)}
-    same = [column for column in partitions if partitions[column] == partitions[rivals[0]]]
-    if not set(rivals) <= set(same) or (not usual and len(rivals) > 1 and len(set(rivals) & set(words)) != 1):
-        raise _unclear(table, rivals, "holds the classes", "--label-column")
-    column = next((column for column in same if column in words), rivals[0])  # names say more than their numbers
-    return Labels(values[column], [column], guessed=not usual and not table.name(column).isdigit())
+    column = _best_label_column(table, candidates, groups)
+    return RowLabels(candidates[column], [column], guessed=not any(groups) and not table.name(column).isdigit())
 
 
-def _candidates(table: Table, taken: Sequence[int]) -> dict[int, list[str]]:
-    """The columns that hold something, but for further names of the image and the row numbers of pandas and R."""
-    nameless = [column for column, name in enumerate(table.header) if re.fullmatch(r"(Unnamed: \d+)?", name)]
-    barred = {*taken, *nameless, *(column for kind in table.usual("path") for column in kind)}
-    values = {column: table.column(column) for column in range(table.width) if column not in barred}
-    return {column: cells for column, cells in values.items() if any(cells)}
+def _label_candidates(table: Table, taken: Sequence[int]) -> dict[int, list[str]]:
+    """Return the cells of each column that may hold labels: it is not empty, and holds no paths or row numbers."""
+    row_numbers = [column for column, name in enumerate(table.header) if re.fullmatch(r"(Unnamed: \d+)?", name)]
+    surely_paths, likely_paths = table.usual("path")
+    excluded = {*taken, *row_numbers, *surely_paths, *likely_paths}
+    columns = {column: table.column(column) for column in range(table.width) if column not in excluded}
+    return {column: cells for column, cells in columns.items() if any(cells)}
 
 
-def _one_hot(table: Table, values: dict[int, list[str]]) -> Labels | None:
-    marks = {column: [_TRUTH.get(cell.lower() or "0") for cell in cells] for column, cells in values.items()}
-    marks = {column: own for column, own in marks.items() if None not in own}
-    if len(marks) < 2 or not table.header:
+def _best_label_column(table: Table, candidates: dict[int, list[str]], groups: list[list[int]]) -> int:
+    """Choose among the likeliest columns. They must agree, as a class's name and its number do."""
+    named = [column for group in groups for column in group]
+    textual = [column for column, cells in candidates.items() if not all(is_number(cell) for cell in cells if cell)]
+    if named:
+        likeliest = next(group for group in groups if group)
+    elif textual and not table.header:
+        likeliest = textual
+    else:
+        likeliest = list(candidates)
+
+    groupings = {column: _grouping(candidates[column]) for column in (*likeliest, *named)}
+    agreeing = [column for column in groupings if groupings[column] == groupings[likeliest[0]]]
+    disagree = not set(likeliest) <= set(agreeing)
+    none_stands_out = not named and len(likeliest) > 1 and len(set(likeliest) & set(textual)) != 1
+    if disagree or none_stands_out:
+        raise _unclear(table, likeliest, "holds the classes", "--label-column")
+    return next((column for column in agreeing if column in textual), likeliest[0])  # prefer names to numbers
+
+
+def _read_one_hot(table: Table, candidates: dict[int, list[str]]) -> RowLabels | None:
+    flags = {}
+    for column, cells in candidates.items():
+        values = [_BOOLEANS.get(cell.lower() or "0") for cell in cells]
+        if None not in values:
+            flags[column] = values
+    if len(flags) < 2 or not table.header:
         return None
-    rows = [
-        [table.header[c] for c, on in zip(marks, row, strict=True) if on] for row in zip(*marks.values(), strict=True)
-    ]
-    if len(marks) < len(values) and 2 * sum(len(names) == 1 for names in rows) <= len(rows):
-        return None  # flags beside the label
-    for (line, _), names in zip(table.rows, rows, strict=True):
+    marked: list[list[str]] = []  # for each row, the classes that it marks
+    for row in range(len(table.rows)):
+        marked.append([table.header[column] for column in flags if flags[column][row]])
+    single = [names for names in marked if len(names) == 1]
+    if len(flags) < len(candidates) and len(single) <= len(marked) / 2:
+        return None  # these are attributes, and another column holds the label
+    for (line, _), names in zip(table.rows, marked, strict=True):
         if len(names) > 1:
             raise DataError(
                 f"{table.path}, line {line}, marks several classes: {a_few(names)}. An image can have one class only. "
                 "Correct the row, or pick one column with --label-column."
             )
-    return Labels([names[0] if names else "" for names in rows], list(marks))
+    return RowLabels([names[0] if names else "" for names in marked], list(flags))
 
 
-def _partition(cells: list[str]) -> list[int]:
-    """Equal for two columns that group the rows alike."""
-    first: dict[str, int] = {}
-    return [first.setdefault(cell, len(first)) for cell in cells]
+def _grouping(cells: list[str]) -> list[int]:
+    """Number the values in the order in which they appear. Columns that group the rows alike get the same list."""
+    numbers: dict[str, int] = {}
+    return [numbers.setdefault(cell, len(numbers)) for cell in cells]
 
 
-def _picked(table: Table, chosen: str | int, option: str) -> int:
+def _chosen_column(table: Table, chosen: str | int, flag: str) -> int:
+    """Find the column that the user gave by its name, or by its number from 1."""
     names = [name.casefold() for name in table.header]
-    if names.count(wanted := str(chosen).strip().casefold()) == 1:
+    wanted = str(chosen).strip().casefold()
+    if names.count(wanted) == 1:
         return names.index(wanted)
     if wanted.isdecimal() and 1 <= int(wanted) <= table.width:
         return int(wanted) - 1
     listed = ", ".join(map(table.name, range(min(table.width, 50))))
-    raise ColumnError(f"{table.path} has no single column {chosen!r} for {option}. Its columns: {listed}.")
+    raise ColumnError(f"{table.path} has no single column {chosen!r} for {flag}. Its columns: {listed}.")
 
 
-def _unclear(table: Table, columns: Sequence[int], role: str, option: str) -> ColumnError:
+def _unclear(table: Table, columns: Sequence[int], role: str, flag: str) -> ColumnError:
+    names = ", ".join(table.name(column) for column in columns[:50])
+    argument = flag.removeprefix("--").replace("-", "_")
     return ColumnError(
-        f"{table.path} does not say which column {role}: {', '.join(table.name(column) for column in columns[:50])}. "
-        f"Pick one with {option} ({option[2:].replace('-', '_')}= of open_dataset)."
+        f"{table.path} does not say which column {role}: {names}. Pick one with {flag} ({argument}= of open_dataset)."
     )

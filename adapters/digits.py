@@ -15,11 +15,11 @@ class Digits(ImageSet):
 
     def __init__(self, split: str, split_file: Path | None) -> None:
         digits = load_digits()
-        pixels = np.rint(digits.images * (255 / 16)).astype(np.uint8)
+        pixels = np.rint(digits.images * (255 / 16)).astype(np.uint8)  # the values go from 0 to 16
         self.name, self.split = "digits", split
         self.class_names = assign_classes(self, [str(digit) for digit in range(10)], split_file, Path(self.name))
         self._pixels = [pixels[digits.target == int(name)] for name in self.class_names]
-        self.class_sizes = [len(own) for own in self._pixels]
+        self.class_sizes = [len(class_pixels) for class_pixels in self._pixels]
 
     def read(self, image: ImageId) -> Image.Image:
         return Image.fromarray(self._pixels[image.label][image.position])

@@ -1,4 +1,4 @@
-"""What the names of files and folders say: which split they hold, or that they name no class."""
+"""What the name of a file or folder says: which split it holds, or that it is not the name of a class."""
 
 import re
 import unicodedata
@@ -12,74 +12,101 @@ _SPELLINGS = {
     **dict.fromkeys(("valid", "val", "validation"), "valid"),
     **dict.fromkeys(("test", "testing", "novel"), "test"),
 }
-# Words that stand for the first of these splits that nothing else holds.
+# Each of these words means the first of its splits that no other file or folder holds.
 _STAND_INS = {
     **dict.fromkeys(("eval", "evaluation", "holdout"), ("test", "valid")),
-    **{"dev": ("valid",), "trainval": ("train",)},
+    "dev": ("valid",),
+    "trainval": ("train",),
 }
-_FILLERS = (
+_GENERIC_WORDS = (
     "meta|sets?|data|dataset|splits?|lists?|images?|imgs?|photos?|pics?|pictures?|files?|labels|classes"
     "|annotations?|metadata|jpe?g|png|all|raw|parts?|batch|shard|folder|unknown|unlabell?ed"
 )
-_WORD = re.compile(rf"(?:meta)?({'|'.join([*_SPELLINGS, *_STAND_INS])})(?:{_FILLERS}|label|class)?")
+# Also matches "metatrain" and "testset". The group is the split's word.
+_SPLIT_WORD = re.compile(rf"(?:meta)?({'|'.join([*_SPELLINGS, *_STAND_INS])})(?:{_GENERIC_WORDS}|label|class)?")
 
 
 class SplitName(NamedTuple):
-    """A name such as `cars_train_images`: its split's word, and the `family` (cars) that its siblings share."""
+    """The parts of a name such as `cars_train_images`.
+
+    Attributes:
+        word: The word for the split, here "train".
+        family: The other words, without generic ones, here ("cars",). The splits of one dataset share them.
+    """
 
     word: str
     family: tuple[str, ...]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the name has no other words, except for generic ones and numbers."""
+        return not any(word.isalpha() for word in self.family)
+
 
 def plain_name(name: str) -> str:
-    """macOS stores an accent apart from its letter, and editors together with it."""
+    """Strip a name and normalise its accents. macOS stores "é" as two characters, and most editors as one."""
     return unicodedata.normalize("NFC", name.strip())
 
 
-def words(name: str) -> list[str]:
-    found = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+", unicodedata.normalize("NFKC", name))
-    return " ".join(found).lower().replace("train val", "trainval").split()
-
-
 def split_of(word: str) -> str | None:
-    """The split that exactly this word stands for."""
+    """Return the split that exactly this word means: "valid" for "Val", but `None` for "val_images"."""
     return _SPELLINGS.get(word.strip().lower())
 
 
 @lru_cache(maxsize=4096)
-def split_name(name: str) -> SplitName | None:
-    matches = {word: _WORD.fullmatch(word) for word in words(name)}
-    found = [match[1] for match in matches.values() if match]
-    if len({_SPELLINGS.get(word, word) for word in found}) != 1:
+def parse_split_name(name: str) -> SplitName | None:
+    """Return `None` if the name mentions no split, or several."""
+    split_words, family = [], []
+    for word in dict.fromkeys(_words(name)):
+        if match := _SPLIT_WORD.fullmatch(word):
+            split_words.append(match[1])
+        elif not _is_generic_word(word) and word not in ("label", "class"):
+            family.append(word)
+    if len({_SPELLINGS.get(word, word) for word in split_words}) != 1:
         return None
-    family = [word for word, match in matches.items() if not (match or _is_filler(word) or word in ("label", "class"))]
-    return SplitName(found[0], tuple(family))
+    return SplitName(split_words[0], tuple(family))
 
 
 def splits_of(names: Iterable[str]) -> dict[str, str]:
-    """The split of each of some siblings that has one. `train` displaces `train_images`, and that `trainval`."""
-    named = {name: own.word for name in names if (own := split_name(name))}
-    found = {name: split for name in named if (split := split_of(name))}
-    found |= {name: split for name, word in named.items() if (split := split_of(word)) and split not in found.values()}
-    for name, word in named.items():
-        if found and (free := [split for split in _STAND_INS.get(word, ()) if split not in found.values()]):
-            found[name] = free[0]
-    return found
+    """Map names that lie side by side to their splits. A name without a split is left out.
+
+    Where several could hold one split, `train` is preferred to `train_images`, and that to `trainval`.
+    """
+    words = {name: parsed.word for name in names if (parsed := parse_split_name(name))}
+    splits = {name: split for name in words if (split := split_of(name))}
+    exact_splits = set(splits.values())
+    for name, word in words.items():
+        split = split_of(word)
+        if split and split not in exact_splits:
+            splits[name] = split
+    if not splits:  # a stand-in counts only beside a real split
+        return splits
+    for name, word in words.items():
+        free = [split for split in _STAND_INS.get(word, ()) if split not in splits.values()]
+        if free:
+            splits[name] = free[0]
+    return splits
 
 
-def split_in(folders: Iterable[str]) -> str | None:
-    """The split that the innermost of nested folders with a split's name stands for."""
-    named = [own.word for own in map(split_name, folders) if own and not any(map(str.isalpha, own.family))]
-    return _SPELLINGS.get(named[-1]) if named else None
+def split_in_path(folders: Iterable[str]) -> str | None:
+    """Return the split that the folders of a path name. If several do, the innermost decides."""
+    words = [parsed.word for parsed in map(parse_split_name, folders) if parsed and parsed.is_plain]
+    return _SPELLINGS.get(words[-1]) if words else None
 
 
-def is_container(name: str) -> bool:
-    """Whether a folder's name, such as `images`, `train` or `part_2`, says nothing of what its images show."""
-    if re.search(r"\b(part|batch|shard) \d+$", " ".join(words(name))):
+def is_generic_name(name: str) -> bool:
+    """Whether a folder's name, such as `images`, `train` or `part_2`, says nothing about what its images show."""
+    if re.search(r"\b(part|batch|shard) \d+$", " ".join(_words(name))):
         return True
-    own = [word for word in words(name) if not word.isdigit()]
-    return bool(own) and all(_is_filler(word) or _WORD.fullmatch(word) for word in own)
+    words = [word for word in _words(name) if not word.isdigit()]
+    return bool(words) and all(_is_generic_word(word) or _SPLIT_WORD.fullmatch(word) for word in words)
 
 
-def _is_filler(word: str) -> bool:
-    return re.fullmatch(_FILLERS, word) is not None
+def _words(name: str) -> list[str]:
+    """Cut a name such as "CarsTrain_2" into ["cars", "train", "2"]."""
+    pieces = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+", unicodedata.normalize("NFKC", name))
+    return " ".join(pieces).lower().replace("train val", "trainval").split()
+
+
+def _is_generic_word(word: str) -> bool:
+    return re.fullmatch(_GENERIC_WORDS, word) is not None

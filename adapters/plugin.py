@@ -1,4 +1,4 @@
-"""The built-in data sources, offered through the same hooks as anyone else's."""
+"""Registers the built-in readers and the writer of records, through the same hooks as any other plugin."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from gemd_plugin.data.source import ImageSet
 
 
-@hookimpl(trylast=True)  # class folders would claim nearly any folder, so other plugins look first
+@hookimpl(trylast=True)  # nearly any folder can be read as class folders, so other plugins are asked first
 def gemd_open_dataset(location: str, split: str, split_file: Path | None, columns: Columns) -> ImageSet | None:
     from gemd_plugin.adapters.layouts import open_location
 

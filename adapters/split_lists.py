@@ -1,16 +1,16 @@
-"""Splitting data that has no split of its own, by a split file or by lists of each split's classes or images."""
+"""Splitting a dataset by a JSON split file, or by lists such as train.txt that name classes or images."""
 
 import os
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-from gemd_plugin.adapters.catalogue import Catalogue, Classes
-from gemd_plugin.adapters.columns import image_column, split_column
-from gemd_plugin.adapters.label_tables import Entry, fill
+from gemd_plugin.adapters.catalogue import Catalogue, ClassFiles
+from gemd_plugin.adapters.columns import image_column, read_splits
+from gemd_plugin.adapters.label_tables import ImageRow, add_rows
 from gemd_plugin.adapters.names import plain_name
-from gemd_plugin.adapters.splits import filled_splits, image_splits, listed_classes, read_split_file
-from gemd_plugin.adapters.table_files import Family, TableFiles, chosen_lists, in_turn
+from gemd_plugin.adapters.splits import image_splits, listed_classes, nonempty_splits, read_split_file
+from gemd_plugin.adapters.table_files import TableFamily, TableFiles, chosen_lists, files_to_read
 from gemd_plugin.adapters.tree import Folder
 from gemd_plugin.data.tables import Table
 from gemd_plugin.data.walk import is_image_name
@@ -18,7 +18,15 @@ from gemd_plugin.errors import DataError, a_few
 
 
 class SplitLists(NamedTuple):
-    """Each split's class names, or its images in `catalogue`. `source` is what the results record."""
+    """A split, as a split file or a family of lists gives it.
+
+    Attributes:
+        source: The file, or the folder of the lists. The results record it.
+        paths: The files that were read.
+        classes: The class names of each split.
+        catalogue: The images of each split, if the lists name images and not classes.
+        is_split_file: Whether the source is a JSON split file.
+    """
 
     source: Path
     paths: list[Path]
@@ -28,48 +36,55 @@ class SplitLists(NamedTuple):
 
     @property
     def splits(self) -> tuple[str, ...]:
-        return filled_splits(self.classes)
+        return nonempty_splits(self.classes)
 
     @property
     def image_splits(self) -> tuple[str, ...]:
         return image_splits(self.classes) if self.catalogue else ()
 
-    def select(self, classes: Classes, split: str, origin: Path) -> Classes:
+    def select(self, classes: ClassFiles, split: str, origin: Path) -> ClassFiles:
+        """Return the part of a dataset's `classes` that is in `split`."""
         if split == "all" and not self.is_split_file:
-            return classes  # in the order that they have without the lists, so that episodes stay the same
-        if self.catalogue is None:
-            return {
-                name: classes[name] for name in listed_classes(list(classes), split, self.classes, self.source, origin)
-            }
-        return self.catalogue.select(split, origin)
+            return classes  # keep their order, so that episodes are the same with and without the lists
+        if self.catalogue:
+            return self.catalogue.select(split, origin)
+        names = listed_classes(list(classes), split, self.classes, self.source, origin)
+        return {name: classes[name] for name in names}
 
 
-def given_split_lists(split_file: Path, top: Folder, classes: Classes) -> SplitLists:
-    if (paths := chosen_lists(split_file)) is None:
+def read_split_lists(split_file: Path, top: Folder, classes: ClassFiles) -> SplitLists:
+    """Read what `--split-file` names: a JSON split file, a list, or a folder of lists."""
+    paths = chosen_lists(split_file)
+    if paths is None:
         return SplitLists(split_file, [split_file], read_split_file(split_file), is_split_file=True)
-    if lists := find_split_lists(files := TableFiles(top, classes, paths), classes):
+    files = TableFiles(top, classes, chosen=paths)
+    if lists := find_split_lists(files, classes):
         return lists
-    raise next(iter(files.faults.values()), None) or DataError(
-        f"{split_file} does not split {top.path}: it must list its classes or its images, and name their split in a "
+    if files.faults:
+        raise next(iter(files.faults.values()))
+    raise DataError(
+        f"{split_file} does not split {top.path}. It must list the classes or the images, and name their split in a "
         "column or in the file's name, as train.txt does."
     )
 
 
-def find_split_lists(files: TableFiles, classes: Classes, split: str = "all") -> SplitLists | None:
-    """The lists of the first rank that name these classes or their images."""
-    for rank in files.ranks():
-        found = [lists for family in rank if (lists := _read_family(family, files, classes))]
-        if any(_content(lists) != _content(found[0]) for lists in found):
-            error = DataError(
-                f"{files.index.top.path} is split in several ways: {a_few(files.name(own.paths[0]) for own in found)}. "
-                "Give one of these lists as --split-file."
-            )
-            if files.are_chosen or not (split == "all" or all(lists.image_splits for lists in found)):
-                raise error
-            files.faults[found[0].paths[0]] = error  # no test class is at stake, so everything is read
-            return None
-        if found:
-            return found[0]
+def find_split_lists(files: TableFiles, classes: ClassFiles, split: str = "all") -> SplitLists | None:
+    """Return the likeliest family of files that lists these classes or their images."""
+    for families in files.ranked_families():
+        candidates = [lists for family in families if (lists := _read_family(family, files, classes))]
+        if not candidates:
+            continue
+        if all(_content(lists) == _content(candidates[0]) for lists in candidates):
+            return candidates[0]
+        names = a_few(files.name(lists.paths[0]) for lists in candidates)
+        error = DataError(
+            f"{files.index.top.path} is split in several ways: {names}. Give one of these lists as --split-file."
+        )
+        choice_changes_classes = split != "all" and not all(lists.image_splits for lists in candidates)
+        if files.are_chosen or choice_changes_classes:
+            raise error
+        files.faults[candidates[0].paths[0]] = error  # everything is read, and the error becomes a warning
+        return None
     return None
 
 
@@ -77,62 +92,78 @@ def _content(lists: SplitLists) -> object:
     return lists.catalogue.parts if lists.catalogue else lists.classes
 
 
-def _read_family(family: Family, files: TableFiles, classes: Classes) -> SplitLists | None:
-    names: dict[str, list[str]] = {}
-    entries: list[Entry] = []
-    paths: list[Path] = []
-    for path, split in in_turn(family, paths):
-        if (table := files.read(path)) is None or not table.rows:
+def _read_family(family: TableFamily, files: TableFiles, classes: ClassFiles) -> SplitLists | None:
+    class_names: dict[str, list[str]] = {}
+    image_rows: list[ImageRow] = []
+    used: list[Path] = []
+    for path, file_split in files_to_read(family, used):
+        table = files.read(path)
+        if table is None or not table.rows:
             continue
-        splits = own[1] if (own := split_column(table)) else [split] * len(table.rows)
+        column = read_splits(table)
+        splits = column.values if column else [file_split] * len(table.rows)
         if not any(splits):
             continue
-        if listed := _listed_images(table, splits, files, classes):
-            entries += listed
-        elif cells := _listed_classes(table, classes):
-            for name, part in dict.fromkeys(zip(cells, splits, strict=True)):
-                names.setdefault(part or "", []).append(name)
-        else:
-            continue
-        paths.append(path)
-    if not paths or (len(names) > 1 and len(set(map(frozenset, names.values()))) == 1 and not entries):
+        if rows := _listed_images(table, splits, files, classes):
+            image_rows += rows
+            used.append(path)
+        elif names := _listed_class_names(table, classes):
+            for name, split in dict.fromkeys(zip(names, splits, strict=True)):
+                class_names.setdefault(split or "", []).append(name)
+            used.append(path)
+    if not used:
         return None
-    source = paths[0] if len(paths) == 1 else Path(os.path.commonpath(paths))
-    if not entries:
-        return SplitLists(source, paths, names)
-    fill(catalogue := Catalogue({}, ""), entries, files.index)
-    return SplitLists(source, paths, {split: list(own) for split, own in catalogue.parts.items()}, catalogue)
+
+    source = used[0] if len(used) == 1 else Path(os.path.commonpath(used))
+    if image_rows:
+        catalogue = Catalogue({}, layout="")
+        add_rows(catalogue, image_rows, files.index)
+        return SplitLists(source, used, {split: list(part) for split, part in catalogue.parts.items()}, catalogue)
+    distinct_lists = {frozenset(names) for names in class_names.values()}
+    if len(class_names) > 1 and len(distinct_lists) == 1:  # every split lists the same classes, so nothing is split
+        return None
+    return SplitLists(source, used, class_names)
 
 
-def _listed_classes(table: Table, classes: Classes) -> list[str] | None:
-    """The column that mostly names classes. A whole row is tried first, since a name may hold commas."""
-    known = {_squeezed(name): plain_name(name) for name in classes}
-    for cells in ([",".join(cells) for _, cells in table.rows], *map(table.column, range(min(table.width, 50)))):
-        if 2 * sum(_squeezed(cell) in known for cell in cells) >= len(cells):
-            return [known.get(_squeezed(cell), cell) for cell in cells]
+def _listed_class_names(table: Table, classes: ClassFiles) -> list[str] | None:
+    """Return the first column in which at least half of the cells name a class."""
+    known = {_comparable(name): plain_name(name) for name in classes}
+    whole_rows = [",".join(cells) for _, cells in table.rows]  # tried first, because a name may hold commas
+    for cells in (whole_rows, *map(table.column, range(min(table.width, 50)))):
+        matches = [cell for cell in cells if _comparable(cell) in known]
+        if len(matches) >= len(cells) / 2:
+            return [known.get(_comparable(cell), cell) for cell in cells]
     return None
 
 
-def _squeezed(name: str) -> str:
+def _comparable(name: str) -> str:
+    """Make a class name compare equal to a row that was cut at the separators in that name, and joined again."""
     return re.sub(r"\s*[,;|]\s*", ",", plain_name(name)).rstrip("/")
 
 
-def _listed_images(table: Table, splits: list[str | None], files: TableFiles, classes: Classes) -> list[Entry] | None:
+def _listed_images(
+    table: Table, splits: list[str | None], files: TableFiles, classes: ClassFiles
+) -> list[ImageRow] | None:
+    """Return the table's rows, if more than half of them name an image of `classes`."""
     index = files.index
-    if table.width == 1 and not any(map(is_image_name, table.column(0))) and _listed_classes(table, classes):
-        return None  # a class may have the number of an image
+    if table.width == 1 and not any(map(is_image_name, table.column(0))) and _listed_class_names(table, classes):
+        return None  # "7" may name both a class and an image, and then it means the class
     try:
-        if (column := image_column(table, index, None)) is None:
-            return None
+        column = image_column(table, index, None)
     except DataError:
         return None
-    labels = {index.relative(file): name for name, own in classes.items() for file in own}
-    entries = []
+    if column is None:
+        return None
+
+    class_of = {index.relative(file): name for name in classes for file in classes[name]}
+    rows = []
     for (line, cells), listed, split in zip(table.rows, table.column(column), splits, strict=True):
-        if split and not listed.endswith("/"):  # Vinyals et al. head each class's images with its folder
-            named = next((cell for place, cell in enumerate(cells) if place != column and cell in classes), "")
-            found = [
-                file for file in map(index.relative, index.find(listed, table.path, named, split)) if file in labels
-            ]
-            entries.append(Entry(table.path, line, listed, found, labels[found[0]] if found else "", split))
-    return entries if 2 * sum(bool(entry.files) for entry in entries) > len(entries) else None
+        if not split or listed.endswith("/"):  # the lists of Vinyals et al. also have a row for each class's folder
+            continue
+        other_cells = cells[:column] + cells[column + 1 :]
+        class_hint = next((cell for cell in other_cells if cell in classes), "")
+        matches = [index.relative(file) for file in index.find(listed, table.path, class_hint, split)]
+        matches = [file for file in matches if file in class_of]
+        rows.append(ImageRow(table.path, line, listed, matches, class_of[matches[0]] if matches else "", split))
+    matched_rows = [row for row in rows if row.files]
+    return rows if len(matched_rows) > len(rows) / 2 else None

@@ -1,4 +1,4 @@
-"""The files among a dataset's images that may be tables of labels or lists of a split."""
+"""Finding, grouping and reading the files of a dataset that may be tables of labels or lists of a split."""
 
 import re
 import warnings
@@ -8,74 +8,96 @@ from pathlib import Path
 
 from gemd_plugin.adapters.image_index import ImageIndex
 from gemd_plugin.adapters.json_tables import read_json_table
-from gemd_plugin.adapters.names import SPLITS, plain_name, split_in, split_name, split_of, splits_of
-from gemd_plugin.adapters.tree import Folder, named_path
+from gemd_plugin.adapters.names import SPLITS, parse_split_name, plain_name, split_in_path, split_of, splits_of
+from gemd_plugin.adapters.tree import Folder, absolute_path
 from gemd_plugin.data.tables import Table, read_table
 from gemd_plugin.data.text import read_text
 from gemd_plugin.data.walk import IMAGE_SUFFIXES, is_image_name
 from gemd_plugin.errors import DataError, DataWarning, a_few
 
-_JSON, _TABLES, _TEXTS = (".json", ".jsonl"), (".csv", ".tsv"), (".txt", ".lst", ".list")
-_UNREAD = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".mat")
-TABLE_SUFFIXES = (*_JSON, *_TABLES, *_TEXTS, *_UNREAD)
-_MOST_TEXTS = 64  # a folder with more has one for each image
-_PROSE = re.compile("read_?me|licen[sc]e|citation|~[$]", re.IGNORECASE)
-_NOT_TRUTH = re.compile("submission|prediction|result", re.IGNORECASE)
-_LABELS = re.compile("label|class|annot|truth", re.IGNORECASE)
+_JSON_SUFFIXES = (".json", ".jsonl")
+_CSV_SUFFIXES = (".csv", ".tsv")
+_TEXT_SUFFIXES = (".txt", ".lst", ".list")
+_UNSUPPORTED_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".mat")
+TABLE_SUFFIXES = (*_JSON_SUFFIXES, *_CSV_SUFFIXES, *_TEXT_SUFFIXES, *_UNSUPPORTED_SUFFIXES)
+_MAX_TABLES_PER_FOLDER = 64  # a folder with more of these files probably has one for each image
+
+_PROSE_NAMES = re.compile("read_?me|licen[sc]e|citation|~[$]", re.IGNORECASE)  # "~$" starts Excel's lock files
+_PREDICTION_NAMES = re.compile("submission|prediction|result", re.IGNORECASE)
+_LABEL_NAMES = re.compile("label|class|annot|truth", re.IGNORECASE)
 _NAME_THEN_CELLS = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})|\S+)(?:\s+(.*))?", re.IGNORECASE)
 
-Family = dict[Path, str | None]
-"""Files that belong together, such as train.csv and test.csv, each with the split that its name or folder says."""
+TableFamily = dict[Path, str | None]
+"""Files that are read together, such as train.csv and test.csv. Each has the split that its name or folder gives."""
 
 
 def is_standard_list(path: Path) -> bool:
-    """Whether this is a split's list in the form of Ravi and Larochelle or of Chen et al., which is never doubted."""
+    """Whether this is the list of a split in the format of Ravi and Larochelle (CSV) or of Chen et al. (JSON).
+
+    Such a list is certainly meant to be read, so a fault in it is always an error.
+    """
     keyword = {".csv": "filename", ".json": "image_names"}.get(path.suffix.lower())
-    return bool(keyword and split_of(path.stem)) and str(keyword) in read_text(path).lower()
+    if keyword is None or split_of(path.stem) is None:
+        return False
+    return keyword in read_text(path).lower()
 
 
-def in_turn(family: Family, used: Collection[Path]) -> Iterator[tuple[Path, str | None]]:
-    """Its files by split. train_labels.csv has its turn only if train.csv has not joined `used` by then."""
-    for path in sorted(family, key=lambda path: ((None, *SPLITS).index(family[path]), not split_of(path.stem))):
-        if split_of(path.stem) or not any(split_of(own.stem) and family[own] == family[path] for own in used):
+def files_to_read(family: TableFamily, used: Collection[Path]) -> Iterator[tuple[Path, str | None]]:
+    """Yield (file, split) in the order of the splits. The caller adds each file that it can use to `used`.
+
+    train.csv comes before train_labels.csv, which is then skipped if train.csv was used.
+    """
+    split_order = (None, *SPLITS)
+    for path in sorted(family, key=lambda path: (split_order.index(family[path]), split_of(path.stem) is None)):
+        split_is_done = any(split_of(other.stem) and family[other] == family[path] for other in used)
+        if split_of(path.stem) or not split_is_done:
             yield path, family[path]
 
 
 def is_about_splits(path: Path) -> bool:
-    return split_name(path.stem) is not None or "split" in path.stem.lower()
+    return parse_split_name(path.stem) is not None or "split" in path.stem.lower()
 
 
 class TableFiles:
-    """Reads each file once, and remembers why it could not be used.
+    """The files of a dataset that may be tables. Each is read at most once.
+
+    Args:
+        top: The dataset's folder.
+        class_names: The names of its class folders, which a list of a split may hold.
+        chosen: The files that the user named. Without them, the whole folder is searched.
 
     Attributes:
-        are_chosen: the user named them, so no rival is looked for.
+        faults: Why a file could not be used. The error is raised or shown only if no other file does the job.
     """
 
     def __init__(self, top: Folder, class_names: Collection[str], chosen: Sequence[Path] | None = None) -> None:
-        self.index, self.are_chosen = ImageIndex(top), chosen is not None
-        self.paths = list(_found(top) if chosen is None else chosen)
+        self.index = ImageIndex(top)
+        self.are_chosen = chosen is not None
+        self.paths = list(_possible_tables(top) if chosen is None else chosen)
         self.class_names = set(map(plain_name, class_names))
         self.faults = {
             path: DataError(f"{path} is named like a model's answers. To use it, give it in place of the folder.")
             for path in self.paths
-            if chosen is None and _NOT_TRUTH.search(path.stem)
+            if self._holds_predictions(path)
         }
         self._tables: dict[Path, Table] = {}
 
     def name(self, path: Path) -> str:
-        return self.index.relative(named_path(path).as_posix())
+        """Return the path from the dataset's folder."""
+        return self.index.relative(absolute_path(path).as_posix())
 
-    def ranks(self) -> list[list[Family]]:
-        """Families, those likeliest to be meant first: splits' lists, then by name, then the nearest."""
-        siblings: dict[tuple[object, ...], list[Path]] = {}
+    def ranked_families(self) -> list[list[TableFamily]]:
+        """Return groups of equally likely families. The group that is most likely to be meant comes first."""
+        relatives: dict[tuple[object, ...], list[Path]] = {}
         for path in self.paths:
-            if self.are_chosen or not _NOT_TRUTH.search(path.stem):
-                siblings.setdefault(self._kin(path), []).append(path)
-        families = sorted(filter(None, map(self._family, siblings.values())), key=self._rank)
-        return [list(rank) for _, rank in groupby(families, self._rank)]
+            if not self._holds_predictions(path):
+                relatives.setdefault(self._family_key(path), []).append(path)
+        families = [self._with_splits(paths) for paths in relatives.values()]
+        families = sorted((family for family in families if family), key=self._rank)
+        return [list(group) for _, group in groupby(families, self._rank)]
 
     def read(self, path: Path) -> Table | None:
+        """Return the table, or `None` after adding the reason to `faults`."""
         if path not in self._tables and path not in self.faults:
             try:
                 self._tables[path] = self._read(path)
@@ -85,118 +107,131 @@ class TableFiles:
                 self.faults[path] = error
         return self._tables.get(path)
 
-    def names_images(self, path: Path) -> bool:
-        rows = table.rows[:20] if (table := self.read(path)) else []
-        return any(
-            is_image_name(cell) or (not cell.isdigit() and self.index.find(cell, path))
-            for _, cells in rows
-            for cell in cells[:50]
-        )
+    def lists_images(self, path: Path) -> bool:
+        """Whether the first rows of a file name an image."""
+        table = self.read(path)
+        if table is None:
+            return False
+        cells = [cell for _, row in table.rows[:20] for cell in row[:50]]
+        return any(is_image_name(cell) or (not cell.isdigit() and self.index.find(cell, path)) for cell in cells)
 
     def unused(self, used: Collection[Path]) -> list[Path]:
-        """Those that look like tables or splits' lists, by their names or by what they hold."""
-        taken = set(map(named_path, used))
+        """Return the files that are not in `used`, but whose name or content looks like a table or a split's list."""
+        used = set(map(absolute_path, used))
+        table_suffixes = (*_CSV_SUFFIXES, *_UNSUPPORTED_SUFFIXES)
         return [
             path
             for path in self.paths
-            if named_path(path) not in taken
-            and (path.suffix.lower() in (*_TABLES, *_UNREAD) or is_about_splits(path) or self.names_images(path))
+            if absolute_path(path) not in used
+            and (path.suffix.lower() in table_suffixes or is_about_splits(path) or self.lists_images(path))
         ]
 
-    def warn_of(self, unused: Sequence[Path], instead: str) -> None:
-        if unused:
-            cause = next((str(self.faults[path]) for path in unused if path in self.faults), None)
-            remedy = (
-                "To use a table of labels, give it in place of the folder; to use a split's list, give --split-file."
-            )
-            names = a_few(map(self.name, unused))
-            message = f"{self.index.top.path} is read as {instead}, without {names}. {cause or remedy}"
-            warnings.warn(message, DataWarning, stacklevel=2)
+    def warn_of_unused(self, unused: Sequence[Path], layout: str) -> None:
+        if not unused:
+            return
+        remedy = "To use a table of labels, give it in place of the folder; to use a split's list, give --split-file."
+        faults = [self.faults[path] for path in unused if path in self.faults]
+        names = a_few(map(self.name, unused))
+        message = f"{self.index.top.path} is read as {layout}, without {names}. {faults[0] if faults else remedy}"
+        warnings.warn(message, DataWarning, stacklevel=2)
+
+    def _holds_predictions(self, path: Path) -> bool:
+        return not self.are_chosen and _PREDICTION_NAMES.search(path.stem) is not None
 
     def _read(self, path: Path) -> Table:
-        if (suffix := path.suffix.lower()) in _UNREAD:
+        if path.suffix.lower() in _UNSUPPORTED_SUFFIXES:
             raise DataError(f"{path} is a kind of table that gemd does not read. Save it as CSV.")
-        if suffix in _JSON:
+        if path.suffix.lower() in _JSON_SUFFIXES:
             return read_json_table(path, self.index)
 
-        def is_known(cell: str) -> bool:
+        def is_image_or_class(cell: str) -> bool:
             return is_image_name(cell) or plain_name(cell) in self.class_names or bool(self.index.find(cell, path))
 
-        if (table := read_table(path, is_known)).width > 1 or any(is_known(cells[0]) for _, cells in table.rows[:20]):
+        table = read_table(path, is_image_or_class)
+        if table.width > 1 or any(is_image_or_class(cells[0]) for _, cells in table.rows[:20]):
             return table
-        return read_table(path, is_known, _spaced_cells)
+        return read_table(path, is_image_or_class, _cut_at_spaces)
 
-    def _kin(self, path: Path) -> tuple[object, ...]:
-        """Equal within a family. Tables that lie among their images are kin across folders."""
-        folder, named = self.index.home(path), split_name(path.stem)
-        parts = Path(self.name(path)).parent.parts
-        among_images = bool(parts) and (folder.listing.images or folder.filled or split_in(parts))
-        return len(parts) if among_images else parts, named.family if named else path.stem, path.suffix.lower()
+    def _family_key(self, path: Path) -> tuple[object, ...]:
+        """Files form a family if they have the same place, the same name apart from the split, and the same suffix."""
+        folders = Path(self.name(path)).parent.parts
+        place: object = folders
+        # train/labels.csv and test/labels.csv lie in different folders, so among images only the depth must match.
+        if folders and (self.index.folder_of(path).has_images or split_in_path(folders)):
+            place = len(folders)
+        parsed = parse_split_name(path.stem)
+        return place, parsed.family if parsed else path.stem, path.suffix.lower()
 
-    def _family(self, paths: list[Path]) -> Family:
+    def _with_splits(self, paths: list[Path]) -> TableFamily:
+        """Give each file the split in its name. If no name has one, give it the split of its folder."""
         splits = splits_of(path.stem for path in paths)
-        if splits:
-            own = {
-                path: splits.get(path.stem) or split_of(named.word)
-                for path in paths
-                if (named := split_name(path.stem))
-            }
-            return {path: split for path, split in own.items() if split}
-        return {path: split_in(Path(self.name(path)).parent.parts) for path in paths}
+        if not splits:
+            return {path: split_in_path(Path(self.name(path)).parent.parts) for path in paths}
+        family: TableFamily = {}
+        for path in paths:
+            parsed = parse_split_name(path.stem)
+            if parsed and (split := splits.get(path.stem) or split_of(parsed.word)):
+                family[path] = split
+        return family
 
-    def _rank(self, family: Family) -> tuple[int, ...]:
+    def _rank(self, family: TableFamily) -> tuple[int, ...]:
+        """Sort the lists of splits first, then files named like labels, then the rest. Nearer files break a tie."""
         path = next(iter(family))
-        suffix, depth = path.suffix.lower(), self.name(path).count("/")
-        if named := split_name(path.stem):
-            return (
-                0,
-                any(map(str.isalpha, named.family)),
-                0 if suffix == ".json" else 1 if suffix in _TABLES else 2,
-                depth,
-            )
-        return 1 if _LABELS.search(path.stem) else 2, depth
+        depth = self.name(path).count("/")
+        parsed = parse_split_name(path.stem)
+        if parsed is None:
+            return (1 if _LABEL_NAMES.search(path.stem) else 2), depth
+        name_rank = 0 if parsed.is_plain else 1
+        format_rank = {".json": 0, ".csv": 1, ".tsv": 1}.get(path.suffix.lower(), 2)
+        return 0, name_rank, format_rank, depth
 
 
-def _found(top: Folder) -> Iterator[Path]:
-    for folder in top.below():
-        stems = {name.rpartition(".")[0] for name in folder.listing.images} if folder.listing.others else set()
+def _possible_tables(top: Folder) -> Iterator[Path]:
+    for folder in top.walk():
         paths = [folder.path / name for name in folder.listing.others if name.lower().endswith(TABLE_SUFFIXES)]
-        paths = [path for path in paths if path.stem not in stems and not _PROSE.match(path.name)]
-        yield from (
-            path for path in paths if len(paths) <= _MOST_TEXTS or split_name(path.stem) or _LABELS.search(path.stem)
-        )
+        if not paths:
+            continue
+        image_stems = {name.rpartition(".")[0] for name in folder.listing.images}  # 1.txt only describes 1.jpg
+        paths = [path for path in paths if path.stem not in image_stems and not _PROSE_NAMES.match(path.name)]
+        if len(paths) > _MAX_TABLES_PER_FOLDER:
+            paths = [path for path in paths if parse_split_name(path.stem) or _LABEL_NAMES.search(path.stem)]
+        yield from paths
 
 
 def chosen_lists(split_file: Path | None) -> list[Path] | None:
-    """The lists that `--split-file` means, unless it is a JSON object of class names: a folder's, or one's family."""
+    """Return the lists that `--split-file` stands for: all those in a folder, or one list and its family.
+
+    Return `None` if there is no such file, or if it is a JSON split file of class names.
+    """
     if split_file is None or not split_file.exists():
         return None
     if split_file.is_dir():
-        if not (paths := _split_lists(split_file.iterdir())):
+        paths = _named_after_splits(split_file.iterdir())
+        if not paths:
             raise DataError(f"{split_file} holds no lists such as train.txt and test.txt.")
         return paths
-    text = read_text(split_file).lstrip()
-    if (
-        text[:1] in "{["
-        and not any(f'{suffix}"' in text.lower() for suffix in IMAGE_SUFFIXES)
-        and not split_of(split_file.stem)
-    ):
+
+    text = read_text(split_file).lstrip().lower()
+    looks_like_json = text[:1] in ("{", "[", "")
+    lists_images = any(f'{suffix}"' in text for suffix in IMAGE_SUFFIXES)
+    if looks_like_json and not lists_images and not split_of(split_file.stem):
         return None
-    if (named := split_name(split_file.stem)) is None:
+    chosen = parse_split_name(split_file.stem)
+    if chosen is None:
         return [split_file]
-    paths = _split_lists(split_file.parent.glob(f"*{split_file.suffix}"))
-    return [path for path in paths if (own := split_name(path.stem)) and own.family == named.family] or [split_file]
+    siblings = _named_after_splits(split_file.parent.glob(f"*{split_file.suffix}"))
+    family = [path for path in siblings if (parsed := parse_split_name(path.stem)) and parsed.family == chosen.family]
+    return family or [split_file]
 
 
-def _split_lists(paths: Iterable[Path]) -> list[Path]:
-    return sorted(
-        path
-        for path in paths
-        if path.suffix.lower() in TABLE_SUFFIXES and path.name[0] != "." and split_name(path.stem)
-    )
+def _named_after_splits(paths: Iterable[Path]) -> list[Path]:
+    visible = [path for path in paths if not path.name.startswith(".")]
+    return sorted(path for path in visible if path.suffix.lower() in TABLE_SUFFIXES and parse_split_name(path.stem))
 
 
-def _spaced_cells(line: str) -> list[str]:
-    """A list in Caffe's form: a file's name, which may hold spaces, then numbers or a class's name."""
-    name, rest = match.groups("") if (match := _NAME_THEN_CELLS.fullmatch(line.strip())) else ("", "")
-    return [name, *(rest.split() if re.fullmatch(r"[-\d\s.]*", rest) else [rest])]
+def _cut_at_spaces(line: str) -> list[str]:
+    """Cut a line in Caffe's format: a file's name, which may hold spaces, and then numbers or a class name."""
+    match = _NAME_THEN_CELLS.fullmatch(line.strip())
+    name, rest = match.groups("") if match else ("", "")
+    only_numbers = re.fullmatch(r"[-\d\s.]*", rest)
+    return [name, *rest.split()] if only_numbers else [name, rest]

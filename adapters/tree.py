@@ -1,4 +1,4 @@
-"""A dataset's folders, walked once."""
+"""A dataset's folders and file names in memory, so that the disk is walked only once."""
 
 import os
 import warnings
@@ -13,42 +13,54 @@ from gemd_plugin.errors import DataError, DataWarning, a_few
 
 @dataclass(eq=False)
 class Folder:
+    """One folder of the tree. `listing` has the names of its files, and `folders` has its sub-folders by name."""
+
     path: Path
     listing: Listing
     folders: dict[str, "Folder"] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
-        return named_path(self.path).name if not self.listing.parts else self.listing.parts[-1]
+        return self.listing.parts[-1] if self.listing.parts else absolute_path(self.path).name
 
     @cached_property
     def prefix(self) -> str:
-        """What precedes its files' names in a path from the top of the tree."""
+        """The path from the top of the tree to this folder, such as "train/cat/". It is empty for the top."""
         return "".join(f"{part}/" for part in self.listing.parts)
 
     @cached_property
-    def filled(self) -> dict[str, "Folder"]:
+    def image_folders(self) -> dict[str, "Folder"]:
         """The sub-folders that hold images, at any depth."""
-        return {name: folder for name, folder in self.folders.items() if folder.listing.images or folder.filled}
+        return {name: folder for name, folder in self.folders.items() if folder.has_images}
 
-    def below(self) -> Iterator["Folder"]:
-        """Itself and every folder in it."""
+    @property
+    def has_images(self) -> bool:
+        return bool(self.listing.images or self.image_folders)
+
+    def walk(self) -> Iterator["Folder"]:
+        """Yield this folder and every folder below it."""
         yield self
         for folder in self.folders.values():
-            yield from folder.below()
+            yield from folder.walk()
 
     def images(self) -> list[str]:
-        """Paths from the top of the tree. Files and sub-folders take turns by name, which episodes depend on."""
-        paths = [folder.prefix + name for folder in self.below() for name in folder.listing.images]
-        return sorted(paths, key=lambda path: path.split("/")) if self.filled else paths
+        """Return the images in and below this folder, as paths from the top of the tree.
+
+        Files and sub-folders are sorted together by name. Episodes depend on this order.
+        """
+        paths = [folder.prefix + name for folder in self.walk() for name in folder.listing.images]
+        if self.image_folders:  # the files of a single folder are sorted already
+            paths.sort(key=lambda path: path.split("/"))
+        return paths
 
 
-def named_path(folder: Path) -> Path:
-    """The absolute path without dots. A link keeps the name that the user gave it."""
-    return Path(os.path.normpath(folder.absolute()))
+def absolute_path(path: Path) -> Path:
+    """Return the absolute path without "." and "..". Unlike `Path.resolve`, this keeps the names of links."""
+    return Path(os.path.normpath(path.absolute()))
 
 
 def read_tree(root: Path) -> Folder:
+    """Walk the disk from `root`. A folder below it that cannot be entered is left out, with a warning."""
     folders: dict[tuple[str, ...], Folder] = {}
     skipped: dict[str, list[str]] = {}
     for listing in walk(root):
@@ -57,11 +69,13 @@ def read_tree(root: Path) -> Folder:
         if listing.fault:
             skipped.setdefault(listing.fault, []).append("/".join(listing.parts))
             continue
-        folders[listing.parts] = folder = Folder(root.joinpath(*listing.parts), listing)
+        folder = Folder(root.joinpath(*listing.parts), listing)
+        folders[listing.parts] = folder
         if listing.parts:
-            folders[listing.parts[:-1]].folders[folder.name] = folder
+            parent = folders[listing.parts[:-1]]
+            parent.folders[folder.name] = folder
     for fault, paths in skipped.items():
         warnings.warn(
-            f"In {root}, each of these is left out, since it {fault}: {a_few(paths)}.", DataWarning, stacklevel=2
+            f"In {root}, each of these is left out, because it {fault}: {a_few(paths)}.", DataWarning, stacklevel=2
         )
     return folders[()]

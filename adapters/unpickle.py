@@ -1,7 +1,7 @@
-"""Reading pickles of plain data and numeric arrays without running anything that they name.
+"""Reading pickles of plain data and numeric arrays, without running any function that a pickle asks for.
 
-Even NumPy's own constructors are withheld: given raw bytes and an object dtype, they follow forged pointers.
-A pickle gets inert stand-ins, and arrays are made from those with `numpy.frombuffer`.
+Even NumPy's constructors are unsafe: with an object dtype, they treat the file's bytes as pointers. So the pickle gets
+harmless stand-ins for the few functions that it may ask for, and arrays are made with `numpy.frombuffer`.
 """
 
 import pickle
@@ -15,66 +15,70 @@ import numpy as np
 from gemd_plugin.errors import DataError
 
 
-class _Dtype:
+class _DtypeStandIn:
+    """Records a dtype's code, such as "u1", and its byte order."""
+
     def __init__(self, code: str | bytes, *_: object) -> None:
-        self.code, self.byte_order = as_text(code), "="
+        self.code = as_text(code)
+        self.byte_order = "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.byte_order = as_text(state[1])
 
-    def view(self, data: bytes) -> np.ndarray:
-        if not re.fullmatch(r"[<>=|][biufSU]\d+", code := self.byte_order + self.code):
-            raise pickle.UnpicklingError(f"it holds an array of type {self.code!r}")
-        return np.frombuffer(data, np.dtype(code))
 
+class _ArrayStandIn:
+    """Holds an array where the pickle cannot call NumPy's `__setstate__` on it."""
 
-class _Array:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         shape, dtype, fortran, data = state[-4:]
-        self.value = _from_buffer(data, dtype, shape, "F" if fortran else "C")
+        self.value = _flat_array(data, dtype).reshape(shape, order="F" if fortran else "C")
 
 
-def _from_buffer(data: bytes, dtype: _Dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
-    return _Dtype.view(dtype, data).reshape(shape, order=order)
+def _flat_array(data: bytes, dtype: _DtypeStandIn) -> np.ndarray:
+    code = dtype.byte_order + dtype.code
+    if not re.fullmatch(r"[<>=|][biufSU]\d+", code):  # booleans, numbers and text, but never objects
+        raise pickle.UnpicklingError(f"it holds an array of type {dtype.code!r}")
+    return np.frombuffer(data, np.dtype(code))
+
+
+def _from_buffer(data: bytes, dtype: _DtypeStandIn, shape: tuple[int, ...], order: Any) -> _ArrayStandIn:
+    array = _ArrayStandIn()
+    array.value = _flat_array(data, dtype).reshape(shape, order=order)
+    return array
 
 
 _STAND_INS: dict[str, Callable[..., object]] = {
-    "numpy.dtype": _Dtype,
+    "numpy.dtype": _DtypeStandIn,
     "numpy.ndarray": lambda *_: None,
-    "numpy.core.multiarray._reconstruct": lambda *_: _Array(),
-    "numpy.core.multiarray.scalar": lambda dtype, data: _Dtype.view(dtype, data).item(),
-    "numpy.core.numeric._frombuffer": lambda *state: _holding(_from_buffer(*state)),
-    "_codecs.encode": lambda text, _: str.encode(text, "latin-1"),  # how protocol 2 spells bytes
+    "numpy.core.multiarray._reconstruct": lambda *_: _ArrayStandIn(),
+    "numpy.core.multiarray.scalar": lambda dtype, data: _flat_array(data, dtype).item(),
+    "numpy.core.numeric._frombuffer": _from_buffer,
+    "_codecs.encode": lambda text, _: str.encode(text, "latin-1"),  # how protocol 2 stores bytes
     "collections.OrderedDict": lambda items=(): dict(items),
     "collections.defaultdict": lambda *_: {},
     "builtins.list": lambda: [],
 }
 
 
-def _holding(value: np.ndarray) -> _Array:
-    array = _Array()
-    array.value = value
-    return array
-
-
-class _Unpickler(pickle.Unpickler):
+class _PlainDataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         key = f"{module}.{name}".replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
         if key not in _STAND_INS:
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}, and only plain data is read")
-        return lambda *arguments: _STAND_INS[key](*arguments)  # a new function, since a pickle can alter it
+        # A pickle can set attributes of what it gets, so it gets a new function and not the stand-in itself.
+        return lambda *arguments: _STAND_INS[key](*arguments)
 
 
 def as_text(value: object) -> str:
-    """Python 2 wrote its strings as bytes."""
+    """Decode bytes too, because that is how Python 2 pickled its strings."""
     return value.decode("utf-8", "replace") if isinstance(value, bytes) else str(value)
 
 
 def read_pickle(path: Path) -> Any:
-    """Lists, dictionaries with text keys, numbers, strings and numeric arrays. All else is refused."""
+    """Read lists, dictionaries, numbers, strings and numeric arrays. Raise a DataError for anything else."""
     with path.open("rb") as file:
         try:
-            return _plain(_Unpickler(file, encoding="bytes").load(), {})
+            return _plain(_PlainDataUnpickler(file, encoding="bytes").load(), {})
         except Exception as error:  # a damaged pickle can raise anything
             raise DataError(
                 f"{path} is not a pickle of plain data ({error or type(error).__name__}). Download it again."
@@ -82,8 +86,12 @@ def read_pickle(path: Path) -> Any:
 
 
 def _plain(value: Any, done: dict[int, Any]) -> Any:
-    """`done` keeps a small file of lists that share their items from growing without bound."""
-    if isinstance(value, _Array):
+    """Replace stand-ins by their arrays, tuples by lists, and keys by text.
+
+    `done` holds the containers that were converted, by id. A pickle may refer to one list many times, and with a copy
+    for each reference, a small file could fill the memory.
+    """
+    if isinstance(value, _ArrayStandIn):
         return value.value
     if not isinstance(value, dict | list | tuple):
         return value

@@ -58,6 +58,15 @@ def test_unsplit_classes_become_test_classes(gemd, source, dest, flags):
     assert open_dataset(dest, "test").class_names == open_dataset(dest, "all").class_names == list("abcd")
 
 
+@pytest.mark.parametrize("flags", [[], ["--all-test"]])
+def test_the_chosen_columns_give_the_classes(gemd, source, dest, flags):
+    rows = [f"{name}/{place}.jpg,a/0.jpg,{name},size{place}" for name in "abcd" for place in range(2)]
+    (source / "notes.csv").write_text("\n".join(["left,right,pet,size", *rows]))
+    assert gemd("convert", source, dest, "--image-column", "left", "--label-column", "size", *flags)[0] == 0
+    records = open_dataset(dest)
+    assert (records.class_names, records.class_sizes) == (["size0", "size1"], [4, 4])
+
+
 def test_resizing_is_lanczos_then_jpeg(gemd, source, dest):
     assert gemd("convert", source, dest, "--resize", 84)[0] == 0
     with Image.open(source / "a" / "0.jpg") as picture:
@@ -105,7 +114,7 @@ import os, sys
 from pathlib import Path
 from gemd_plugin.adapters.layouts import open_location
 from gemd_plugin.adapters.meta_dataset import convert
-convert.open_dataset = open_location  # spares loading the other plugins
+convert.as_image_set = open_location  # spares loading the other plugins
 convert.spec_content = lambda *_: os._exit(9)
 convert.convert(sys.argv[1], Path(sys.argv[2]))
 """

@@ -243,7 +243,7 @@ def test_a_contest_is_read_as_its_training_split(tmp_path):
     with pytest.warns(UserWarning) as caught:
         images = open_photos(tmp_path, "fit")
     assert stems(images) == PETS and {images.path(image).parent.name for image in images.ids()} == {"train"}
-    assert all(name in str([own.message for own in caught]) for name in ("test.csv", "sample_submission", "test/1.jpg"))
+    assert all(name in str([w.message for w in caught]) for name in ("test.csv", "sample_submission", "test/1.jpg"))
     with pytest.raises(DataError, match=r"no classes in the test split.*train"):
         open_dataset(tmp_path)
 

@@ -44,12 +44,12 @@ def read_all(folder, split="test"):
 
 def test_what_tensorflow_wrote_reads_and_decodes_the_same(tf_written):
     expected = json.loads((tf_written / "digits_expected.json").read_text())
-    classes = [own for split in ("train", "valid", "test") for own in read_all(tf_written / "digits", split)]
+    classes = [files for split in ("train", "valid", "test") for files in read_all(tf_written / "digits", split)]
     images = open_dataset(tf_written / "digits", "all")
     assert len(classes) == len(expected) and images.official
-    for label, own in enumerate(classes):
+    for label, files in enumerate(classes):
         facts = expected[str(label)]
-        assert hashlib.sha256(b"".join(own)).hexdigest() == facts["sha256_of_concatenated_image_bytes"]
+        assert hashlib.sha256(b"".join(files)).hexdigest() == facts["sha256_of_concatenated_image_bytes"]
         mean = Preprocessing()(images.load(ImageId(label, 0))).mean().item()
         assert mean == pytest.approx(facts["first_image_decoder_mean"], abs=0.01)
 
@@ -254,7 +254,7 @@ assert not {"tfrecord", "torch"} & set(sys.modules)
 
 def test_record_sets_that_differ_in_any_image_have_other_fingerprints(tmp_path):
     images = [bytes([number]) for number in range(40)]
-    sets = [open_dataset(make_records(tmp_path / name, [own])) for name, own in {"a": images, "b": images}.items()]
+    sets = [open_dataset(make_records(tmp_path / name, [images])) for name in "ab"]
     other = open_dataset(make_records(tmp_path / "c", [[*images[:17], b"x", *images[18:]]]))
     assert sets[0].fingerprint() == sets[1].fingerprint() == sets[0].fingerprint() != other.fingerprint()
     assert sets[0].has_fingerprint(sets[0].released_fingerprint()) and not other.has_fingerprint(sets[0].fingerprint())
@@ -262,7 +262,7 @@ def test_record_sets_that_differ_in_any_image_have_other_fingerprints(tmp_path):
 
 def test_the_private_schema_writes_what_tfrecord_does(monkeypatch):
     written = examples.serialise_example(b"image", 300)
-    monkeypatch.setattr(examples, "_written_example", examples._private_example)
+    monkeypatch.setattr(examples, "_example_class_for_writing", examples._private_example_class)
     assert examples.serialise_example(b"image", 300) == written
     assert written in [example(b"image", 300, label_first=first) for first in (False, True)]
 
@@ -311,8 +311,10 @@ def test_fast_adapt_takes_a_ready_episode(tmp_path):
     assert accuracy == 1 and loss.requires_grad
 
 
+@pytest.mark.learn2learn
 def test_learn2learn_samples_tasks_without_reading_every_image(records, monkeypatch):
-    l2l = pytest.importorskip("learn2learn")
+    import learn2learn as l2l
+
     reads, read = [], RecordSet.read
     monkeypatch.setattr(RecordSet, "read", lambda self, image: reads.append(image) or read(self, image))
     dataset = task_dataset(records, "test", per_class=3)

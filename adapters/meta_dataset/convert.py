@@ -1,10 +1,10 @@
-"""Writing any image set as Meta-Dataset records."""
+"""Writing any dataset of images as Meta-Dataset records, for `gemd convert`."""
 
 import io
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -17,15 +17,17 @@ from gemd_plugin.adapters.meta_dataset.spec import FILE_PATTERN, SPEC_NAME, spec
 from gemd_plugin.adapters.names import SPLITS
 from gemd_plugin.adapters.omniglot import OmniglotSet
 from gemd_plugin.data.images import is_plain_jpeg
+from gemd_plugin.data.location import DETECTED, Columns
 from gemd_plugin.data.source import EmptySplitError, ImageId, ImageSet
 from gemd_plugin.errors import check_integer
 from gemd_plugin.files import PathLike, check_writable, write_text
-from gemd_plugin.plugins import open_dataset
+from gemd_plugin.opening import as_image_set
 from gemd_plugin.printing import note
 from gemd_plugin.progress import progress_bar
 
-# Lies in the destination while it is being written: it locks the folder, and marks what a kill left as ours.
+# This file locks the destination while it is written. After a kill, it shows that the files there may be replaced.
 _UNFINISHED = ".unfinished-conversion"
+_MAX_JPEG_SIDE = 65500
 
 
 def convert(
@@ -36,114 +38,141 @@ def convert(
     all_test: bool = False,
     resize: int | None = None,
     lossless: bool = False,
+    columns: Columns = DETECTED,
 ) -> str:
-    """Write one file per class and then, last, the spec that makes them a dataset. Returns a summary."""
+    """Write one file of records for each class, and return a summary. The arguments are the flags of `gemd convert`.
+
+    The spec is written last, so a folder whose conversion was interrupted is never read as a dataset.
+    """
     if resize is not None:
         check_integer("--resize", resize, 1, 4096)
-    parts = _open_splits(source, split_file, all_test)
-    for images in parts.values():
+    sets = _open_splits(source, split_file, all_test, columns)
+    _check_convertible(source, sets.values(), all_test)
+
+    classes_by_id: list[tuple[ImageSet, int]] = []
+    class_sizes, alphabet_sizes = {}, {}
+    for split, images in sets.items():
         note(images.summary())
-    orders = {split: _class_order(images, all_test) for split, images in parts.items()}
-    classes = {
-        split: [(images.class_names[label], int(images.class_sizes[label])) for label in orders[split]]
-        for split, images in parts.items()
-    }
-    alphabets = {
-        split: list(zip(images.alphabets, map(len, images.hierarchy.groups), strict=True))
-        for split, images in parts.items()
-        if isinstance(images, OmniglotSet) and images.hierarchy
-    }
-    total = sum(size for own in classes.values() for _, size in own)
-    in_id_order = [(images, label) for split, images in parts.items() for label in orders[split]]
-    with _claimed(destination), progress_bar(total, "converting", "image") as bar:
-        for class_id, (images, label) in enumerate(in_id_order):
-            path = destination / FILE_PATTERN.format(class_id)
-            with path.open("wb") as file:
-                for position in range(images.class_sizes[label]):
-                    encoded = _encode(images, ImageId(label, position), resize, lossless)
-                    file.write(framed(serialise_example(encoded, class_id)))
-                    bar.update()
-                file.flush()
-                os.fsync(file.fileno())  # the spec must not reach the disk before the records do
-        spec = spec_content(destination.resolve(), classes, alphabets)
+        labels = _class_order(images, all_test)
+        classes_by_id += [(images, label) for label in labels]
+        class_sizes[split] = [(images.class_names[label], int(images.class_sizes[label])) for label in labels]
+        if isinstance(images, OmniglotSet) and images.hierarchy:
+            alphabet_sizes[split] = list(zip(images.alphabets, map(len, images.hierarchy.groups), strict=True))
+    total = sum(int(images.class_sizes[label]) for images, label in classes_by_id)
+
+    with _locked_folder(destination), progress_bar(total, "converting", "image") as bar:
+        for class_id, (images, label) in enumerate(classes_by_id):
+            ids = (ImageId(label, position) for position in range(images.class_sizes[label]))
+            encoded = (_encode(images, image, resize, lossless) for image in ids)
+            _write_class(destination, class_id, encoded, on_written=bar.update)
+        spec = spec_content(destination.resolve(), class_sizes, alphabet_sizes)
         write_text(destination / SPEC_NAME, json.dumps(spec, indent=2) + "\n")
-    counts = ", ".join(f"{len(classes.get(split, ()))} {split}" for split in SPLITS)
-    used = None if all_test else next(iter(parts.values())).split_file
-    return f"Wrote {total:,} images to {destination}. Classes: {counts}{f', by {used}' if used else ''}."
+
+    counts = ", ".join(f"{len(class_sizes.get(split, ()))} {split}" for split in SPLITS)
+    used_split_file = next(iter(sets.values())).split_file
+    if used_split_file and not all_test:
+        counts += f", by {used_split_file}"
+    return f"Wrote {total:,} images to {destination}. Classes: {counts}."
 
 
-def _open_splits(source: PathLike, split_file: Path | None, all_test: bool) -> dict[str, ImageSet]:
+def _open_splits(source: PathLike, split_file: Path | None, all_test: bool, columns: Columns) -> dict[str, ImageSet]:
+    """Open every split that has classes. If the data has no split, all its classes become test classes."""
     if all_test:
-        parts = {"test": open_dataset(source, "all")}
-    else:
-        parts = {}
-        for split in SPLITS:
-            with suppress(EmptySplitError):
-                parts[split] = images = open_dataset(source, split, split_file)
-                if images.unsplit:
-                    parts = {"test": images}
-                    break
-        parts = parts or {"test": open_dataset(source, "all", split_file)}
-    if any(isinstance(images, RecordSet) for images in parts.values()):
-        raise ValueError(f"{source} holds records already. Give a folder of images.")
-    if shared := next((images.image_splits for images in parts.values() if images.image_splits and not all_test), None):
-        raise ValueError(
-            f"The {' and '.join(shared)} splits of {source} hold the same classes, but records are split by class. "
-            "Give a --split-file of classes, or --all-test, or one split's own folder."
-        )
-    return parts
+        return {"test": as_image_set(source, "all", None, columns)}
+    sets = {}
+    for split in SPLITS:
+        try:
+            sets[split] = as_image_set(source, split, split_file, columns)
+        except EmptySplitError:
+            continue
+        if sets[split].unsplit:
+            return {"test": sets[split]}
+    return sets or {"test": as_image_set(source, "all", split_file, columns)}
+
+
+def _check_convertible(source: PathLike, sets: Iterable[ImageSet], all_test: bool) -> None:
+    for images in sets:
+        if isinstance(images, RecordSet):
+            raise ValueError(f"{source} holds records already. Give a folder of images.")
+        if images.image_splits and not all_test:
+            raise ValueError(
+                f"The {' and '.join(images.image_splits)} splits of {source} hold the same classes, but records are "
+                "split by class. Give a --split-file of classes, or --all-test, or the folder of one split."
+            )
 
 
 def _class_order(images: ImageSet, all_test: bool) -> list[int]:
-    """The source's order, but each alphabet in one block, and nothing left of an ignored split file's."""
-    if isinstance(images, OmniglotSet) and images.hierarchy:
-        return [label for group in images.hierarchy.groups for label in group]
+    """Return the labels of a set in the order in which they get their class ids."""
+    if isinstance(images, OmniglotSet) and images.hierarchy:  # the spec needs each alphabet's ids to be consecutive
+        return [label for alphabet in images.hierarchy.groups for label in alphabet]
     labels = list(range(len(images.class_names)))
-    return sorted(labels, key=images.class_names.__getitem__) if all_test else labels
+    if all_test:  # a split file is ignored then, so it must not decide the order either
+        labels.sort(key=lambda label: images.class_names[label])
+    return labels
 
 
 def _encode(images: ImageSet, image: ImageId, resize: int | None, lossless: bool) -> bytes:
-    """As upstream does: an RGB JPEG stays as it is, and all else is encoded at Pillow's default quality."""
-    picture = images.load(image)  # even where the bytes are kept, a damaged file must not get in
+    """Encode as Meta-Dataset does: an RGB JPEG is copied, and anything else is saved at Pillow's default quality."""
+    picture = images.load(image)  # decode even a file that is copied, so that a damaged one is noticed
     if isinstance(images, OmniglotSet):
         picture = ImageOps.invert(picture)
-    elif resize is None and isinstance(content := images.read(image), bytes) and is_plain_jpeg(content):
-        return content
+    elif resize is None:
+        content = images.read(image)
+        if isinstance(content, bytes) and is_plain_jpeg(content):
+            return content
     if resize is not None:
         picture = picture.resize((resize, resize), Image.Resampling.LANCZOS)
     buffer = io.BytesIO()
-    picture.save(buffer, "PNG" if lossless or max(picture.size) > 65500 else "JPEG")  # JPEG's longest side
+    picture.save(buffer, "PNG" if lossless or max(picture.size) > _MAX_JPEG_SIDE else "JPEG")
     return buffer.getvalue()
 
 
+def _write_class(folder: Path, class_id: int, images: Iterable[bytes], on_written: Callable[[], object]) -> None:
+    with (folder / FILE_PATTERN.format(class_id)).open("wb") as file:
+        for image in images:
+            file.write(framed(serialise_example(image, class_id)))
+            on_written()
+        file.flush()
+        os.fsync(file.fileno())  # the spec must not reach the disk before the records do
+
+
 @contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
-    """Take a new or empty folder, or one that a killed conversion left. A failure leaves no records in it."""
-    marker, existed = folder / _UNFINISHED, folder.exists()
-    taken = existed and (not folder.is_dir() or (any(folder.iterdir()) and not marker.exists()))
-    if taken or (folder / SPEC_NAME).exists():
+def _locked_folder(folder: Path) -> Iterator[None]:
+    """Lock the destination while it is written. If the conversion fails, its records are removed."""
+    if not _is_free(folder):
         raise ValueError(
             f"{folder} exists and is not an empty folder. Give a new folder for this dataset alone, such as "
             "records/NAME, or remove the old one."
         )
+    existed = folder.exists()
+    marker = folder / _UNFINISHED
     check_writable(marker)
     lock = FileLock(marker, timeout=0)
     try:
         lock.acquire()
     except Timeout:
-        raise ValueError(f"Another conversion is writing {folder}. Wait for it, or choose another.") from None
+        raise ValueError(f"Another conversion is writing {folder}. Wait for it, or choose another folder.") from None
     try:
-        _remove_unfinished(folder)
+        _remove_unfinished_records(folder)
         yield
     finally:
-        _remove_unfinished(folder)
+        _remove_unfinished_records(folder)
         lock.release()
         marker.unlink(missing_ok=True)
         if not existed and not any(folder.iterdir()):
             folder.rmdir()
 
 
-def _remove_unfinished(folder: Path) -> None:
+def _is_free(folder: Path) -> bool:
+    """Whether the folder is new, is empty, or holds a conversion that did not finish."""
+    if not folder.exists():
+        return True
+    if not folder.is_dir() or (folder / SPEC_NAME).exists():
+        return False
+    return not any(folder.iterdir()) or (folder / _UNFINISHED).exists()
+
+
+def _remove_unfinished_records(folder: Path) -> None:
     if not (folder / SPEC_NAME).exists():
         for path in folder.glob(FILE_PATTERN.format("*")):
             if path.stem.isdecimal():

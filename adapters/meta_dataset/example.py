@@ -1,8 +1,8 @@
-"""A record's payload: a `tf.Example` with one image and one label.
+"""The payload of a record: a `tf.Example` with one image and one label.
 
-`tfrecord` and TensorFlow both put `tensorflow.Example` into protobuf's global pool, and whichever comes second
-fails. Reading happens inside users' programs, which may import TensorFlow at any time, so it takes the few
-messages declared here, in a private pool. Writing takes `tfrecord`'s own, unless TensorFlow is about.
+The package `tfrecord` and TensorFlow both register `tensorflow.Example` in protobuf's global pool, and the second one
+to do so fails. Records are read inside users' programs, which may import TensorFlow at any time. So reading uses the
+schema below, in a private pool. Writing uses the class from `tfrecord`, unless TensorFlow is installed.
 """
 
 import sys
@@ -37,37 +37,38 @@ message_type { name: "Example"  field { name: "features" number: 1 type: TYPE_ME
 
 
 @cache
-def _private_example() -> Any:
+def _private_example_class() -> Any:
     pool = descriptor_pool.DescriptorPool()
     pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
 
 
 @cache
-def _written_example() -> Any:
+def _example_class_for_writing() -> Any:
     if "tensorflow" not in sys.modules and find_spec("tensorflow") is None:
-        with suppress(TypeError):  # another library has claimed TensorFlow's names
+        with suppress(TypeError):  # another library has already registered TensorFlow's names
             from tfrecord.example_pb2 import Example
 
             return Example
-    return _private_example()
+    return _private_example_class()
 
 
 def serialise_example(image: bytes, label: int) -> bytes:
-    example = _written_example()()
+    example = _example_class_for_writing()()
     example.features.feature["image"].bytes_list.value.append(image)
     example.features.feature["label"].int64_list.value.append(label)
-    # Otherwise the order of the two keys, and with it the file, changes from run to run.
+    # Without `deterministic`, the order of the two keys changes from run to run, and so does the file.
     return example.SerializeToString(deterministic=True)
 
 
 def parse_example(payload: bytes) -> tuple[bytes, int]:
-    """The encoded image and the class id in a `tf.Example`. Anything else raises ValueError."""
+    """Return the encoded image and the class id of a `tf.Example`. Raise a ValueError for any other payload."""
     try:
-        features = _private_example().FromString(payload).features.feature
+        features = _private_example_class().FromString(payload).features.feature
     except (DecodeError, UnicodeDecodeError) as error:
         raise ValueError("it is not a tf.Example") from error
-    images, labels = features["image"].bytes_list.value, features["label"].int64_list.value
+    images = features["image"].bytes_list.value
+    labels = features["label"].int64_list.value
     if len(images) != 1 or len(labels) != 1:
         raise ValueError(f"it holds {len(images)} images and {len(labels)} labels, not one of each")
     return images[0], labels[0]

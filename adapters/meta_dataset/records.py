@@ -1,4 +1,4 @@
-"""One dataset of a Meta-Dataset folder, as an image set."""
+"""One dataset of Meta-Dataset's records, as an image set."""
 
 from functools import partial
 from pathlib import Path
@@ -7,7 +7,7 @@ from gemd_plugin.adapters.meta_dataset.example import parse_example
 from gemd_plugin.adapters.meta_dataset.record_file import checksum, damaged, read_record
 from gemd_plugin.adapters.meta_dataset.spec import FILE_PATTERN, SPEC_NAME, read_spec
 from gemd_plugin.adapters.names import SPLITS
-from gemd_plugin.adapters.splits import empty_split, filled_splits
+from gemd_plugin.adapters.splits import empty_split, nonempty_splits
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.source import Hierarchy, ImageId, ImageSet
 from gemd_plugin.errors import DataError, a_few
@@ -15,26 +15,35 @@ from gemd_plugin.files import digest
 
 
 class RecordSet(ImageSet):
-    """Opening reads the spec alone. A class's file is indexed, and its count checked, when first read."""
+    """One split of a folder of records.
 
-    official, layout = True, "Meta-Dataset records"
+    Opening it reads only the spec. The file of a class is indexed and checked when an image of it is first read.
+    An image's label counts from 0 within the split. `class_ids[label]` is the id of its class in the whole dataset.
+    """
+
+    official = True
+    layout = "Meta-Dataset records"
 
     def __init__(self, folder: Path, split: str) -> None:
         self.folder = folder.resolve()
         spec = read_spec(folder / SPEC_NAME)
-        parts = SPLITS if split == "all" else [split]
-        self.class_ids = [number for part in parts for number in spec.class_ids[part]]
-        self.splits = filled_splits(spec.class_ids)
+        splits = SPLITS if split == "all" else [split]
+        self.class_ids = [class_id for name in splits for class_id in spec.class_ids[name]]
+        self.splits = nonempty_splits(spec.class_ids)
         if not self.class_ids:
             raise empty_split(folder, split, self.splits)
         self.name, self.split = spec.name, split
-        self.class_names = [spec.class_names[number] for number in self.class_ids]
-        self.class_sizes = [spec.class_sizes[number] for number in self.class_ids]
+        self.class_names = [spec.class_names[class_id] for class_id in self.class_ids]
+        self.class_sizes = [spec.class_sizes[class_id] for class_id in self.class_ids]
         if spec.hierarchy:
-            labels = {number: label for label, number in enumerate(self.class_ids)}
-            groups = [tuple(labels[number] for number in own) for part in parts for own in spec.groups[part]]
-            self.hierarchy = Hierarchy(spec.hierarchy, tuple(groups))
-        if missing := [path.name for path in map(self._path, range(len(self.class_ids))) if not path.is_file()]:
+            label_of = {class_id: label for label, class_id in enumerate(self.class_ids)}
+            id_groups = [group for name in splits for group in spec.groups[name]]
+            label_groups = [tuple(label_of[class_id] for class_id in group) for group in id_groups]
+            self.hierarchy = Hierarchy(spec.hierarchy, tuple(label_groups))
+
+        paths = [self._path(label) for label in range(len(self.class_ids))]
+        missing = [path.name for path in paths if not path.is_file()]
+        if missing:
             raise DataError(f"{folder} lacks {a_few(missing)}, which its {SPEC_NAME} lists. Copy or convert it again.")
 
     def _path(self, label: int) -> Path:
@@ -42,11 +51,12 @@ class RecordSet(ImageSet):
 
     def read(self, image: ImageId) -> bytes:
         path, count = self._path(image.label), self.class_sizes[image.label]
-        payload, offset = read_record(path, range(count)[image.position], count)
+        position = range(count)[image.position]  # raises IndexError past the end, as a list would
+        payload, offset = read_record(path, position, count)
         try:
             encoded, class_id = parse_example(payload)
         except ValueError as error:
-            raise damaged(path, offset, f"the record is unusable, since {error}") from error
+            raise damaged(path, offset, f"the record is unusable, because {error}") from error
         if class_id != self.class_ids[image.label]:
             raise damaged(path, offset, f"the record belongs to class {class_id}, so files were mixed up")
         return encoded
@@ -55,10 +65,10 @@ class RecordSet(ImageSet):
         return f"{self._path(image.label).name}#{image.position}"
 
     def photo(self, image: ImageId) -> Photo:
-        """Decoded as by TensorFlow, which knows nothing of EXIF rotation or transparency."""
+        """Decode as TensorFlow does, which ignores EXIF rotation and transparency."""
         return Photo(str(self.folder / self.image_name(image)), partial(self.read, image), as_stored=True)
 
     def fingerprint(self) -> str:
-        """With the checksum of every record, which a file's index sums up."""
-        sums = [checksum(self._path(label), size) for label, size in enumerate(self.class_sizes)]
-        return digest(list(self.class_names), sums)
+        """Cover every record. That is cheap, because the index of a file holds a hash of all its CRCs."""
+        checksums = [checksum(self._path(label), size) for label, size in enumerate(self.class_sizes)]
+        return digest(list(self.class_names), checksums)

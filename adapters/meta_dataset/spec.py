@@ -1,7 +1,7 @@
-"""`dataset_spec.json`, in its three kinds: flat, bilevel (Omniglot) and hierarchical (ImageNet)."""
+"""Reading and writing `dataset_spec.json`. It has three kinds: flat, bilevel (Omniglot) and hierarchical (ImageNet)."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -14,69 +14,107 @@ from gemd_plugin.errors import DataError, check_choice, check_integer
 
 SPEC_NAME = "dataset_spec.json"
 FILE_PATTERN = "{}.tfrecords"
-_FLAT, _BILEVEL, _DAG = (f"{kind}DatasetSpecification" for kind in ("", "BiLevel", "Hierarchical"))
+_FLAT = "DatasetSpecification"
+_BILEVEL = "BiLevelDatasetSpecification"
+_HIERARCHICAL = "HierarchicalDatasetSpecification"
 
 
 @dataclass(frozen=True)
-class Spec:
-    """Names and sizes by absolute class id; each split's ids; and each split's groups of ids."""
+class DatasetSpec:
+    """What a spec says about a dataset. Class ids count from 0 through all splits, and name the files of records.
+
+    Attributes:
+        class_names: The name of each class, by id.
+        class_sizes: The number of images of each class, by id.
+        class_ids: The ids of each split's classes.
+        hierarchy: "bilevel" for alphabets, "dag" for an ontology, or `None`.
+        groups: For each split, the ids in each alphabet, or below each inner node of the ontology.
+    """
 
     name: str
     class_names: list[str]
     class_sizes: list[int]
     class_ids: dict[str, list[int]]
-    hierarchy: Literal["bilevel", "dag"] | None
-    groups: dict[str, list[list[int]]]
+    hierarchy: Literal["bilevel", "dag"] | None = None
+    groups: dict[str, list[list[int]]] = field(default_factory=dict)
 
 
-def read_spec(path: Path) -> Spec:
+def read_spec(path: Path) -> DatasetSpec:
     content = read_json_object(path)
     try:
         spec = _parse(content)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         fault = f"it lacks the entry {error}." if isinstance(error, KeyError) else error
         raise DataError(f"{path} is not a valid Meta-Dataset spec: {fault}") from error
+    # Within one split, two classes may have the same name.
     names = {split: dict.fromkeys(spec.class_names[i] for i in ids) for split, ids in spec.class_ids.items()}
     select_classes(names, "all", path)  # refuses a class that is in two splits
     return spec
 
 
-def _parse(content: Mapping[str, Any]) -> Spec:
-    kind = content["__class__"]
-    check_choice("__class__", kind, (_FLAT, _BILEVEL, _DAG))
+def _parse(content: Mapping[str, Any]) -> DatasetSpec:
+    parsers = {_FLAT: _parse_flat, _BILEVEL: _parse_bilevel, _HIERARCHICAL: _parse_hierarchical}
+    check_choice("__class__", content["__class__"], parsers)
     check_choice("file_pattern", content.get("file_pattern", FILE_PATTERN), [FILE_PATTERN])
-    if not isinstance(name := content["name"], str) or not name:
+    if not isinstance(content["name"], str) or not content["name"]:
         raise ValueError("its name must be text.")
-    names = [str(class_name) for class_name in _in_order(content["class_names"])]
-    groups: dict[str, list[list[int]]] = {}
-    if kind == _DAG:
-        ids, sizes, groups = _ontology(content, names)
-    elif kind == _BILEVEL:
-        sizes = _in_order(content["images_per_class"])
-        alphabets = _blocks(_in_order(content["classes_per_superclass"]), len(names))
-        owned = _blocks(_by_split(content["superclasses_per_split"]), len(alphabets))
-        groups = {split: [alphabets[i] for i in own] for split, own in zip(SPLITS, owned, strict=True)}
-        ids = {split: [i for alphabet in own for i in alphabet] for split, own in groups.items()}
-    else:
-        sizes = _in_order(content["images_per_class"])
-        ids = dict(zip(SPLITS, _blocks(_by_split(content["classes_per_split"]), len(names)), strict=True))
-    if len(sizes) != len(names):
-        raise ValueError(f"it names {len(names)} classes but counts the images of {len(sizes)}.")
-    for class_name, size in zip(names, sizes, strict=True):
-        check_integer(f"the image count of {class_name!r}", size, 0, 2**40)
-    return Spec(name, names, sizes, ids, "dag" if kind == _DAG else "bilevel" if groups else None, groups)
+    names = [str(name) for name in _in_id_order(content["class_names"])]
+    spec = parsers[content["__class__"]](content, names)
+    if len(spec.class_sizes) != len(names):
+        raise ValueError(f"it names {len(names)} classes but counts the images of {len(spec.class_sizes)}.")
+    for name, size in zip(names, spec.class_sizes, strict=True):
+        check_integer(f"the image count of {name!r}", size, 0, 2**40)
+    return spec
 
 
-def _in_order(by_id: Mapping[str, Any]) -> list[Any]:
+def _parse_flat(content: Mapping[str, Any], names: list[str]) -> DatasetSpec:
+    sizes = _in_id_order(content["images_per_class"])
+    return DatasetSpec(content["name"], names, sizes, _ids_by_split(content["classes_per_split"], len(names)))
+
+
+def _parse_bilevel(content: Mapping[str, Any], names: list[str]) -> DatasetSpec:
+    sizes = _in_id_order(content["images_per_class"])
+    alphabets = _consecutive_ids(_in_id_order(content["classes_per_superclass"]), len(names))
+    class_ids, groups = {}, {}
+    for split, alphabet_ids in _ids_by_split(content["superclasses_per_split"], len(alphabets)).items():
+        groups[split] = [alphabets[alphabet_id] for alphabet_id in alphabet_ids]
+        class_ids[split] = [class_id for alphabet in groups[split] for class_id in alphabet]
+    return DatasetSpec(content["name"], names, sizes, class_ids, "bilevel", groups)
+
+
+def _parse_hierarchical(content: Mapping[str, Any], names: list[str]) -> DatasetSpec:
+    """Each split has a graph of WordNet ids, whose leaves are the classes."""
+    id_of = {name: class_id for class_id, name in enumerate(names)}
+    class_ids, groups, size_of = {}, {}, {}
+    for split in SPLITS:
+        children = {node["wn_id"]: node["children_ids"] for node in content["split_subgraphs"][split.upper()]}
+        try:
+            children_first = list(TopologicalSorter(children).static_order())
+        except CycleError:
+            raise ValueError(f"its {split} ontology has a cycle.") from None
+        leaves: dict[str, set[int]] = {}  # sets, because several paths may lead to one leaf
+        for node in children_first:
+            below = [leaves[child] for child in children[node]]
+            leaves[node] = set().union(*below) if below else {id_of[node]}
+        class_ids[split] = sorted(id_of[node] for node in children if not children[node])
+        groups[split] = [sorted(leaves[node]) for node in sorted(children) if children[node]]
+        for class_id in class_ids[split]:
+            size_of[class_id] = content["images_per_class"][split.upper()][names[class_id]]
+    sizes = [size_of[class_id] for class_id in sorted(size_of)]
+    return DatasetSpec(content["name"], names, sizes, class_ids, "dag", groups)
+
+
+def _in_id_order(by_id: Mapping[str, Any]) -> list[Any]:
     return [by_id[str(number)] for number in range(len(by_id))]
 
 
-def _by_split(counts: Mapping[str, int]) -> list[int]:
-    return [counts[split.upper()] for split in SPLITS]
+def _ids_by_split(counts: Mapping[str, int], total: int) -> dict[str, list[int]]:
+    runs = _consecutive_ids([counts[split.upper()] for split in SPLITS], total)
+    return dict(zip(SPLITS, runs, strict=True))
 
 
-def _blocks(counts: Sequence[int], total: int) -> list[list[int]]:
-    """0 to total - 1, cut into runs of the given lengths."""
+def _consecutive_ids(counts: Sequence[int], total: int) -> list[list[int]]:
+    """Cut the ids from 0 to total - 1 into runs of the given lengths."""
     for count in counts:
         check_integer("a count of classes", count, 0)
     if sum(counts) != total:
@@ -84,52 +122,38 @@ def _blocks(counts: Sequence[int], total: int) -> list[list[int]]:
     return [list(range(start, end)) for start, end in pairwise(accumulate(counts, initial=0))]
 
 
-def _ontology(
-    content: Mapping[str, Any], names: list[str]
-) -> tuple[dict[str, list[int]], list[int], dict[str, list[list[int]]]]:
-    """Each split's class ids, every class's size, and the classes below each inner node."""
-    id_of = {name: number for number, name in enumerate(names)}
-    ids, sizes, groups = {}, {}, {}
-    for split in SPLITS:
-        children = {node["wn_id"]: node["children_ids"] for node in content["split_subgraphs"][split.upper()]}
-        try:
-            upwards = list(TopologicalSorter(children).static_order())
-        except CycleError:
-            raise ValueError(f"its {split} ontology has a cycle.") from None
-        leaves: dict[str, set[int]] = {}  # sets, because a node may have several parents
-        for node in upwards:
-            below = [leaves[child] for child in children[node]]
-            leaves[node] = set().union(*below) if below else {id_of[node]}
-        ids[split] = sorted(id_of[node] for node in children if not children[node])
-        sizes.update({i: content["images_per_class"][split.upper()][names[i]] for i in ids[split]})
-        groups[split] = [sorted(leaves[node]) for node in sorted(children) if children[node]]
-    return ids, [sizes[number] for number in sorted(sizes)], groups
-
-
 def spec_content(
     folder: Path, classes: Mapping[str, Sequence[tuple[str, int]]], alphabets: Mapping[str, Sequence[tuple[str, int]]]
 ) -> dict[str, Any]:
-    """A spec as upstream writes it, from each split's (class, images) and, if any, (alphabet, classes)."""
+    """Return a spec as Meta-Dataset writes it.
 
-    def counts(parts: Mapping[str, Sequence[object]]) -> dict[str, int]:
-        return {split.upper(): len(parts.get(split, ())) for split in SPLITS}
-
-    def column(parts: Mapping[str, Sequence[tuple[str, int]]], field: int) -> dict[int, object]:
-        return dict(enumerate(row[field] for split in SPLITS for row in parts.get(split, ())))
-
-    layout: dict[str, Any] = {"__class__": _FLAT, "classes_per_split": counts(classes)}
+    Args:
+        folder: The folder of the records, which also names the dataset.
+        classes: For each split, every class's name and number of images.
+        alphabets: For each split, every alphabet's name and number of classes. Empty for a flat spec.
+    """
+    content: dict[str, Any] = {"name": folder.name}
     if alphabets:
-        layout = {
-            "__class__": _BILEVEL,
-            "superclasses_per_split": counts(alphabets),
-            "classes_per_superclass": column(alphabets, 1),
-            "superclass_names": column(alphabets, 0),
-        }
-    return {
-        "name": folder.name,
-        **layout,
-        "images_per_class": column(classes, 1),
-        "class_names": column(classes, 0),
+        counts, names, sizes = _numbered(alphabets)
+        content["__class__"] = _BILEVEL
+        content |= {"superclasses_per_split": counts, "classes_per_superclass": sizes, "superclass_names": names}
+    counts, names, sizes = _numbered(classes)
+    if not alphabets:
+        content |= {"__class__": _FLAT, "classes_per_split": counts}
+    return content | {
+        "images_per_class": sizes,
+        "class_names": names,
         "path": str(folder),
         "file_pattern": FILE_PATTERN,
     }
+
+
+def _numbered(items: Mapping[str, Sequence[tuple[str, int]]]) -> tuple[dict[str, int], dict[int, str], dict[int, int]]:
+    """Give ids to the (name, size) pairs of all splits. Return each split's count, and the names and sizes by id."""
+    counts, names, sizes = {}, {}, {}
+    for split in SPLITS:
+        counts[split.upper()] = len(items.get(split, ()))
+    in_id_order = [item for split in SPLITS for item in items.get(split, ())]
+    for number, (name, size) in enumerate(in_id_order):
+        names[number], sizes[number] = name, size
+    return counts, names, sizes

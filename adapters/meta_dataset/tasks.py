@@ -24,7 +24,20 @@ Transform = Callable[[Image.Image], Tensor]
 
 
 class EpisodeBatch(NamedTuple):
-    """Images [N, 3, H, W] and labels [N] from 0 to ways - 1, grouped by class. `fast_adapt` takes it."""
+    """One episode as tensors, with the images grouped by class. `fast_adapt` takes it as its batch.
+
+    Attributes:
+        support: The support images, [N, 3, H, W].
+        support_labels: Their classes, [N], from 0 to ways - 1.
+        query: The query images, [Q, 3, H, W].
+        query_labels: Their classes, [Q].
+
+    Example:
+        >>> from gemd_plugin.adapters.meta_dataset import Episodes
+        >>> batch = Episodes("photos", ways=3, shots=2, queries=1)[0]
+        >>> batch.support_labels, batch.query_labels
+        (tensor([0, 0, 1, 1, 2, 2]), tensor([0, 1, 2]))
+    """
 
     support: Tensor
     support_labels: Tensor
@@ -33,11 +46,33 @@ class EpisodeBatch(NamedTuple):
 
 
 class Episodes(Dataset[EpisodeBatch]):
-    """`episodes` seeded episodes, each from one of the sources, chosen uniformly.
+    """A torch Dataset of episodes, drawn as in Meta-Dataset (Triantafillou et al. 2020) or with fixed counts.
 
-    `transform` defaults to the official decoding; pass `model.preprocessing` for other backbones. `protocol`
-    takes `ways`, `shots`, `queries`, `sampler` and the other fields of `Protocol`. Episode i is the same in
-    any process, so `DataLoader(episodes, batch_size=None, num_workers=8)` loads them in parallel.
+    Each item is an `EpisodeBatch`. An episode is the same in every process, so
+    `DataLoader(episodes, batch_size=None, num_workers=8)` loads the same episodes in parallel.
+
+    Args:
+        sources: A folder of records, anything else that `open_dataset` reads, an `ImageSet`, or a list of these.
+            Each episode comes from one source, which is chosen uniformly.
+        split: "train", "valid", "test" or "all". An `ImageSet` is used as it is.
+        episodes: The number of episodes.
+        seed: Another seed gives other episodes.
+        transform: Turns a PIL image into a tensor. The default is Meta-Dataset's: 84 x 84, with values from -1 to 1.
+            For a pretrained backbone, pass `model.preprocessing`.
+        **protocol: `ways`, `shots`, `queries` (per class), `sampler`, and the sampler's options such as `max_ways`.
+            If no count is given, records get Meta-Dataset's episodes of varying size. Otherwise a count that is
+            not given is 5 ways, 5 shots or 15 queries.
+
+    Raises:
+        DataError: If a source cannot be read, or has no classes in the split.
+        ValueError: If there is no source, or a source has too few classes or images for the protocol.
+
+    Example:
+        >>> from gemd_plugin.adapters.meta_dataset import Episodes
+        >>> episodes = Episodes("photos", episodes=10, ways=3, shots=2, queries=1)
+        >>> support, support_labels, query, query_labels = episodes[0]
+        >>> len(episodes), support.shape, query.shape
+        (10, torch.Size([6, 3, 84, 84]), torch.Size([3, 3, 84, 84]))
     """
 
     def __init__(
@@ -51,11 +86,15 @@ class Episodes(Dataset[EpisodeBatch]):
         **protocol: Any,
     ) -> None:
         check_integer("episodes", episodes)
-        several = [sources] if isinstance(sources, str | os.PathLike | ImageSet) else sources
-        if not (sets := [_open(source, split) for source in several]):
+        if isinstance(sources, str | os.PathLike | ImageSet):
+            sources = [sources]
+        sets = [_open(source, split) for source in sources]
+        if not sets:
             raise ValueError("sources is empty. Give at least one folder.")
         self._samplers = [EpisodeSampler(images, default_protocol(images, **protocol), seed) for images in sets]
-        self._count, self._seed, self._transform = episodes, seed, transform or Preprocessing()
+        self._count = episodes
+        self._seed = seed
+        self._transform = transform or Preprocessing()
 
     def __len__(self) -> int:
         return self._count
@@ -64,17 +103,18 @@ class Episodes(Dataset[EpisodeBatch]):
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> EpisodeBatch:
-        index = range(len(self))[index]
+        index = range(len(self))[index]  # resolves a negative index, and raises IndexError past the end
+        # A hash picks the source, so that the choice does not depend on which episodes were read before.
         sampler = self._samplers[int(digest("source", self._seed, index), 16) % len(self._samplers)]
         episode = sampler[index]
 
-        def stack(ids: Sequence[ImageId]) -> Tensor:
+        def load(ids: Sequence[ImageId]) -> Tensor:
             return torch.stack([self._transform(sampler.images.load(image)) for image in ids])
 
         return EpisodeBatch(
-            stack(episode.support),
+            load(episode.support),
             torch.tensor(episode.support_targets),
-            stack(episode.query),
+            load(episode.query),
             torch.tensor(episode.query_targets),
         )
 
@@ -82,20 +122,40 @@ class Episodes(Dataset[EpisodeBatch]):
 def task_dataset(
     source: Source, split: str = "train", *, transform: Transform | None = None, per_class: int | None = None
 ) -> Any:
-    """A `learn2learn.data.MetaDataset` whose `labels_to_indices` is made without reading an image.
+    """Open a dataset for learn2learn's task samplers, without reading every image to find its label.
 
-    learn2learn keeps dictionaries with an entry for every image. For Quick Draw's tens of millions, set
-    `per_class`, which keeps that many of each class, drawn uniformly.
+    Args:
+        source: A folder of records, anything else that `open_dataset` reads, or an `ImageSet`.
+        split: "train", "valid", "test" or "all". An `ImageSet` is used as it is.
+        transform: Turns a PIL image into a tensor. The default is the same as for `Episodes`.
+        per_class: Keep at most this many images of each class, drawn uniformly. learn2learn holds an entry in memory
+            for every image, so set this for Quick Draw, which has 50 million.
+
+    Returns:
+        A `learn2learn.data.MetaDataset` of (image, label) pairs, with labels from 0.
+
+    Raises:
+        ImportError: If learn2learn is not installed.
+        DataError: If the source cannot be read, or has no classes in the split.
+
+    Example:
+        >>> from learn2learn.data import Taskset, transforms
+        >>> from gemd_plugin.adapters.meta_dataset import task_dataset
+        >>> dataset = task_dataset("photos")
+        >>> tasks = Taskset(dataset, [transforms.FusedNWaysKShots(dataset, n=3, k=2), transforms.LoadData(dataset)])
+        >>> images, labels = tasks.sample()
+        >>> images.shape, sorted(labels.tolist())
+        (torch.Size([6, 3, 84, 84]), [0, 0, 1, 1, 2, 2])
     """
     from gemd_plugin.adapters.learn2learn import import_learn2learn
 
-    meta_dataset = import_learn2learn("learn2learn.data").MetaDataset
+    l2l_data = import_learn2learn("learn2learn.data")
     images = _open(source, split)
-    dataset = ImageDataset(
-        images if per_class is None else limit_images(images, per_class), transform or Preprocessing()
-    )
-    indices = {label: list(range(*span)) for label, span in enumerate(pairwise(dataset.class_starts))}
-    return meta_dataset(dataset, labels_to_indices=indices)
+    if per_class is not None:
+        images = limit_images(images, per_class)
+    dataset = ImageDataset(images, transform or Preprocessing())
+    indices = {label: list(range(start, end)) for label, (start, end) in enumerate(pairwise(dataset.class_starts))}
+    return l2l_data.MetaDataset(dataset, labels_to_indices=indices)
 
 
 def _open(source: Source, split: str) -> ImageSet:
