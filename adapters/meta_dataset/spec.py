@@ -132,15 +132,19 @@ def spec_content(
         classes: For each split, every class's name and number of images.
         alphabets: For each split, every alphabet's name and number of classes. Empty for a flat spec.
     """
-    content: dict[str, Any] = {"name": folder.name}
-    if alphabets:
-        counts, names, sizes = _numbered(alphabets)
-        content["__class__"] = _BILEVEL
-        content |= {"superclasses_per_split": counts, "classes_per_superclass": sizes, "superclass_names": names}
     counts, names, sizes = _numbered(classes)
-    if not alphabets:
-        content |= {"__class__": _FLAT, "classes_per_split": counts}
-    return content | {
+    layout: dict[str, Any] = {"__class__": _FLAT, "classes_per_split": counts}
+    if alphabets:
+        alphabet_counts, alphabet_names, alphabet_sizes = _numbered(alphabets)
+        layout = {
+            "__class__": _BILEVEL,
+            "superclasses_per_split": alphabet_counts,
+            "classes_per_superclass": alphabet_sizes,
+            "superclass_names": alphabet_names,
+        }
+    return {
+        "name": folder.name,
+        **layout,
         "images_per_class": sizes,
         "class_names": names,
         "path": str(folder),
@@ -150,10 +154,8 @@ def spec_content(
 
 def _numbered(items: Mapping[str, Sequence[tuple[str, int]]]) -> tuple[dict[str, int], dict[int, str], dict[int, int]]:
     """Give ids to the (name, size) pairs of all splits. Return each split's count, and the names and sizes by id."""
-    counts, names, sizes = {}, {}, {}
-    for split in SPLITS:
-        counts[split.upper()] = len(items.get(split, ()))
+    counts = {split.upper(): len(items.get(split, ())) for split in SPLITS}
     in_id_order = [item for split in SPLITS for item in items.get(split, ())]
-    for number, (name, size) in enumerate(in_id_order):
-        names[number], sizes[number] = name, size
+    names = dict(enumerate(name for name, _ in in_id_order))
+    sizes = dict(enumerate(size for _, size in in_id_order))
     return counts, names, sizes
