@@ -57,7 +57,7 @@ def open_features(path: Path, split: str, split_file: Path | None) -> FeatureSet
     rows: dict[str, list[int]] = {name: [] for name in class_names}
     for row in np.flatnonzero(in_split).tolist():
         rows[class_names[class_indices[row]]].append(row)
-    features.hold({name: rows[name] for name in kept_classes if rows[name]})
+    features.set_classes({name: rows[name] for name in kept_classes if rows[name]})
     return features
 
 

@@ -12,7 +12,7 @@ from gemd_plugin.adapters.columns import ColumnError, RowLabels, image_column, r
 from gemd_plugin.adapters.image_index import ImageIndex
 from gemd_plugin.adapters.names import plain_name, split_in_path
 from gemd_plugin.adapters.table_files import TableFamily, TableFiles, files_to_read, is_standard_list
-from gemd_plugin.data.location import Columns
+from gemd_plugin.data.column_choice import Columns
 from gemd_plugin.data.tables import Table
 from gemd_plugin.errors import DataError, DataWarning, a_few
 

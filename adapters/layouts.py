@@ -16,7 +16,7 @@ from gemd_plugin.adapters.selection import open_split
 from gemd_plugin.adapters.splits import refuse_split_file
 from gemd_plugin.adapters.table_files import TABLE_SUFFIXES, TableFiles, chosen_lists, is_standard_list
 from gemd_plugin.adapters.tree import Folder, absolute_path, read_tree
-from gemd_plugin.data.location import DETECTED, Columns
+from gemd_plugin.data.column_choice import DETECTED, Columns
 from gemd_plugin.data.source import ImageSet
 from gemd_plugin.errors import DataError, DataWarning, a_few
 from gemd_plugin.files import user_path

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from gemd_plugin.contract import Head, Maps, learning
 from gemd_plugin.errors import check_integer
-from gemd_plugin.finetuning.task_adapters import aligned
+from gemd_plugin.finetuning.task_adapters import ensure_alignment
 
 _LIGHTNING_MODULES = ("LightningANIL", "LightningMAML", "LightningMetaOptNet", "LightningPrototypicalNetworks")
 __all__ = [*_LIGHTNING_MODULES, "adaptable", "fast_adapt", "import_learn2learn"]
@@ -113,7 +113,7 @@ def adaptable(head: Head) -> Head:
         >>> [weight.grad.shape for weight in model.head.parameters()]
         [torch.Size([8, 8])]
     """
-    aligned(head)
+    ensure_alignment(head)
     return head
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from gemd_plugin.plugins import hookimpl
 
 if TYPE_CHECKING:
-    from gemd_plugin.data.location import Columns
+    from gemd_plugin.data.column_choice import Columns
     from gemd_plugin.data.source import ImageSet
 
 

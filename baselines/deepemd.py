@@ -18,7 +18,6 @@ from torch import Tensor
 
 from gemd_plugin.abilities import declares
 from gemd_plugin.baselines.deepemd_nodes import FeaturePyramid, GridCrops, RandomCrops
-from gemd_plugin.baselines.deepemd_solvers import SINKHORN as SINKHORN
 from gemd_plugin.baselines.deepemd_solvers import FlowSolver, Ipot, NetworkSimplex, Sinkhorn
 from gemd_plugin.contract import Head, State, Support
 from gemd_plugin.errors import check_choice, check_number

@@ -90,11 +90,6 @@ class RandomCrops(ImageCrops):
         return torch.where(mirror[:, None] < 0.5, boxes[:, [2, 1, 0, 3]], boxes)
 
 
-def Crops(variant: str, grids: Sequence[int], patches: int) -> ImageCrops:
-    """Make the crops of the variant "grid" or "sampling"."""
-    return GridCrops(grids) if variant == "grid" else RandomCrops(patches)
-
-
 def _checked_grids(grids: Sequence[int] | int) -> tuple[int, ...]:
     sides = tuple(grids) if isinstance(grids, list | tuple) else (grids,)
     if not sides:

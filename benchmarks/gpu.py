@@ -22,7 +22,7 @@ import torch.nn.functional as F
 import gemd_plugin as gp
 from benchmarks import memory, plain, pretraining_step
 from benchmarks.measure import make_head, measure, measure_sampled, print_table
-from gemd_plugin.baselines.deepemd import SINKHORN
+from gemd_plugin.baselines.deepemd_solvers import SINKHORN
 from gemd_plugin.contract import Support
 from gemd_plugin.heads.descent import ADJOINT, DESCENT
 from gemd_plugin.heads.gemd_m_layer import POLAR_STEPS

@@ -79,23 +79,66 @@ class GemdWarning(UserWarning):
 
 
 class DataWarning(GemdWarning):
-    """Some of the data is left out, or is read in a way that you may not have meant."""
+    """Some of the data is left out, or is read in a way that you may not have meant.
+
+    Example:
+        >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", gp.errors.DataWarning)
+        ...     gp.ImageClassifier(backbone).fit(["photos/red/0.png"] * 2, ["red", "blue"])
+        Traceback (most recent call last):
+        gemd_plugin.errors.DataWarning: These photos are given under two labels: ...
+    """
 
 
 class ModelWarning(GemdWarning):
-    """The model differs from the one that you asked for: a layer is skipped, or weights are untrained."""
+    """The model differs from the one that you asked for: a layer is skipped, or weights are untrained.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", gp.errors.ModelWarning)
+        ...     gp.create_head("gemd_t", 8, rotation=None, landing_steps=4)
+        Traceback (most recent call last):
+        gemd_plugin.errors.ModelWarning: gemd_t: landing_steps=4 has no effect with rotation=None.
+    """
 
 
 class ResultWarning(GemdWarning):
-    """An accuracy may mislead: test classes were seen in training, or a run is unfinished."""
+    """An accuracy may mislead: test classes were seen in training, or a run is unfinished.
+
+    Example:
+        >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+        >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", gp.errors.ResultWarning)
+        ...     classifier.score_report("photos")
+        Traceback (most recent call last):
+        gemd_plugin.errors.ResultWarning: 18 of the 18 test photos were also fitted, ...
+    """
 
 
 class SpeedWarning(GemdWarning):
-    """The work takes long, or longer than it needs to. The answers are the same."""
+    """The work takes long, or longer than it needs to. The answers are the same.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("ignore", gp.errors.SpeedWarning)  # for example in a job that nobody watches
+    """
 
 
 class PluginWarning(GemdWarning, RuntimeWarning):
-    """An installed plugin is broken and was skipped."""
+    """An installed plugin is broken and was skipped.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", gp.errors.PluginWarning)
+        ...     "gemd_t" in gp.list_heads()  # raises if any plugin is broken
+        True
+    """
 
 
 def unknown(kind: str, name: object, choices: Iterable[object]) -> ValueError:

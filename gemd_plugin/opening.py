@@ -3,7 +3,7 @@
 import os
 from typing import Any, Literal
 
-from gemd_plugin.data.location import DETECTED, Columns
+from gemd_plugin.data.column_choice import DETECTED, Columns
 from gemd_plugin.data.source import ImageSet
 from gemd_plugin.files import PathLike
 from gemd_plugin.plugins import open_dataset

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from gemd_plugin.abilities import Abilities, Stage
-from gemd_plugin.data.location import Columns, Location
+from gemd_plugin.data.column_choice import Columns
 from gemd_plugin.errors import DataError, PluginError, PluginWarning, check_integer, unknown
 from gemd_plugin.files import PathLike, user_path
 
@@ -200,7 +200,7 @@ def open_dataset(
         location=os.fspath(location),
         split=split_name(split),
         split_file=None if split_file is None else user_path(split_file),
-        columns=location.columns if isinstance(location, Location) else Columns(image_column, label_column),
+        columns=Columns(image_column, label_column),
     )
     if images is None:
         reason = "holds no layout that gemd reads" if user_path(location).exists() else "does not exist"

@@ -15,7 +15,7 @@ import gemd_plugin as gp
 from gemd_plugin.assembly import assemble, load_backbone
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.errors import DataError
-from gemd_plugin.finetuning.finetune import FineTuning
+from gemd_plugin.finetuning.settings import FineTuning
 from gemd_plugin.models.provenance import Provenance
 from gemd_plugin.plugins import head_options
 from gemd_plugin.storage.checkpoints import model_to_parts

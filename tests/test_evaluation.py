@@ -21,7 +21,7 @@ from gemd_plugin.errors import DataError, ModelWarning, SpeedWarning
 from gemd_plugin.evaluation import first_episodes, forecast
 from gemd_plugin.evaluation.journal import Journal
 from gemd_plugin.evaluation.results import parse_results, read_results
-from gemd_plugin.finetuning.finetune import FineTuning
+from gemd_plugin.finetuning.settings import FineTuning
 from tests.evaluation_helpers import COUNTS, Counting, clusters, evaluated, run, tinted_folders
 
 

@@ -16,8 +16,8 @@ import gemd_plugin as gp
 from gemd_plugin.errors import DownloadError
 from gemd_plugin.figures.drawing import SHEET, Panel, save_sheet
 from gemd_plugin.figures.heat import class_activations, heat_map
-from gemd_plugin.figures.layout import UndefinedFigureError
 from gemd_plugin.figures.matches import match_patches
+from gemd_plugin.figures.positions import UndefinedFigureError
 from gemd_plugin.heads.descriptors import MeanPool
 from tests.photo_helpers import class_folders, classifier, labelled, photo, tiny_backbone
 

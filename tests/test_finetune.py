@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 import gemd_plugin as gp
 from gemd_plugin.errors import GemdError, ModelWarning, NonFiniteError
 from gemd_plugin.finetuning.settings import FineTuning, parse_finetuning
-from gemd_plugin.finetuning.task_adapters import CentreTap, aligned, block_convolutions
+from gemd_plugin.finetuning.task_adapters import CentreTap, block_convolutions, ensure_alignment
 from gemd_plugin.plugins import head_options
 
 LABELS = torch.tensor([7, 3, 7, 9, 3, 9])
@@ -150,7 +150,7 @@ def test_the_alignment_matches_the_authors(reference):
     labels = torch.arange(len(support)).repeat_interleave(support.shape[1])
     with pytest.warns(ModelWarning, match="alignment only"):
         tuned = finetuned(model, support.flatten(0, 1), labels, FineTuning("tsa", alignment_lr=0.1))
-    torch.testing.assert_close(aligned(tuned.head).matrices[0], reference["pa_matrix"], rtol=0, atol=1e-9)
+    torch.testing.assert_close(ensure_alignment(tuned.head).matrices[0], reference["pa_matrix"], rtol=0, atol=1e-9)
 
 
 def test_the_defaults_are_the_papers():

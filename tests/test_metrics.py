@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import gemd_plugin as gp
 from benchmarks import plain
-from gemd_plugin.baselines.deepemd_nodes import Crops
+from gemd_plugin.baselines.deepemd_nodes import GridCrops
 from gemd_plugin.contract import Support
 from gemd_plugin.heads.structured import Group
 from gemd_plugin.maths import transport
@@ -102,7 +102,7 @@ def test_deepemd_variants_have_the_papers_nodes():
     maps = torch.rand(2, 8, 7, 2)
     levels = [plain.positions(F.adaptive_avg_pool2d(maps, size)) for size in ((7, 2), 2, 3)]
     assert_close(gp.create_head("deepemd", 8, variant="pyramid").describe(maps), torch.cat(levels, 1))
-    crops = Crops("grid", (2,), 1).eval()(images)
+    crops = GridCrops((2,)).eval()(images)
     corner = F.interpolate(images[:, :, :18, 6:], 24, mode="bilinear")  # the top right cell, doubled and clipped
     assert_close(crops[:, 1, :, :-1, 1:], corner[:, :, :-1, 1:])
 

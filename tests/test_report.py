@@ -295,8 +295,8 @@ def test_tuned_and_untuned_runs_are_kept_apart(report):
 
 def test_untrained_weights_are_marked_and_never_pooled_with_trained_ones():
     files = [content([entry("mnist", "gemd_m", [mean, mean])], seed=seed) for seed, mean in enumerate((90, 30))]
+    files[1]["results"][0]["untrained_weights"] = ["reduction.weight"]
     trained, untrained = (parse_results(file, f"file {file['settings']['seed']}")[0] for file in files)
-    object.__setattr__(untrained, "untrained_weights", ("reduction.weight",))
     alone = format_rows([untrained])
     assert "- gemd_m (untrained weights) ran without trained values for 'reduction.weight'" in alone
     both = format_rows([trained, untrained])

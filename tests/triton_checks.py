@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import gemd_plugin as gp
-from gemd_plugin.baselines.deepemd import SINKHORN
+from gemd_plugin.baselines.deepemd_solvers import SINKHORN
 from gemd_plugin.contract import Support
 from gemd_plugin.heads.descent import ADJOINT, DESCENT
 from gemd_plugin.heads.gemd_m_layer import POLAR_STEPS

@@ -16,8 +16,8 @@ from gemd_plugin.adapters.meta_dataset.records import RecordSet
 from gemd_plugin.adapters.meta_dataset.spec import FILE_PATTERN, SPEC_NAME, spec_content
 from gemd_plugin.adapters.names import SPLITS
 from gemd_plugin.adapters.omniglot import OmniglotSet
+from gemd_plugin.data.column_choice import DETECTED, Columns
 from gemd_plugin.data.images import is_plain_jpeg
-from gemd_plugin.data.location import DETECTED, Columns
 from gemd_plugin.data.source import EmptySplitError, ImageId, ImageSet
 from gemd_plugin.errors import check_integer
 from gemd_plugin.files import PathLike, check_writable, write_text

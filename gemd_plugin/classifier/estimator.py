@@ -54,6 +54,13 @@ class Prediction(NamedTuple):
         label: The likeliest class. It is `None` if the photo was rejected or could not be read.
         probabilities: One for each of `classes_`. They are NaN if the photo could not be read.
         error: Why the photo could not be read.
+
+    Example:
+        >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+        >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
+        >>> (prediction,) = classifier.stream("photos/red/0.png")
+        >>> prediction.name, prediction.label, prediction.error
+        ('photos/red/0.png', 'red', None)
     """
 
     name: str
@@ -272,6 +279,13 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
 
         Raises:
             DataError: If a photo cannot be read.
+
+        Example:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> classifier = gp.ImageClassifier(backbone, verbose=False)
+            >>> classifier = classifier.fit(["photos/red/0.png", "photos/blue/0.png"], ["red", "blue"])
+            >>> classifier.score(["photos/red/1.png", "photos/blue/1.png"], ["red", "red"])
+            0.5
         """
         fitted = fitted_state(self)
         photos, labels = labelled_photos(X, y, "score")
@@ -345,6 +359,12 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
 
         Raises:
             ValueError: If the classifier does not hold one of the photos, or fewer than two classes would be left.
+
+        Example:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
+            >>> classifier.remove("photos/red/0.png").report_.photos
+            17
         """
         photos = fitted_state(self).listed_photos(X)
         return self.correct(Corrections([Correction(photo, None) for photo in photos]))
@@ -386,6 +406,12 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
 
         Raises:
             ValueError: If an old name is not a class, or two classes would have the same name.
+
+        Example:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
+            >>> classifier.rename({"red": "warm"}).classes_.tolist()
+            ['blue', 'green', 'warm']
         """
         return self.correct(Corrections(renamed=dict(zip(names, plain_labels(names.values()), strict=True))))
 
@@ -422,6 +448,12 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
 
         Raises:
             ValueError: If one of `classes` is not a class, or fewer than two classes would be left.
+
+        Example:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
+            >>> classifier.drop("green").classes_.tolist()
+            ['blue', 'red']
         """
         return self.correct(Corrections(dropped=plain_labels(classes)))
 
@@ -438,6 +470,14 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         Raises:
             DataError: If a row cannot be applied. The message names its line.
             ValueError: If fewer than two classes would be left.
+
+        Example:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
+            >>> with open("fixes.csv", "w") as file:
+            ...     print("path,label", "photos/red/0.png,crimson", sep="\\n", file=file)
+            >>> classifier.correct("fixes.csv").classes_.tolist()
+            ['blue', 'crimson', 'green', 'red']
         """
         fitted = fitted_state(self)
         if not isinstance(corrections, Corrections):
@@ -454,6 +494,10 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
 
         Raises:
             ValueError: If a file of another kind exists at `path`.
+
+        Example:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> gp.ImageClassifier(backbone, verbose=False).fit("photos").save("colours.safetensors")
         """
         fitted = fitted_state(self)
         check_outputs(Output(path, CLASSIFIER, "path"), announce=False)

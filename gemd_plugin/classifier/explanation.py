@@ -10,8 +10,8 @@ from gemd_plugin.data.photo import Photo
 from gemd_plugin.errors import DataError, DataWarning, unknown
 from gemd_plugin.figures.drawing import Panel
 from gemd_plugin.figures.heat import heat_map
-from gemd_plugin.figures.layout import head_label
 from gemd_plugin.figures.matches import match_patches, require_flow
+from gemd_plugin.figures.positions import head_label
 from gemd_plugin.models.few_shot import FewShotModel
 
 

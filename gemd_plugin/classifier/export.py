@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from gemd_plugin.classifier.fitted import FittedClassifier
 from gemd_plugin.classifier.labels import label_array
 from gemd_plugin.classifier.onnx_graph import trace_batched
-from gemd_plugin.classifier.storage import json_ready
 from gemd_plugin.errors import GemdError
 from gemd_plugin.files import PathLike, atomic_path
 from gemd_plugin.outputs import Kind, starts_like
+from gemd_plugin.schemas import without_numpy
 from gemd_plugin.version import __version__
 
 FORMAT_VERSION = 1
@@ -120,7 +120,7 @@ def _check_exportable(fitted: FittedClassifier, head_name: str) -> None:
 def _serialised(module: _ExportedModule, example: Tensor, metadata: Mapping[str, Any]) -> bytes:
     model = trace_batched(module, example, "pixels", ["probabilities", "none_of_these", "distance"])
     model.producer_name, model.producer_version = "gemd-plugin", __version__
-    onnx.helper.set_model_props(model, {key: json.dumps(json_ready(value)) for key, value in metadata.items()})
+    onnx.helper.set_model_props(model, {key: json.dumps(without_numpy(value)) for key, value in metadata.items()})
     return model.SerializeToString()
 
 

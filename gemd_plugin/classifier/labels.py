@@ -12,8 +12,8 @@ import numpy as np
 from sklearn import exceptions
 from torch.utils.data import Dataset
 
+from gemd_plugin.data.column_choice import DETECTED, Columns
 from gemd_plugin.data.given import listed_photos
-from gemd_plugin.data.location import DETECTED, Columns
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.source import ImageSet, photo_of
 from gemd_plugin.data.walk import is_image_name

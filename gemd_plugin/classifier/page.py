@@ -23,7 +23,7 @@ from gemd_plugin.classifier.scoring import NEAREST, THRESHOLDS, ScoredPhoto, Sco
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.errors import DataError, DataWarning
 from gemd_plugin.figures.heat import heat_map
-from gemd_plugin.figures.layout import UndefinedFigureError
+from gemd_plugin.figures.positions import UndefinedFigureError
 from gemd_plugin.files import PathLike, digest, write_text
 from gemd_plugin.outputs import Kind, Output, check_outputs, starts_like
 from gemd_plugin.printing import encodable

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from scipy.stats import binomtest
 from torch import Tensor
 
 from gemd_plugin.classifier.gallery import PhotoEntry
 from gemd_plugin.classifier.labels import Label
+from gemd_plugin.classifier.scoring import binomial_interval
 from gemd_plugin.printing import plain_text
 
 _SHOWN_SUSPECTS = 10
@@ -43,6 +43,12 @@ class FitReport:
         interval: The exact 95% binomial interval of the accuracy, or `None`.
         suspects: The held-out photos that were classified wrongly. The most likely mislabelled one comes first.
         unlabelled: The number of unlabelled photos that the fit used.
+
+    Example:
+        >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+        >>> report = gp.ImageClassifier(backbone, verbose=False).fit("photos").report_
+        >>> report.tested, report.accuracy, report.suspects
+        (18, 1.0, ())
     """
 
     photos: int
@@ -90,7 +96,6 @@ def fit_report(
         if likeliest != entry.label:
             suspects.append(Suspect(entry.name, entry.label, likeliest, float(probabilities[column_of[entry.label]])))
     suspects.sort(key=lambda suspect: suspect.probability)
-    test = binomtest(len(tested) - len(suspects), len(tested))
-    low, high = map(float, test.proportion_ci(0.95, "exact"))
-    accuracy = float(test.statistic)
-    return FitReport(len(entries), len(classes), len(tested), accuracy, (low, high), tuple(suspects), unlabelled)
+    accuracy = (len(tested) - len(suspects)) / len(tested)
+    interval = binomial_interval(accuracy, len(tested))
+    return FitReport(len(entries), len(classes), len(tested), accuracy, interval, tuple(suspects), unlabelled)

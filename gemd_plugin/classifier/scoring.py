@@ -75,6 +75,14 @@ class ScoreReport:
     Attributes:
         outcomes: The result for each photo that could be read, in the order given.
         unreadable: The error for each photo that could not be read.
+
+    Example:
+        >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+        >>> classifier = gp.ImageClassifier(backbone, verbose=False)
+        >>> classifier = classifier.fit(["photos/red/0.png", "photos/blue/0.png"], ["red", "blue"])
+        >>> report = classifier.score_report(["photos/red/1.png", "photos/blue/1.png"], ["red", "red"])
+        >>> report.accuracy, report.confusions
+        (0.5, [('red', 'blue', 1)])
     """
 
     outcomes: Sequence[ScoredPhoto]

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +15,7 @@ from gemd_plugin.contract import Head, State, evaluating
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike
 from gemd_plugin.models.few_shot import FewShotModel
+from gemd_plugin.schemas import without_numpy
 from gemd_plugin.storage.checkpoints import model_from_parts, model_to_parts
 from gemd_plugin.storage.tensor_files import read_tensor_file, tensor_file_kind, write_tensor_file
 
@@ -46,21 +46,16 @@ def write_classifier(path: PathLike, fitted: FittedClassifier, settings: Mapping
         "array_shapes": sorted(fitted.array_shapes),
         "scale": decision.scale,
         "distance_between_classes": familiarity.between,
-        "settings": {name: None if isinstance(value, nn.Module) else value for name, value in settings.items()},
+        "settings": {name: _stored_setting(value) for name, value in settings.items()},
     }
     on_cpu = {name: tensor.cpu() for name, tensor in tensors.items()}
-    write_tensor_file(path, KIND, FORMAT_VERSION, on_cpu, json_ready(metadata))
+    write_tensor_file(path, KIND, FORMAT_VERSION, on_cpu, without_numpy(metadata))
 
 
-def json_ready(value: Any) -> Any:
-    """Replace paths by strings, and NumPy scalars (as a parameter grid gives them) by Python's, at any depth."""
-    if isinstance(value, Mapping):
-        return {key: json_ready(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [json_ready(item) for item in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return value.item() if isinstance(value, np.generic) else value
+def _stored_setting(value: Any) -> Any:
+    if isinstance(value, nn.Module):
+        return None
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def read_classifier(

@@ -28,6 +28,14 @@ class Suggestion(NamedTuple):
         index: Its position among the photos that were given to `suggest`.
         likeliest: The class that the classifier now finds most likely.
         probability: The probability of that class.
+
+    Example:
+        >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+        >>> classifier = gp.ImageClassifier(backbone, verbose=False)
+        >>> classifier = classifier.fit(["photos/red/0.png", "photos/blue/0.png"], ["red", "blue"])
+        >>> (suggestion,) = classifier.suggest(["photos/red/0.png", "photos/red/1.png"])  # the first has a label
+        >>> suggestion.name, suggestion.index, suggestion.likeliest
+        ('photos/red/1.png', 1, 'red')
     """
 
     name: str

@@ -8,7 +8,7 @@ from statistics import median_low
 from typing import TYPE_CHECKING
 
 from gemd_plugin.cli.data_options import add_table_arguments, chosen_columns
-from gemd_plugin.data.location import Columns
+from gemd_plugin.data.column_choice import Columns
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike
 from gemd_plugin.outputs import Output, check_outputs

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from gemd_plugin.data.location import Columns, Location
+from gemd_plugin.data.column_choice import Columns
 
 
 def add_table_arguments(group: Any) -> None:
@@ -14,11 +14,3 @@ def add_table_arguments(group: Any) -> None:
 
 def chosen_columns(arguments: argparse.Namespace) -> Columns:
     return Columns(arguments.image_column, arguments.label_column)
-
-
-def located(arguments: argparse.Namespace, data: Any) -> Any:
-    """A path or a list of paths, carrying the columns that the flags picked."""
-    columns = Columns(arguments.image_column, arguments.label_column)
-    if data is None or not columns:
-        return data
-    return [Location(each, columns) for each in data] if isinstance(data, list) else Location(data, columns)

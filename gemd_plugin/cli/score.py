@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from gemd_plugin.cli.data_options import add_table_arguments, chosen_columns
 from gemd_plugin.cli.fit import add_device_argument
 from gemd_plugin.cli.predict import add_model_and_data, load_model
-from gemd_plugin.data.location import Columns
+from gemd_plugin.data.column_choice import Columns
 from gemd_plugin.errors import DataWarning
 from gemd_plugin.files import user_path
 from gemd_plugin.outputs import Output, check_outputs

@@ -41,7 +41,7 @@ class FeatureSet(ImageSet):
         self.layout = f"ready features of {' and '.join(shapes)}"
         self._stages, self._image_names = stages, image_names
 
-    def hold(self, rows: Mapping[str, Sequence[int]]) -> None:
+    def set_classes(self, rows: Mapping[str, Sequence[int]]) -> None:
         """Set the classes. `rows` maps the name of each class to its rows of the arrays."""
         self.class_names, self._rows = list(rows), list(rows.values())
         self.class_sizes = [len(class_rows) for class_rows in self._rows]

@@ -18,7 +18,7 @@ _TOLERATED_REPEATS = 64
 _HEADER_BYTES = 32  # an entry on disk begins with four int64: H, W, C and the bytes of one element
 
 
-class Memory:
+class TensorCache:
     """Keeps pairs of a tensor and a text by key. When `limit_gb` is reached, the least recently used are dropped."""
 
     def __init__(self, limit_gb: float) -> None:
@@ -36,7 +36,7 @@ def _cost(tensor: Tensor) -> int:
     return tensor.nbytes + _OVERHEAD_BYTES
 
 
-class Repeats:
+class RepeatCounter:
     """Counts work that had to be done again, and warns once if there is so much that a cache must be too small.
 
     Args:
@@ -72,7 +72,7 @@ class MapCache:
 
     def __init__(self, disk_gb: float = DEFAULT_DISK_GB, memory_gb: float = DEFAULT_MEMORY_GB) -> None:
         self._disk = DiskCache(disk_gb) if disk_gb > 0 else None
-        self._memory = Memory(memory_gb)
+        self._memory = TensorCache(memory_gb)
         self._lock = threading.Lock()  # several threads call `get`, and even a look-up changes an LRU cache
 
     @property

@@ -24,7 +24,7 @@ from gemd_plugin.budgets import Batcher, images_per_batch
 from gemd_plugin.contract import evaluating
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.preprocessing import Preprocessing
-from gemd_plugin.describing.cache import MapCache, Repeats
+from gemd_plugin.describing.cache import MapCache, RepeatCounter
 from gemd_plugin.describing.fingerprints import fingerprint, raw_bytes
 from gemd_plugin.describing.views import viewed
 from gemd_plugin.errors import DataError, SpeedWarning, check_integer
@@ -106,11 +106,11 @@ class Embedder:
         self.preprocessing = preprocessing or (Preprocessing() if backbone is None else backbone.preprocessing)
         self.device = device or (torch.device("cpu") if backbone is None else backbone.like.device)
         self.batch_size = batch_size or images_per_batch(self.device, self.preprocessing.size)
-        self.wanted: set[Stage] = set()
+        self.wanted_stages: set[Stage] = set()
         self._image_batcher = Batcher(self.batch_size)
         self._crop_batcher = Batcher(max(1, self.batch_size // _CROPS_PER_IMAGE))
         self._model_keys: dict[nn.Module | None, _ModelKey] = {}
-        self._repeats = Repeats("pass the backbone")
+        self._repeats = RepeatCounter("pass the backbone")
 
     def map(
         self,
@@ -131,7 +131,7 @@ class Embedder:
         Yields:
             The readings of all photos of a batch, and the function's result, which is `None` if no photo is readable.
         """
-        self.wanted.update(stages)
+        self.wanted_stages.update(stages)
         if self.cache is not None:
             self._model_key(crops)  # compute it now, or several threads would do so at once
 
@@ -236,13 +236,13 @@ class Embedder:
             return
         to_disk = self._model_key(crops).persistent and self.cache.on_disk
         # The disk also gets the stages that other installed heads read, since a later run may need them.
-        stages = {"vector", *self.wanted, *stages_in_use()} if to_disk else self.wanted
+        stages = {"vector", *self.wanted_stages, *stages_in_use()} if to_disk else self.wanted_stages
         on_cpu = {stage: maps.cpu().permute(0, 2, 3, 1) for stage, maps in computed.items() if stage in stages}
         for index, photo in enumerate(photos):
             photo.maps = {stage: maps[index] for stage, maps in on_cpu.items()}
             for stage, maps in photo.maps.items():
                 key = self._cache_key(photo.reading, stage, crops)
-                self.cache.put(key, maps, to_disk=to_disk, needed=stage in self.wanted)
+                self.cache.put(key, maps, to_disk=to_disk, needed=stage in self.wanted_stages)
             size = sum(maps.nbytes for maps in photo.maps.values())
             flag = "--disk-gb" if to_disk else "--memory-gb"
             self._repeats.count(self._cache_key(photo.reading, -1, crops), size, flag)

@@ -9,7 +9,7 @@ from torch import Tensor
 from gemd_plugin.contract import Head
 from gemd_plugin.data.photo import Photo, View
 from gemd_plugin.data.source import ImageId, ImageSet, photo_of
-from gemd_plugin.describing.cache import Memory, Repeats
+from gemd_plugin.describing.cache import RepeatCounter, TensorCache
 from gemd_plugin.describing.describer import describe_with
 from gemd_plugin.describing.embedder import keys_of
 from gemd_plugin.describing.fingerprints import fingerprint
@@ -41,8 +41,8 @@ class DescriptionCache:
     """
 
     def __init__(self, memory_gb: float) -> None:
-        self._memory = Memory(memory_gb)
-        self._repeats = Repeats("are described") if memory_gb else None
+        self._memory = TensorCache(memory_gb)
+        self._repeats = RepeatCounter("are described") if memory_gb else None
         self.on_batch: Callable[[int], object] = lambda count: None
 
     def get(

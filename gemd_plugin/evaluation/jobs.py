@@ -16,7 +16,7 @@ from gemd_plugin.describing.views import named_views
 from gemd_plugin.evaluation.evaluated_sets import EvaluatedSet
 from gemd_plugin.evaluation.sets import listed
 from gemd_plugin.files import digest
-from gemd_plugin.finetuning.finetune import FineTuning, parse_finetuning
+from gemd_plugin.finetuning.settings import FineTuning, parse_finetuning
 from gemd_plugin.schemas import without_numpy
 from gemd_plugin.specs import Spec, parse_spec
 from gemd_plugin.version import __version__
@@ -53,7 +53,7 @@ class Entrant:
             head = assemble_head(self.head, source, self.trained_head)
         if warn:
             self._warn_once(caught)
-        embedder.wanted.update(head.stages)
+        embedder.wanted_stages.update(head.stages)
         return EvaluationJob(self, dataset, sampler, head.to(embedder.device).eval())
 
     def _warn_once(self, caught: Sequence[warnings.WarningMessage]) -> None:

@@ -10,8 +10,8 @@ from torch import nn
 
 from gemd_plugin.assembly import load_backbone
 from gemd_plugin.contract import Head
+from gemd_plugin.data.column_choice import Columns
 from gemd_plugin.data.features import FeatureSet
-from gemd_plugin.data.location import Columns
 from gemd_plugin.describing.disk_cache import DEFAULT_DISK_GB, DEFAULT_MEMORY_GB
 from gemd_plugin.devices import choose_device
 from gemd_plugin.evaluation.evaluated_sets import Embedders, EvaluatedSet
@@ -26,9 +26,9 @@ from gemd_plugin.evaluation.runner import Runner
 from gemd_plugin.evaluation.seeding import restoring_generators
 from gemd_plugin.evaluation.sets import is_location, listed, open_sets
 from gemd_plugin.evaluation.settings import Machine, ProtocolLike, Sampling, Tuning
-from gemd_plugin.evaluation.tuning import OptionSearch, named_validation_sets, own_validation_set
+from gemd_plugin.evaluation.tuning import OptionSearch, named_validation_sets, validation_set_of
 from gemd_plugin.files import PathLike
-from gemd_plugin.finetuning.finetune import FineTuning
+from gemd_plugin.finetuning.settings import FineTuning
 from gemd_plugin.outputs import Output, check_outputs
 from gemd_plugin.schemas import without_numpy
 
@@ -212,7 +212,7 @@ def _open_datasets(
         validation = dict.fromkeys(tested, tuple(map(for_tuning, named)))
     elif tuning is not None:
         for source, dataset in zip(sources, tested, strict=True):
-            validation[dataset] = (for_tuning(own_validation_set(source, dataset.whole, sampling)),)
+            validation[dataset] = (for_tuning(validation_set_of(source, dataset.whole, sampling)),)
 
     for dataset in dict.fromkeys(chain(tested, *validation.values())):
         runner.say(dataset.whole.summary())

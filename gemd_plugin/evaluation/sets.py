@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from gemd_plugin.data.location import DETECTED, Columns
+from gemd_plugin.data.column_choice import DETECTED, Columns
 from gemd_plugin.data.source import ImageSet
 from gemd_plugin.files import PathLike
 from gemd_plugin.opening import as_image_set

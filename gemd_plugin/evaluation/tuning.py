@@ -31,7 +31,7 @@ _Point = tuple[int, ...]
 _REMEDY = "Give it a split file with valid classes, or name other data to choose on with --tune-on (tune={'on': ...})."
 
 
-def own_validation_set(source: Any, tested: ImageSet, sampling: Sampling) -> ImageSet:
+def validation_set_of(source: Any, tested: ImageSet, sampling: Sampling) -> ImageSet:
     """Open the validation classes of the dataset `source`, whose split `tested` is evaluated."""
     if not is_location(source):
         raise DataError(f"Tuning needs validation classes, but a {type(source).__name__} is only one split. {_REMEDY}")

@@ -11,7 +11,7 @@ from torch import Tensor
 from gemd_plugin.contract import Head, Maps, learning
 from gemd_plugin.errors import unknown
 from gemd_plugin.figures.drawing import png_bytes, with_heat
-from gemd_plugin.figures.layout import (
+from gemd_plugin.figures.positions import (
     ImageClassifierLike,
     UndefinedFigureError,
     head_label,

@@ -10,7 +10,7 @@ from torch import Tensor
 from gemd_plugin.contract import Head, Maps
 from gemd_plugin.errors import check_integer
 from gemd_plugin.figures.drawing import png_bytes, with_squares
-from gemd_plugin.figures.layout import (
+from gemd_plugin.figures.positions import (
     ImageClassifierLike,
     UndefinedFigureError,
     head_label,

@@ -8,9 +8,7 @@ from torch import Tensor
 from gemd_plugin.contract import Head, State, encode_labels
 from gemd_plugin.errors import GemdError, ModelWarning, NonFiniteError
 from gemd_plugin.finetuning.loops import BackboneAndHead, train_adapters, train_layers
-from gemd_plugin.finetuning.settings import FineTuning, parse_finetuning
-
-__all__ = ["FineTuning", "finetune_", "parse_finetuning"]
+from gemd_plugin.finetuning.settings import FineTuning
 
 _LEAST_RECALL = 0.75
 

@@ -16,7 +16,7 @@ from torch.nn.utils import parametrize
 from gemd_plugin.contract import Head, State
 from gemd_plugin.errors import ModelWarning, NonFiniteError
 from gemd_plugin.finetuning.settings import FineTuning
-from gemd_plugin.finetuning.task_adapters import CentreTap, aligned, block_convolutions
+from gemd_plugin.finetuning.task_adapters import CentreTap, block_convolutions, ensure_alignment
 from gemd_plugin.maths.moments import class_means
 from gemd_plugin.maths.precision import full_precision
 
@@ -107,7 +107,7 @@ def train_adapters(model: BackboneAndHead, images: Tensor, targets: Tensor, ways
     adapters = [CentreTap(convolution.weight) for convolution in convolutions]
     for convolution, adapter in zip(convolutions, adapters, strict=True):
         parametrize.register_parametrization(convolution, "weight", adapter)
-    alignment = aligned(model.head).to(images.device, torch.promote_types(images.dtype, torch.float32))
+    alignment = ensure_alignment(model.head).to(images.device, torch.promote_types(images.dtype, torch.float32))
     groups = [
         {"params": [adapter.weight for adapter in adapters], "lr": settings.lr},
         {"params": list(alignment.requires_grad_().parameters()), "lr": settings.alignment_lr},

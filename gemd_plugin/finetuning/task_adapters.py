@@ -59,12 +59,12 @@ def has_alignment(head: Head) -> bool:
     return isinstance(next(head.reduction.children(), None), Alignment)
 
 
-def own_reduction(head: Head) -> nn.Module:
+def reduction_without_alignment(head: Head) -> nn.Module:
     """Return the head's reduction without the alignment, if there is one."""
     return list(head.reduction.children())[1] if has_alignment(head) else head.reduction
 
 
-def aligned(head: Head) -> nn.Module:
+def ensure_alignment(head: Head) -> nn.Module:
     """Return the head's alignment. If the head has none, add one first."""
     if not has_alignment(head):
         widths = head.in_channels if isinstance(head.in_channels, tuple) else (head.in_channels,)

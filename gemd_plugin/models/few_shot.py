@@ -11,7 +11,8 @@ from gemd_plugin.backbones.create import create_backbone
 from gemd_plugin.contract import Head, Maps, learning
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.errors import NotFittedError
-from gemd_plugin.finetuning.finetune import FineTuning, finetune_, parse_finetuning
+from gemd_plugin.finetuning.finetune import finetune_
+from gemd_plugin.finetuning.settings import FineTuning, parse_finetuning
 from gemd_plugin.models.heads import attach_head, build_head, maps_for, run_backbone
 from gemd_plugin.models.provenance import Provenance
 from gemd_plugin.models.unused_weights import used_weights, with_zero_gradients

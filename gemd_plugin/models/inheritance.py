@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gemd_plugin.contract import Head
-from gemd_plugin.finetuning.task_adapters import has_alignment, own_reduction
+from gemd_plugin.finetuning.task_adapters import has_alignment, reduction_without_alignment
 from gemd_plugin.models.heads import StageSource, build_head
 from gemd_plugin.plugins import head_abilities
 from gemd_plugin.specs import Spec
@@ -74,7 +74,7 @@ def _offered_weights(spec: Spec, trained: Head) -> dict[str, Tensor]:
     if same_head:
         weights = {name: value for name, value in trained.state_dict().items() if not name.startswith("reduction.")}
     if inherits_reduction(spec, trained) or (same_head and not trained.abilities.shared_reduction):
-        weights |= own_reduction(trained).state_dict(prefix="reduction.")
+        weights |= reduction_without_alignment(trained).state_dict(prefix="reduction.")
     return weights
 
 
@@ -84,7 +84,7 @@ def _weights_to_train(head: Head) -> list[str]:
 
 
 def _has_trained_reduction(head: Head) -> bool:
-    return head.abilities.shared_reduction and any(True for _ in own_reduction(head).parameters())
+    return head.abilities.shared_reduction and any(True for _ in reduction_without_alignment(head).parameters())
 
 
 def _reduction_options(head: Head) -> dict[str, Any]:

@@ -125,10 +125,6 @@ def known_name(dataset: str) -> str:
     return _KNOWN_NAMES.get(re.sub(r"[-_ ]", "", dataset.lower()), dataset)
 
 
-def untrained_weights(run: Result) -> Sequence[str]:
-    return getattr(run, "untrained_weights", None) or ()
-
-
 def arrange(runs: Sequence[Result], *, pool_seeds: bool = False) -> Grid:
     """Sort results into a grid. With `pool_seeds`, results that differ only in their seed share a cell.
 
@@ -148,7 +144,7 @@ def arrange(runs: Sequence[Result], *, pool_seeds: bool = False) -> Grid:
         # These two marks are shown even if no other result has to be told apart from this one.
         if run.transductive:
             traits["kind"] = "transductive"
-        if untrained_weights(run):
+        if run.untrained_weights:
             traits["untrained"] = "untrained weights"
         namesakes = methods_by_label.setdefault(_label(run.head, traits), [])
         if not any(_try_to_add(method, task, run, pool_seeds) for method in namesakes):

@@ -3,16 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from gemd_plugin.errors import a_few
-from gemd_plugin.reporting.grid import (
-    META_DATASET,
-    TASK_TRAITS,
-    Grid,
-    Method,
-    Task,
-    known_name,
-    untrained_weights,
-    varying,
-)
+from gemd_plugin.reporting.grid import META_DATASET, TASK_TRAITS, Grid, Method, Task, known_name, varying
 
 
 def differences(grid: Grid, *, papers: bool) -> list[str]:
@@ -94,7 +85,7 @@ def _on_heads(grid: Grid, papers: bool) -> Iterator[str]:
         if differing := varying(untuned, ("options", "finetune")):
             yield f"The runs of {head} differ in {' and '.join(differing)}."
     for method in grid.methods:
-        if weights := dict.fromkeys(name for run in method.runs for name in untrained_weights(run)):
+        if weights := dict.fromkeys(name for run in method.runs for name in run.untrained_weights):
             yield (
                 f"{method.label} ran without trained values for {a_few(weights)}. "
                 "Its accuracy does not show what the trained head can do."

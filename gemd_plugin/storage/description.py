@@ -15,7 +15,7 @@ from gemd_plugin.contract import Head
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike
-from gemd_plugin.finetuning.task_adapters import aligned, has_alignment
+from gemd_plugin.finetuning.task_adapters import ensure_alignment, has_alignment
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.models.heads import build_head
 from gemd_plugin.models.provenance import Provenance
@@ -102,7 +102,7 @@ class ModelDescription:
                 head = build_head(Spec(str(self.head.name), self.head.options), built)
             model = FewShotModel(built, head)
             if self.head.aligned:
-                aligned(head)
+                ensure_alignment(head)
         model.metadata = dict(self.metadata)
         return model
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemd_plugin.data.location import Columns
+from gemd_plugin.data.column_choice import Columns
 from gemd_plugin.data.source import EmptySplitError, ImageSet
 from gemd_plugin.devices import choose_device, launch
 from gemd_plugin.errors import DataError, DataWarning, ResultWarning
