@@ -508,11 +508,13 @@ def test_a_checkpoint_serves_other_heads_without_the_plugin_of_its_head(folder, 
     assert status == 1 and "'stranger', which is not installed" in said and "--head" in said
 
 
-def test_a_broken_link_that_no_episode_draws_fails_before_the_work(folder):
+def test_a_broken_link_that_no_episode_draws_does_not_stop_the_run(folder):
     (folder / "b" / "9.png").symlink_to(folder / "nowhere.png")
-    with pytest.raises(DataError, match=r"9\.png"):
-        run(folder, nearest(), protocol={"ways": 2, "shots": 1, "queries": 1}, episodes=1)
-    assert Counting.seen == 0 and not Nearest.fits
+    counts = {"ways": 2, "shots": 1, "queries": 1}
+    run(folder, nearest(), protocol=counts, episodes=1)
+    assert len(Nearest.fits) == 1
+    with pytest.raises(DataError, match=r"9\.png"):  # now an episode draws it
+        run(folder, nearest(), protocol=counts, episodes=100)
 
 
 def test_numpys_scalars_give_the_results_of_pythons(folder, tmp_path):

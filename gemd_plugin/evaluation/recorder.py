@@ -49,7 +49,7 @@ class Recorder:
         )
         self.settings = as_entries(backbone) | _shared_counts(jobs) | as_entries(run)
         self.rows: list[dict[str, Any]] = []
-        # A fingerprint looks at files that no episode draws. If one is missing, that must fail before the work.
+        # A fingerprint of records reads files that no episode may draw. If one is damaged, fail before the work.
         self._fingerprints = {
             dataset: (dataset.images.fingerprint(), dataset.images.released_fingerprint())
             for dataset in dict.fromkeys(job.dataset for job in jobs)
