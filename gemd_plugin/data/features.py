@@ -19,7 +19,7 @@ class FeatureOrigin:
 
 
 class FeatureSet(ImageSet):
-    """An image set whose images are rows of arrays. It has no classes until `hold` is called.
+    """An image set whose images are rows of arrays. It has no classes until `set_classes` is called.
 
     Args:
         stages: The maps [N, C, H, W] of each stage.

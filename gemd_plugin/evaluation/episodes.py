@@ -23,7 +23,7 @@ from gemd_plugin.models.few_shot import FewShotModel
 SAMPLED_EPISODES = 8
 """How many episodes are drawn to learn their average size."""
 
-_MATRIX_COST = 32
+_MATRIX_COST = 32  # on a CPU, a description that is a matrix counts as this many times its size
 
 
 class _ScoredEpisode(NamedTuple):
