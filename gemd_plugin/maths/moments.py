@@ -11,16 +11,12 @@ def local_features(maps: Tensor) -> Tensor:
 
 
 def mean_and_factor(features: Tensor) -> tuple[Tensor, Tensor]:
-    """For [..., n, p]: the mean [..., p], and X [..., n or n - 1, p] such that X'X is the covariance with divisor n.
+    """For features [..., n, p], return their mean [..., p] and a factor X [..., n, p] of their covariance X'X.
 
-    Centred rows have rank n - 1, and the n - 1 rows (x_i - c) / sqrt(n), c = mean + (x_n - mean) / (sqrt(n) + 1), give
-    the same X'X. They serve where n - 1 is a multiple of 8, as on square maps of odd side: such products are faster.
+    The covariance has the divisor n.
     """
-    count, mean = features.shape[-2], features.mean(-2)
-    centre = mean[..., None, :]
-    if count > 1 and count % 8 == 1:
-        features, centre = features[..., :-1, :], centre.lerp(features[..., -1:, :], 1 / (count**0.5 + 1))
-    return mean, (features - centre).mul_(count**-0.5)
+    mean = features.mean(-2)
+    return mean, (features - mean[..., None, :]).mul_(features.shape[-2] ** -0.5)
 
 
 def one_hot(targets: Tensor, ways: int, like: Tensor) -> Tensor:
