@@ -81,14 +81,18 @@ def load_backbone(
         backbone = default if backbone is None else copy.deepcopy(backbone)
     elif backbone is not None:
         file = checkpoint_file(checkpoint)
+        # A timm name may stand beside a file of plain weights. Our own files say what kind they are.
         if not isinstance(backbone, str) or file_kind(file):
             raise ValueError("Give a backbone or a checkpoint, not both: a checkpoint holds its own backbone.")
         options |= {"checkpoint_path": os.fspath(file), "pretrained": True}
     else:
         file = checkpoint_file(checkpoint)
+        if trained_head is not None:
+            warnings.warn("`trained` is ignored, because the checkpoint decides the head.", ModelWarning, stacklevel=3)
         try:
             model = load_checkpoint(file)
             backbone, metadata = model.backbone, model.metadata
+            # A file from timm holds no head, so the one that `load_checkpoint` adds is not trained.
             trained_head = None if metadata.get("source") == "timm" else model.head
         except MissingHeadError as error:
             backbone, metadata = load_backbone_alone(file)
@@ -101,6 +105,7 @@ def load_backbone(
             warnings.warn(message, ModelWarning, stacklevel=2)
     with _seeded(not training):
         network = create_backbone(backbone, **options)
+    network.settled_size()  # from here on, the size may be read and recorded
     network.warn_of_unknown_inputs()
     return LoadedBackbone(network, trained_head, metadata, missing_head)
 
@@ -114,7 +119,7 @@ def assemble(
     new_reduction: str | None = None,
     device: torch.device | None = None,
 ) -> FewShotModel:
-    """Put a head on `loaded.backbone`, which is not copied. The model is in evaluation mode, unless for `training`.
+    """Put a head on `loaded.backbone`, which is not copied. Without `training`, the model is put in evaluation mode.
 
     Without `head`, the model gets the trained head, or else `default`. See `assemble_head` for the other arguments.
     """
@@ -138,10 +143,11 @@ def assemble_head(
     training: bool = False,
     new_reduction: str | None = None,
 ) -> Head:
-    """Make the head for `source`, with what it inherits from `trained_head`, and warn if weights stay untrained.
+    """Make the head for `source`, and warn if weights stay untrained.
 
     Args:
-        head: A name with options, or a module, which is copied.
+        head: A name with options, or a module. A module is only copied, and inherits nothing.
+        trained_head: A head that is given by name inherits the options and the weights of this one, where they fit.
         training: Whether the head is about to be trained. New weights then come from torch's generator. Otherwise
             they are the same in every run.
         new_reduction: The kind of reduction for a head that declares `shared_reduction`, such as "conv_bn". It
@@ -160,7 +166,7 @@ def assemble_head(
 
 
 def _warn_of_untrained_weights(head: Head, spec: Spec, trained_head: Head | None, training: bool) -> None:
-    """New weights are expected in training. Trained ones that an option pushes aside are never expected."""
+    """Warn if the options discard trained weights. Outside training, also warn if any weights are untrained."""
     untrained = f"These weights of {spec} are untrained: {a_few(head.untrained_weights)}."
     same_head = trained_head is not None and trained_head.name == spec.name
     if drops_reduction(spec, trained_head):
@@ -178,7 +184,7 @@ def _warn_of_untrained_weights(head: Head, spec: Spec, trained_head: Head | None
 
 
 def _check_vector(head: Head, source: StageSource) -> None:
-    """Commands resize every picture to `preprocessing.size`, so a module that fails at that size is refused now."""
+    """Raise a ValueError if the head reads a module's vector, and the module fails at `preprocessing.size`."""
     if "vector" in head.stages and isinstance(source, Backbone):
         source.check_stages(["vector"])
 

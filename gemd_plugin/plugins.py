@@ -38,9 +38,12 @@ class Hooks:
     """The hooks that a plugin may implement. An implementation takes only the arguments that it needs.
 
     Example:
+        >>> @gp.declares(pooled=True)
+        ... def cosine(in_channels):
+        ...     return gp.create_head("protonet", in_channels, similarity="cosine")
         >>> @gp.hookimpl
         ... def gemd_heads():
-        ...     return {"cosine": lambda in_channels: gp.create_head("protonet", in_channels, similarity="cosine")}
+        ...     return {"cosine": cosine}
         >>> gemd_heads()["cosine"](8).options["similarity"]
         'cosine'
     """
@@ -111,7 +114,12 @@ def create_head(name: str, in_channels: int | Sequence[int], **options: Any) -> 
     head = factory(widths[0] if abilities.stages is None else in_channels, **options)
     head.name = name
     head.options = defaults | options
-    head.declared = abilities
+    if hasattr(factory, "abilities") or hasattr(factory, "stages"):
+        head.declared = abilities
+    else:  # it may wrap another head, which keeps its abilities, except those that are about that head's options
+        head.declared = replace(head.declared, tunable={}, shortcuts=(), shared_reduction=False, class_token=False)
+    if abilities.class_token and head.options.get("class_token"):
+        head.stages = (*range(1 - len(widths), 0), "token")
     return head
 
 

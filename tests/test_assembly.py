@@ -1,6 +1,8 @@
 """What a head takes over from a checkpoint, and what the user is told about the rest."""
 
+import numpy as np
 import pytest
+import torch
 from torch import nn
 from torch.testing import assert_close
 
@@ -8,9 +10,10 @@ import gemd_plugin as gp
 from gemd_plugin import plugins
 from gemd_plugin.assembly import LoadedBackbone, assemble, assemble_head, load_backbone
 from gemd_plugin.backbones.names import has_weights, names_weights
+from gemd_plugin.classifier import storage
 from gemd_plugin.errors import ModelWarning
 from gemd_plugin.testing import check_head
-from tests.photo_helpers import tiny_backbone
+from tests.photo_helpers import class_folders, tiny_backbone
 
 pytestmark = pytest.mark.filterwarnings("error::gemd_plugin.errors.GemdWarning")
 
@@ -116,3 +119,80 @@ def test_which_names_stand_for_weights(tmp_path, monkeypatch):
     assert all(map(names_weights, ["resnet18.a1_in1k", "facebook/dinov2-small", "hf-hub:timm/x", "mine", "a.pth"]))
     assert not any(map(names_weights, ["resnet18", "resnet12", ""]))
     assert has_weights("resnet18") and has_weights("mine") and not has_weights("resnet12")
+
+
+def evaluated(data, *arguments, **options):
+    counts = {"ways": 2, "shots": 1, "queries": 1}
+    return gp.evaluate(data, *arguments, protocol=counts, episodes=1, progress=False, **options)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return class_folders(tmp_path / "photos", count=3)
+
+
+def test_a_trained_head_without_a_name_is_the_one_that_runs(photos):
+    backbone = tiny_backbone()
+    (row,) = evaluated(photos, backbone=backbone, trained=detaching(backbone.out_channels))["results"]
+    assert (row["head"], row["options"]) == ("trained", {})
+
+
+def test_a_checkpoint_says_where_its_head_applies(photos, checkpoint, tmp_path):
+    with pytest.warns(ModelWarning, match="`trained` is ignored"):
+        evaluated(photos, checkpoint=checkpoint, trained=detaching(4))
+    np.savez(tmp_path / "f.npz", features=np.random.default_rng(0).random((4, 3)), labels=[0, 0, 1, 1])
+    with pytest.warns(ModelWarning, match="on the ready features too"):
+        evaluated([photos, tmp_path / "f.npz"], "protonet", checkpoint=checkpoint)
+
+
+def test_the_size_that_a_module_takes_is_used_and_recorded(photos):
+    results = evaluated(photos, "protonet", nn.Sequential(nn.Flatten(), nn.Linear(3 * 20 * 20, 4)))
+    assert results["settings"]["image_size"] == results["results"][0]["preprocessing"]["size"] == 20
+
+
+def test_a_plugin_that_wraps_a_head_keeps_its_abilities(monkeypatch):
+    wrapper = {"test": lambda in_channels: gp.create_head("alpha_tim", in_channels)}
+    monkeypatch.setitem(plugins._registry().heads, "wrapper", wrapper)
+    head = gp.create_head("wrapper", 4)
+    assert head.transductive and not head.abilities.tunable
+
+
+def test_a_head_made_for_a_class_token_reads_it():
+    assert gp.create_head("gemd_multi", (8, 8), class_token=True).stages == (-1, "token")
+
+
+def test_options_that_fine_tuning_replaces_are_named():
+    def fit(head):
+        gp.FewShotModel(tiny_backbone(), head, finetune="all:steps=1").fit_(torch.rand(2, 3, 32, 32), [0, 1])
+
+    fit("gemd_t:rotation=none")
+    with pytest.warns(ModelWarning, match="no effect.*: rotation, steps"):
+        fit("gemd_t:rotation=classwise,steps=5")
+
+
+@pytest.mark.parametrize("as_an_older_release", [False, True])
+def test_a_loaded_classifier_fits_again_with_its_modules(photos, tmp_path, monkeypatch, as_an_older_release):
+    if as_an_older_release:
+        write = storage.write_tensor_file
+        monkeypatch.setattr(
+            storage, "write_tensor_file", lambda *parts: write(*parts[:-1], without_key("modules", parts[-1]))
+        )
+    backbone = tiny_backbone()
+    first = gp.ImageClassifier(backbone, gp.create_head("protonet", backbone.out_channels), verbose=False).fit(photos)
+    first.save(tmp_path / "c.safetensors")
+    again = gp.ImageClassifier.load(tmp_path / "c.safetensors", verbose=False).fit(photos)
+    assert again.model_.head.name == "protonet"
+    assert_close(again.predict_proba(photos), first.predict_proba(photos))
+
+
+def without_key(key, mapping):
+    return {name: value for name, value in mapping.items() if name != key}
+
+
+def test_a_model_setting_that_changes_after_the_fit_is_named_and_not_saved(photos, tmp_path):
+    classifier = gp.ImageClassifier(tiny_backbone(), "protonet", verbose=False).fit(photos).set_params(head="rfs")
+    with pytest.warns(ModelWarning, match="although head changed"):
+        classifier.drop("red")
+    classifier.save(tmp_path / "c.safetensors")
+    assert gp.ImageClassifier.load(tmp_path / "c.safetensors").head == "protonet"
+    assert classifier.fit(photos).drop("red").model_.head.name == "rfs"

@@ -52,8 +52,8 @@ class Backbone(nn.Module):
     """Turns images [N, 3, H, W] into the network's last feature maps [N, C, h, w]. `create_backbone` makes one.
 
     Attributes:
-        network: The timm model or the user's module.
-        config: The arguments with which `create_backbone` rebuilds it. It is `None` for a user's module.
+        network: The model that was built from a name, or the module that the user passed.
+        config: The arguments with which `create_backbone` rebuilds it. It is `None` for a module that was passed.
         layer: The name of the sub-module whose output is taken, if the user has chosen one.
         size_is_default: Whether nobody chose `preprocessing.size`, so that it may change if the network fails on it.
         mean_replaces_vector: Whether the mean of the maps stands in when a user's module cannot compute its vector.
@@ -105,6 +105,11 @@ class Backbone(nn.Module):
         self._report(needed, probe.caveats, probe.vector_error, (size, size))
 
     # Settings.
+
+    @property
+    def is_built_from_name(self) -> bool:
+        """If it is not, the network is a user's module, of which nothing is known until it has been probed."""
+        return self.config is not None
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -179,9 +184,9 @@ class Backbone(nn.Module):
         return next(tensor for tensor in chain(self.parameters(), self.buffers()) if tensor.is_floating_point())
 
     def place(self, device: torch.device) -> None:
-        """Move to `device`. Our own networks also go channels-last, in which convolutions are fastest."""
+        """Move to `device`. A network built from a name also goes channels-last, which speeds up convolutions."""
         self.to(device)
-        if self.config:
+        if self.is_built_from_name:
             self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def prepared(self, images: Tensor) -> Tensor:
@@ -189,16 +194,22 @@ class Backbone(nn.Module):
         images = images.to(self.like)
         if self._in_channels() == 1:
             images = images.mean(1, keepdim=True)
-        return images.contiguous(memory_format=torch.channels_last if self.config else torch.contiguous_format)
+        layout = torch.channels_last if self.is_built_from_name else torch.contiguous_format
+        return images.contiguous(memory_format=layout)
 
     def blank_image(self) -> Tensor:
-        channels = self._in_channels()  # first, because the probe may change a default size
-        size = self.preprocessing.size
-        return self.prepared(torch.zeros(1, channels, size, size, device="cpu"))
+        size = self.settled_size()
+        return self.prepared(torch.zeros(1, self._in_channels(), size, size, device="cpu"))
+
+    def settled_size(self) -> int:
+        """Return `preprocessing.size`. If a user's module fails at the default size, first find one that it takes."""
+        if self.size_is_default and not self.is_built_from_name:
+            self._probed()
+        return self.preprocessing.size
 
     @property
     def unknown_inputs(self) -> set[int]:
-        """The sizes of the tensors that it was trained on, if nobody has said how those were made from pictures."""
+        """The image sizes that it was trained on, if the user has not stated the preprocessing. Otherwise none."""
         return set() if self.training_inputs is None else self.training_inputs.sizes(self)
 
     def warn_of_unknown_inputs(self) -> None:
@@ -218,18 +229,19 @@ class Backbone(nn.Module):
         return self.config.get("in_chans", 3) if self.config else self._probed().in_channels
 
     def _checked_images(self, images: Tensor) -> Tensor:
-        """Repeat grey images for a network that takes colour. A user's module may take any other tensor too."""
+        """Repeat grey images for a network that is known to take colour. A user's module may take any other tensor."""
         if not isinstance(images, Tensor):
             raise ValueError(f"images must be a floating-point tensor [N, 3, H, W], not {type(images).__name__}.")
-        if self.config and (images.ndim != 4 or not images.is_floating_point()):
+        if self.is_built_from_name and (images.ndim != 4 or not images.is_floating_point()):
             found = f"{images.dtype} {list(images.shape)}"
             raise ValueError(f"images must be a floating-point tensor [N, 3, H, W], not {found}.")
-        if images.ndim != 4 or not (self.config or self._probe):
+        channels_are_known = self.is_built_from_name or self._probe is not None
+        if images.ndim != 4 or not channels_are_known:
             return images
         channels = self._in_channels()
         if images.shape[1] == 1 and channels > 1:  # as learn2learn's Omniglot comes
             return images.expand(-1, channels, -1, -1)
-        if self.config and images.shape[1] != channels:
+        if self.is_built_from_name and images.shape[1] != channels:
             raise ValueError(f"images must have shape [N, {channels}, H, W], not {list(images.shape)}.")
         return images
 
@@ -297,7 +309,7 @@ class Backbone(nn.Module):
     def _likely_inputs(self) -> list[tuple[int, int]]:
         """The (channels, size) to try, most likely first. A size that the user has chosen is the only one tried."""
         sizes = [self.preprocessing.size]
-        if self.config:
+        if self.is_built_from_name:
             return [(self._in_channels(), sizes[0])]
         first_layer = next((layer for layer in self.modules() if isinstance(layer, nn.Conv2d | nn.Linear)), None)
         channel_counts = (first_layer.in_channels, 3, 1) if isinstance(first_layer, nn.Conv2d) else (3, 1)
@@ -309,7 +321,7 @@ class Backbone(nn.Module):
         return list(dict.fromkeys((channels, size) for size in sizes for channels in channel_counts))
 
     def _probe_at(self, channels: int, size: int) -> _Probe:
-        count = 1 if self.config else 2  # a BatchNorm without running statistics needs two images
+        count = 1 if self.is_built_from_name else 2  # a BatchNorm without running statistics needs two images
         shape = (count, channels, size, size)
         with evaluating(self):
             if self._is_watched:
@@ -320,14 +332,17 @@ class Backbone(nn.Module):
                 origin = "its last stage" if self.layer is None else f"the output of its layer {self.layer!r}"
         widths = {stage: maps.shape[1] for stage, maps in outputs.stages.items()}
         if outputs.vector_error is not None:
-            # Tensors of the right size may still come. A pooled head without weights takes vectors of any width.
+            # The vector fails at this size, but the user may pass images of another. Its width is unknown until then,
+            # so that of the maps stands in. A pooled head without weights takes any width.
             widths["vector"] = widths[-1]
         grid = tuple(outputs.stages[-1].shape[2:])
-        has_maps = grid != (1, 1) or "vector" in widths or (is_timm_model(self.network) and self.layer is None)
+        # Maps of 1x1 are real maps if a vector was found after them, or if they are a stage of a timm model.
+        is_timm_stage = is_timm_model(self.network) and self.layer is None
+        has_maps = grid != (1, 1) or "vector" in widths or is_timm_stage
         return _Probe(channels, widths, grid, has_maps, origin, outputs.caveats, outputs.vector_error)
 
     def _run_blank(self, shape: tuple[int, ...]) -> Outputs:
-        if self.config and shape[-1] > _MAX_REAL_PROBE_SIZE:
+        if self.is_built_from_name and shape[-1] > _MAX_REAL_PROBE_SIZE:
             with suppress(RuntimeError):  # a few networks cannot run on the meta device, and take the slow way
                 shapes_only = copy.deepcopy(self).to("meta")
                 return shapes_only._run(shapes_only.like.new_zeros(shape))

@@ -4,6 +4,7 @@ The class checks its settings, reads its arguments and holds one `FittedClassifi
 new `FittedClassifier` with `fit_classifier`, and `_set_fitted` then replaces the old one.
 """
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -33,13 +34,14 @@ from gemd_plugin.contract import Head, check_support_size
 from gemd_plugin.data.given import expected_count, find_photos, picture_shapes
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.devices import choose_device
-from gemd_plugin.errors import DataError, NotFittedError, check_integer, check_number
+from gemd_plugin.errors import DataError, ModelWarning, NotFittedError, check_integer, check_number
 from gemd_plugin.files import PathLike, user_path
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.outputs import Output, check_outputs
 from gemd_plugin.printing import say
 
-_SAVED_SETTINGS = ("backbone", "head", "checkpoint", "image_size", "crop", "reject", "folds")
+_MODEL_SETTINGS = ("backbone", "head", "checkpoint", "image_size", "crop")  # only `fit` follows a change of these
+_SAVED_SETTINGS = (*_MODEL_SETTINGS, "reject", "folds")
 
 
 class _NotFittedError(NotFittedError, exceptions.NotFittedError):
@@ -90,7 +92,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             such as 0.05, is the share of photos of the known classes that may be rejected by mistake. You can change it
             after fitting.
         folds: The number of folds of the cross-validation, which gives `report_` and calibrates the probabilities.
-            0 skips it.
+            0 skips it. Above 3,000 photos, a linear head is fitted in parts that test each other, in place of folds.
         device: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
         verbose: Whether to show progress bars, and to print `report_` after each fit. "progress" shows only the bars.
 
@@ -167,7 +169,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
     ) -> "ImageClassifier":
         """Add photos of old or new classes. The result is that of one `fit` on all photos, old and new.
 
-        Only the new photos are embedded. A photo that was fitted before takes its new label, and a file that has
+        Only the new photos are described. A photo that was fitted before takes its new label, and a file that has
         changed replaces its old version. If this method fails, the earlier fit stays as it was.
 
         Args:
@@ -203,8 +205,8 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             X: Photos. A folder stands for all the photos below it.
 
         Returns:
-            Labels [photos]. With `reject`, a rejected photo's label is `None`. scikit-learn's metrics cannot take
-            `None`, so to them and to `numpy.asarray` it is one more class: "none of these", or a number below all
+            Labels [photos]. With `reject`, a rejected photo's label is `None`. `numpy.asarray` and scikit-learn's
+            metrics see it as one more class instead: "none of these" for text labels, or else a number below all
             labels, such as -1.
 
         Raises:
@@ -458,7 +460,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         return self.correct(Corrections(dropped=plain_labels(classes)))
 
     def correct(self, corrections: PathLike | Corrections) -> "ImageClassifier":
-        """Remove, relabel or add the photos that a table lists, in one fit. Only added photos are embedded.
+        """Remove, relabel or add the photos that a table lists, in one fit. Only added photos are described.
 
         Args:
             corrections: A CSV file with the column `path`, and the column `label` or `action`. The page of
@@ -487,7 +489,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
     # Saving and loading.
 
     def save(self, path: PathLike) -> None:
-        """Write one .safetensors file. It holds the backbone's weights too, so it loads without a network.
+        """Write one .safetensors file. It holds the backbone's weights too, so it loads without a download.
 
         Args:
             path: The file to write. It may replace a saved classifier.
@@ -501,7 +503,8 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         """
         fitted = fitted_state(self)
         check_outputs(Output(path, CLASSIFIER, "path"), announce=False)
-        write_classifier(user_path(path), fitted, {name: getattr(self, name) for name in _SAVED_SETTINGS})
+        settings = {name: getattr(self, name) for name in _SAVED_SETTINGS} | self._model_settings
+        write_classifier(user_path(path), fitted, settings)
 
     @classmethod
     def load(
@@ -542,7 +545,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         if head is not None:
             settings["head"] = head
         classifier = cls(**settings, device=device, verbose=verbose)
-        classifier._set_fitted(fitted)
+        classifier._set_fitted(fitted, new_model=True)
         return classifier
 
     @property
@@ -593,16 +596,28 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         return self._refit(model, data.with_photos(photos, labels, pool), earlier)
 
     def _refit(self, model: FewShotModel, data: FitInput, earlier: FittedClassifier | None) -> "ImageClassifier":
-        self._set_fitted(fit_classifier(model, data, earlier, self.folds, show=bool(self.verbose)))
+        if earlier is not None:
+            self._warn_of_changed_settings()
+        fitted = fit_classifier(model, data, earlier, self.folds, show=bool(self.verbose))
+        self._set_fitted(fitted, new_model=earlier is None)
         if self.verbose and self.verbose != "progress":
             say(self.report_)
         return self
 
-    def _set_fitted(self, fitted: FittedClassifier) -> None:
+    def _warn_of_changed_settings(self) -> None:
+        changed = [name for name, value in self._model_settings.items() if getattr(self, name) != value]
+        if changed:
+            message = f"The classifier keeps its model, although {', '.join(changed)} changed. Call fit to start anew."
+            warnings.warn(message, ModelWarning, stacklevel=4)
+
+    def _set_fitted(self, fitted: FittedClassifier, *, new_model: bool) -> None:
         """Only this method changes the fitted state. So a fit that fails leaves the earlier fit as it was."""
         gallery = fitted.gallery
-        self.report_ = fit_report(gallery.entries, gallery.classes, fitted.decision.held_out, len(fitted.pool_entries))
+        report = fit_report(gallery.entries, gallery.classes, fitted.decision.held_out, len(fitted.pool_entries))
         fitted.fit_head_()
+        if new_model:
+            self._model_settings = {name: getattr(self, name) for name in _MODEL_SETTINGS}
+        self.report_ = report
         self.classes_ = label_array(fitted.classes, fitted.classes)
         self._fitted = fitted
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gemd_plugin.classifier.decision import Decision
 from gemd_plugin.classifier.fitted import FittedClassifier
 from gemd_plugin.classifier.gallery import Gallery, PhotoEntry
+from gemd_plugin.classifier.model import PHOTO_BACKBONE, PHOTO_HEAD
 from gemd_plugin.classifier.novelty import Familiarity
 from gemd_plugin.contract import Head, State, evaluating
 from gemd_plugin.errors import DataError
@@ -21,13 +22,13 @@ from gemd_plugin.storage.tensor_files import read_tensor_file, tensor_file_kind,
 
 KIND = "classifier"
 FORMAT_VERSION = 2
-"""Version 2 added the photos' absolute paths, "pool" and "awaited". "array_shapes" is optional in every version."""
+"""Version 2 added the photos' absolute paths, "pool" and "awaited". "array_shapes" and "modules" are optional."""
 
 CLASSIFIER = tensor_file_kind(KIND)
 
 
 def write_classifier(path: PathLike, fitted: FittedClassifier, settings: Mapping[str, Any]) -> None:
-    """Write the file. `settings` are arguments of `ImageClassifier`. A module among them is stored as `None`."""
+    """Write the file. `settings` are arguments of `ImageClassifier`. A module among them is only named."""
     decision, familiarity = fitted.decision, fitted.decision.familiarity
     tensors, metadata = model_to_parts(fitted.model)
     tensors |= {f"state.{name}": value for name, value in decision.state.items()}
@@ -47,6 +48,7 @@ def write_classifier(path: PathLike, fitted: FittedClassifier, settings: Mapping
         "scale": decision.scale,
         "distance_between_classes": familiarity.between,
         "settings": {name: _stored_setting(value) for name, value in settings.items()},
+        "modules": [name for name, value in settings.items() if isinstance(value, nn.Module)],
     }
     on_cpu = {name: tensor.cpu() for name, tensor in tensors.items()}
     write_tensor_file(path, KIND, FORMAT_VERSION, on_cpu, without_numpy(metadata))
@@ -68,11 +70,21 @@ def read_classifier(
     model.head.to(model.backbone.like)
     try:
         settings = {"crop": True, **metadata["settings"]}  # the first release always cropped, and stored no "crop"
+        for name in metadata["modules"] if "modules" in metadata else _modules_of_older_file(model, settings):
+            settings[name] = {"backbone": model.backbone, "head": model.head}[name]
         return _restore(model, tensors, metadata, device), settings
     except (KeyError, TypeError, ValueError, IndexError, RuntimeError) as error:
         raise DataError(
             f"{path} does not hold a classifier that this release can use ({error!r}). Fit it again."
         ) from error
+
+
+def _modules_of_older_file(model: FewShotModel, settings: Mapping[str, Any]) -> list[str]:
+    """Such a file has `None` for a module and for a default alike. It was a module if the model is not the default."""
+    if settings.get("checkpoint") is not None:
+        return []
+    is_default = {"backbone": model.backbone.name == PHOTO_BACKBONE, "head": model.head.name == PHOTO_HEAD}
+    return [name for name in is_default if settings.get(name) is None and not is_default[name]]
 
 
 def _restore(

@@ -80,14 +80,15 @@ class Classifier(nn.Module):
     def forward(self, state: State, query: Tensor) -> Tensor:
         return self.score(state, query)
 
-    # Optional: what a head needs for an ability that it declares.
+    # Optional. Each of these serves an ability, which a plugin states as in `@declares(unlabelled=True)`.
 
     def fit_unlabelled(self, support: Tensor, targets: Tensor, ways: int, pool: Tensor) -> State:
-        """Like `fit`, but also learn from descriptions [M, ...] of unlabelled images. Declare `unlabelled`."""
+        """Like `fit`, but also learn from `pool`: descriptions [M, ...] of unlabelled images. Declare `unlabelled`."""
         raise NotImplementedError
 
     def flow(self, first: Tensor, second: Tensor) -> Tensor:
-        """Return the mass [n, m] that moves between two images' nodes, [n, C] and [m, C]. Declare `flows`."""
+        """Return the mass [n, m] that moves between two images' local features, [n, C] and [m, C]. Declare `flows`."""
+        # A classifier may leave this to a sub-module named `metric`, as the prototype classifiers do.
         return self.metric.flow(first, second)  # type: ignore[union-attr, operator]
 
     def fit_batch(self, episodes: Sequence[Support]) -> Iterable[State]:
@@ -126,7 +127,7 @@ class Classifier(nn.Module):
         """Raise a ValueError that names the remedy, if `count` images of `ways` classes are too many to fit."""
 
     def fit_many(self, supports: Tensor, targets: Tensor, ways: int) -> Iterable[State]:
-        """Fit episodes [E, N, ...] that have the same targets. It is a simpler way to write `fit_batch`."""
+        """Fit episodes [E, N, ...] that have the same targets. Override either this or the more general `fit_batch`."""
         return (self.fit(support, targets, ways) for support in supports)
 
     def work(self, count: int, ways: int, queries: int, shape: Sequence[int]) -> float:

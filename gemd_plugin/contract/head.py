@@ -21,7 +21,9 @@ Maps = Tensor | Sequence[Tensor]
 class Head(nn.Module):
     """A few-shot method: maps -> reduction -> descriptor -> classifier -> logits.
 
-    There are two ways to use it. `fit_` keeps one episode in the head, and calling the head then scores queries.
+    A description is the tensor that stands for one image. A stage is one output of the backbone; see `Stage`.
+
+    There are two ways to use a head. `fit_` keeps one episode in it, and calling the head then scores queries.
     `describe`, `fit` and `score` keep nothing, so that descriptions can be cached and many episodes fitted at once.
 
     Args:
@@ -30,16 +32,16 @@ class Head(nn.Module):
             list of maps if `in_channels` is a sequence. It may define `vector(descriptions)`; see `Head.vector`.
         classifier: What is fitted on the descriptions of a support set.
         reduction: A module that reduces the number of channels before the descriptor.
-        views: A module that turns images [N, 3, H, W] into V crops each, [N, V, 3, H, W]. A model then gives the head
-            one feature vector for each crop, as maps [N, C, V, 1].
+        views: A module that turns images [N, 3, H, W] into V crops each, [N, V, 3, H, W]. `FewShotModel` then gives
+            the head one feature vector for each crop, as maps [N, C, V, 1].
         **abilities: Fields of `Abilities` that depend on the head's options. They override those of `@declares`.
 
     Attributes:
-        stages: The outputs of the backbone that a model passes to the head.
+        stages: The outputs of the backbone that `FewShotModel` passes to the head.
         name: The name that `create_head` was called with, or `None`.
         options: The options that `create_head` was called with, and the defaults of the others.
-        declared: The abilities that the head's function declares. `create_head` sets them.
-        untrained_weights: The names of the weights that a command needed from a checkpoint and did not find there.
+        declared: The abilities that a plugin has declared for this head with `@declares`. `create_head` sets them.
+        untrained_weights: The names of the weights that should have come from a checkpoint, but are still random.
 
     Example:
         >>> head = gp.create_head("protonet", in_channels=8)
@@ -95,7 +97,7 @@ class Head(nn.Module):
     # One episode, kept in the head.
 
     def fit_(self, support: Maps, labels: Tensor | Sequence[int], unlabelled: Maps | None = None) -> "Head":
-        """Fit the head on a support set. It forgets the episode before.
+        """Fit the head on a support set. This replaces any earlier fit.
 
         Args:
             support: The maps of the support images, [N, C, H, W].
@@ -165,7 +167,7 @@ class Head(nn.Module):
         self._check_fitted()
         return self._episode
 
-    # The same steps, with nothing kept. All of them run without autocast and TF32.
+    # The same steps, with nothing kept. They run without autocast, and without TF32 in matrix products.
 
     def describe(self, maps: Maps) -> Tensor:
         """Describe each image on its own.
@@ -201,7 +203,8 @@ class Head(nn.Module):
             targets: Their classes, [N]. Every number from 0 to ways - 1 occurs.
             ways: The number of classes.
             unlabelled: Descriptions of further images, for a head that declares `unlabelled`.
-            roughly: Whether to use `Classifier.fit_roughly`.
+            roughly: Whether a faster, less exact fit is enough, as in cross-validation. It is ignored with
+                `unlabelled`.
 
         Returns:
             The state to pass to `score`.
@@ -218,9 +221,8 @@ class Head(nn.Module):
 
     def score(self, state: State, query: Tensor) -> Tensor:
         """Return the logits [Q, ways] of descriptions [Q, ...], given a state from `fit`."""
-        state = {name: _on_device_of(query, value) for name, value in state.items()}
         with full_precision(query.device):
-            return self.classifier.score(state, query)
+            return self.classifier.score(_on_device_of(query, state), query)
 
     def fit_batch(self, episodes: Sequence[Support]) -> list[State]:
         """Like `fit`, for several episodes of any ways and shots, and without gradients."""
@@ -235,6 +237,7 @@ class Head(nn.Module):
         """Like `score`, for several episodes."""
         if not queries:
             return []
+        states = [_on_device_of(queries[0], state) for state in states]
         with full_precision(queries[0].device):
             return list(self.classifier.score_batch(states, queries))
 
@@ -312,7 +315,11 @@ class Head(nn.Module):
         return checked
 
     def _takes_any_width(self) -> bool:
-        """A module that flattens its maps returns longer vectors for larger images. Only a weight can object."""
+        """Whether vectors of any width are accepted.
+
+        A module that flattens its maps gives longer vectors for larger images. That is harmless if the head has no
+        weights other than scalars.
+        """
         return self.stages == ("vector",) and all(tensor.numel() == 1 for tensor in self.state_dict().values())
 
     @property
@@ -329,7 +336,9 @@ class Head(nn.Module):
         return {**self.__dict__, "_episode": detached}
 
 
-def _on_device_of(query: Tensor, value: Tensor) -> Tensor:
-    if query.is_mps and value.dtype == torch.float64:  # Apple's GPUs have no float64
-        return value
-    return value.to(query.device)
+def _on_device_of(query: Tensor, state: State) -> State:
+    def moved(value: Tensor) -> Tensor:
+        stays = query.is_mps and value.dtype == torch.float64  # Apple's GPUs have no float64
+        return value if stays else value.to(query.device)
+
+    return {name: moved(value) for name, value in state.items()}

@@ -83,10 +83,10 @@ class Embedder:
         preprocessing: The default is the backbone's.
         cache: Where maps are looked up and kept. Without it, they are computed every time.
         batch_size: The number of images in one pass. The default depends on the free memory.
-        device: Where the maps are returned. The default is the backbone's device.
+        device: The backbone's device. Without a backbone, where ready features are put.
 
     Attributes:
-        wanted: The stages that this run reads. Only these are cached in memory when the disk cannot be used. A caller
+        wanted_stages: The stages that this run reads. Without the disk, only these are cached in memory. A caller
             may add stages in advance, so that one pass through the backbone serves several heads.
     """
 
@@ -126,7 +126,8 @@ class Embedder:
                 out of memory, the batch is halved and tried again.
             photos: They are read only as they are needed, so there may be any number.
             stages: The outputs of the backbone that `function` needs.
-            crops: A head's `views`: a module that cuts each image into crops before the backbone.
+            crops: The module, if the head has one as its `views`, that cuts each image into crops before the backbone.
+                That differs from a photo's `view`, which is one augmentation such as a mirror image.
 
         Yields:
             The readings of all photos of a batch, and the function's result, which is `None` if no photo is readable.
@@ -148,7 +149,7 @@ class Embedder:
 
     def pixels(self, photos: Sequence[Photo]) -> tuple[list[str], Tensor]:
         """Return the photos' keys and the backbone's input [N, 3, size, size]. An unreadable photo is an error."""
-        opened = self._open_all(photos, stages=(), crops=None)
+        opened = self._open_all(photos, stages=(), crops=None)  # without stages, no maps come from the cache
         return keys_of(photo.reading for photo in opened), self._backbone_input(opened)
 
     def identity(self) -> str:
@@ -245,7 +246,8 @@ class Embedder:
                 self.cache.put(key, maps, to_disk=to_disk, needed=stage in self.wanted_stages)
             size = sum(maps.nbytes for maps in photo.maps.values())
             flag = "--disk-gb" if to_disk else "--memory-gb"
-            self._repeats.count(self._cache_key(photo.reading, -1, crops), size, flag)
+            photo_key = self._cache_key(photo.reading, -1, crops)  # the key of any one stage would do
+            self._repeats.count(photo_key, size, flag)
 
     def _cache_key(self, reading: Reading, stage: Stage, crops: nn.Module | None) -> str:
         return digest([self._model_key(crops).key, stage, reading.key, reading.photo.view])
@@ -269,8 +271,9 @@ class Embedder:
 
     def _hash_modules(self, backbone: Backbone, crops: nn.Module | None) -> str | None:
         """Hash the backbone and the crops. Return `None` if they cannot be pickled or their output is random."""
-        contents = fingerprint(backbone.channels, backbone, crops)
-        may_run_users_code = backbone.config is None or crops is not None
+        channels = backbone.channels  # first, because the backbone keeps the probe's result, which is hashed too
+        contents = fingerprint(channels, backbone, crops)
+        may_run_users_code = not backbone.is_built_from_name or crops is not None
         if contents is None or not may_run_users_code:
             return contents
         # A user's code may read global variables, which `fingerprint` cannot see. So hash an output as well.

@@ -67,6 +67,8 @@ class Entrant:
 def make_entrants(heads: Any, finetune: Any, views: Sequence[str], trained_head: Head | None) -> list[Entrant]:
     """Make an entrant of each head with each fine-tuning. See `evaluate` for the arguments."""
     named_views(views)  # refuses unknown names
+    if not listed(finetune):
+        raise ValueError("finetune is an empty list. Give None to run without fine-tuning.")
     entrants = []
     for label, head in _labelled_heads(heads, trained_head):
         warned: set[str] = set()
@@ -84,13 +86,16 @@ def make_entrants(heads: Any, finetune: Any, views: Sequence[str], trained_head:
 def _labelled_heads(heads: Any, trained_head: Head | None) -> list[tuple[str, Spec | Head]]:
     if isinstance(heads, Mapping):
         pairs = list(heads.items())
-    elif isinstance(heads, str):
+    elif isinstance(heads, str | Head):
         pairs = [(heads, heads)]
     elif heads:
         pairs = [(text, text) for text in heads]
+    elif trained_head is None:
+        pairs = [("gemd_t", "gemd_t")]
+    elif trained_head.name is None:  # a user's module
+        pairs = [("trained", trained_head)]
     else:
-        name = trained_head.name if trained_head is not None and trained_head.name else "gemd_t"
-        pairs = [(name, name)]
+        pairs = [(trained_head.name, trained_head.name)]
     if not all(isinstance(label, str) and isinstance(head, str | Head) for label, head in pairs):
         raise ValueError('heads must be names, or modules by label, as in {"mine": head}.')
     return [(label, parse_spec(head) if isinstance(head, str) else head) for label, head in pairs]

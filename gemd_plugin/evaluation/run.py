@@ -1,5 +1,6 @@
 """`evaluate`: several heads on the same episodes of several datasets."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain, groupby
@@ -14,6 +15,7 @@ from gemd_plugin.data.column_choice import Columns
 from gemd_plugin.data.features import FeatureSet
 from gemd_plugin.describing.disk_cache import DEFAULT_DISK_GB, DEFAULT_MEMORY_GB
 from gemd_plugin.devices import choose_device
+from gemd_plugin.errors import ModelWarning
 from gemd_plugin.evaluation.evaluated_sets import Embedders, EvaluatedSet
 from gemd_plugin.evaluation.first_episodes import Workload, forecast_evaluation
 from gemd_plugin.evaluation.jobs import Entrant, EvaluationJob, make_entrants
@@ -34,6 +36,11 @@ from gemd_plugin.schemas import without_numpy
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
+
+_CHECKPOINT_MEETS_FEATURES = (
+    "The heads inherit from the checkpoint's head on the ready features too. If another model computed those "
+    "features, evaluate them in a separate run without the checkpoint."
+)
 
 
 def evaluate(
@@ -69,21 +76,22 @@ def evaluate(
 ) -> dict[str, Any]:
     """Evaluate several heads on the same seeded episodes. This is `gemd eval` as a function.
 
-    The official sampler and the 95% intervals are those of Meta-Dataset (Triantafillou et al. 2020). The modules that
-    you pass in, and torch's random generators, stay as they are.
+    The sampler "official" and the 95% intervals are those of Meta-Dataset (Triantafillou et al. 2020). The modules
+    that you pass in, and torch's random generators, stay as they are.
 
     Args:
-        datasets: A folder, a file of ready features, a built-in name, an `ImageSet` or a labelled torch Dataset.
-            A list gives several.
+        datasets: A folder, a built-in name, an `ImageSet`, a labelled torch Dataset, or a file of "ready features"
+            that another program has computed. A list gives several.
         heads: Names with options, such as "gemd_t:dim=128", or a mapping from labels to modules. The default is the
             checkpoint's head, or else "gemd_t".
         backbone: A name, a path or a module. The default is "resnet18.a1_in1k".
         checkpoint: A checkpoint, or the folder of a training run. A file of bare weights also needs `backbone`.
-        trained: A head that was trained with `backbone`. The heads inherit from it as from a checkpoint's head.
+        trained: A head that was trained with `backbone`. It is the default head, and heads that are given by name
+            inherit its options and weights where they fit.
         image_size: The side of the backbone's input in pixels, if not its default.
         downsample: What becomes of a ResNet's last down-sampling; see `create_backbone`.
         decoding: "official" resizes images as Meta-Dataset does, and "backbone" as the backbone expects. "auto" is
-            "official" for records, unless the backbone comes with a trained head.
+            "official" for Meta-Dataset's record files, unless the backbone comes with a trained head.
         split: "train", "valid", "test" or "all".
         split_file: A file with the class names of each split; see `open_dataset`.
         image_column: The column of a table of labels that names the images, by name or by number from 1.
@@ -93,10 +101,11 @@ def evaluate(
             and "dirichlet". A list runs several protocols.
         episodes: The number of episodes for each dataset and protocol.
         seed: Decides the episodes.
-        finetune: How to adapt the backbone to each support set, such as "second_conv". A list runs several ways.
+        finetune: How to adapt the backbone to each support set, such as "second_conv". With a list, each head runs
+            once for each entry.
         views: The kinds of further views of each support image: "mirror", "zoom", "shift" or "turn".
-        tune: Whether to choose each head's options on validation classes. A mapping may name other data to tune
-            "on", and the numbers of "trials" and "episodes".
+        tune: Whether to choose each head's options on validation classes. A mapping also says how, as in
+            {"on": other_data, "trials": 12, "episodes": 100}.
         device: "auto" (CUDA where present), "cpu", "cuda", "cuda:N" or "mps".
         fabric: A launched Lightning Fabric, whose processes share the episodes. Each of them gets the whole result.
         batch_size: The number of images in one pass of the backbone. By default it follows the free memory.
@@ -171,13 +180,15 @@ def evaluate(
             loaded = embedders.loaded
             for images in pictures:
                 loaded.provenance.warn_if_trained_on(images)
-            trained = loaded.trained_head if heads else loaded.default_head()
+            trained_head = loaded.trained_head if heads else loaded.default_head()
+            if checkpoint is not None and trained_head is not None and len(pictures) < len(tested):
+                warnings.warn(_CHECKPOINT_MEETS_FEATURES, ModelWarning, stacklevel=2)
             recorded_backbone = backbone_record(loaded, checkpoint)
         else:
             _refuse_for_ready_features(model_arguments)
-            recorded_backbone = BackboneRecord()
+            trained_head, recorded_backbone = trained, BackboneRecord()
 
-        jobs = _make_jobs(make_entrants(heads, finetune, listed(views), trained), tested, sampling.episodes)
+        jobs = _make_jobs(make_entrants(heads, finetune, listed(views), trained_head), tested, sampling.episodes)
         searches = {} if tuning is None else _make_searches(jobs, validation, tuning, runner)
         recorder = Recorder(jobs, recorded_backbone, sampling, machine.device)
         for dataset in tested:
@@ -222,7 +233,7 @@ def _open_datasets(
 def _refuse_for_ready_features(model_arguments: dict[str, Any]) -> None:
     for name, value in model_arguments.items():
         if value is not None:
-            raise ValueError(f"Ready features pass no backbone, so {name} would change nothing. Leave it out.")
+            raise ValueError(f"The data holds ready features and no images, so {name} is not used. Leave it out.")
 
 
 def _make_jobs(entrants: list[Entrant], tested: list[EvaluatedSet], episodes: int) -> list[EvaluationJob]:
@@ -285,12 +296,12 @@ def _run_jobs(
     predictions = []
     for _, sharing_descriptions in groupby(jobs, key=lambda job: (job.dataset, job.entrant.label)):
         for job in sharing_descriptions:
-            tuning = searches[job].record if searches else None
-            if tuning is not None and tuning.chosen:
-                job = job.entrant.with_options(tuning.chosen).job(job.dataset, job.sampler)
+            tuned = searches[job].run() if searches else None
+            if tuned is not None and tuned.chosen:
+                job = job.entrant.with_options(tuned.chosen).job(job.dataset, job.sampler)
                 job.check(episodes)
             results = runner.finish(job, episodes)
-            recorder.add_row(job, results, tuning)
+            recorder.add_row(job, results, tuned)
             if runner.journal is not None and runner.machine.rank == 0:
                 write_results(runner.journal.row_path(job.key), recorder.settings, recorder.rows[-1:])
             if keep:

@@ -4,7 +4,6 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
 from numbers import Real
 from statistics import fmean
 from typing import Any
@@ -96,6 +95,7 @@ class OptionSearch:
         if not isinstance(entrant.head, Spec):
             raise ValueError(f"{entrant.label} is a module, whose options are fixed. To tune it, give its name.")
         self._entrant, self._data, self._tuning, self._runner = entrant, data, tuning, runner
+        self._record: TuningRecord | None = None
         self.untuned_jobs = self._jobs({})
         head = self.untuned_jobs[0].head
         tunable = {name: values for name, values in head.abilities.tunable.items() if name not in entrant.head.options}
@@ -108,9 +108,13 @@ class OptionSearch:
             return 0
         return min(self._tuning.trials, math.prod(map(len, self._values.values())))
 
-    @cached_property
-    def record(self) -> TuningRecord:
-        """The chosen options and every trial. The search runs when this is first read."""
+    def run(self) -> TuningRecord:
+        """Return the chosen options and every trial. Several jobs may share a search, so it is done only once."""
+        if self._record is None:
+            self._record = self._search()
+        return self._record
+
+    def _search(self) -> TuningRecord:
         tuning = self._tuning
         names = ", ".join(dataset.images.name for dataset, _ in self._data)
         trials = self._run_trials() if self._values else []

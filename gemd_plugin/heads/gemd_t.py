@@ -1,6 +1,6 @@
 """GEMD-T, from "Towards Faster and Stronger Deep Earth Mover's Distance for Few-Shot Learning" (the GEMD paper).
 
-After the head's function, this file holds the whole method as the paper writes it:
+Below the function `gemd_t`, this file holds the whole method as the paper writes it:
 
 1. An image is a Gaussian, with the mean mu and the covariance C of its local features (Section 4.1).
 2. The Newton-Schulz iteration gives the square root S of C (Section 4.4).
@@ -11,6 +11,7 @@ After the head's function, this file holds the whole method as the paper writes 
 """
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ from gemd_plugin.errors import check_choice, check_integer
 from gemd_plugin.heads.descriptors import Normalised, RootAndMean, root_side
 from gemd_plugin.heads.gemd_t_fast import FixedRotation, LandingInBlocks
 from gemd_plugin.heads.linear import SoftmaxClassifier, with_gradients_of
-from gemd_plugin.heads.options import warn_unread
+from gemd_plugin.heads.options import changed_options, warn_unread
 from gemd_plugin.heads.reduction import ReductionKind, reduction_for
 from gemd_plugin.maths.moments import one_hot
 from gemd_plugin.maths.precision import in_float64
@@ -30,7 +31,7 @@ from gemd_plugin.maths.span import Sgd
 from gemd_plugin.maths.symmetric import from_triangle, to_triangle
 
 MAX_LANDING_STEPS = 1000
-_NORMALISED_LENGTH = 28.0  # chosen on training classes; with longer features, SGD oscillates on two classes
+_NORMALISED_NORM = 28.0  # chosen on training classes; with a larger norm, SGD oscillates on two classes
 
 
 @declares(
@@ -62,6 +63,9 @@ def gemd_t(
     From "Towards Faster and Stronger Deep Earth Mover's Distance for Few-Shot Learning", Eq. 8. For an image with
     the covariance root S and the mean mu, class k has the logit tr(S U W_k) + mu'v_k. U is orthogonal.
 
+    In meta-training, the gradients leave out how U depends on the support set. The fine-tuning strategies `all` and
+    `second_conv` train W and v together with the backbone, by their own settings, and U stays I.
+
     Args:
         dim: The number of channels after the 1x1 reduction. None keeps all channels.
         iterations: The Newton-Schulz iterations for the root, from 1 to 20. None gives the exact root.
@@ -73,9 +77,10 @@ def gemd_t(
         momentum: The momentum of W, v and U.
         weight_decay: The weight decay of W, v and the bias.
         bias: Whether to add a learned bias to each logit. The paper has none.
-        reduction: "orthogonal" and "groups" are fixed projections, for a frozen backbone. "conv_bn" and
-            "conv_bn_relu" are convolutions that must be trained.
-        normalise: Whether to scale each image's features to the length that suits the default steps. Use it on a
+        reduction: "orthogonal" is a fixed random projection, and "groups" sums groups of channels. Both suit a frozen
+            backbone, and are left out if the maps have at most `dim` channels. "conv_bn" and "conv_bn_relu" are 1x1
+            convolutions that must be trained, as in the paper.
+        normalise: Whether to scale each image's features to the norm that suits the default steps. Use it on a
             backbone that was not trained for this head.
 
     Example:
@@ -99,9 +104,11 @@ def gemd_t(
             classifier = FixedRotation(sgd, bias)
         else:
             classifier = LandingInBlocks(sgd, bias, shared=rotation == "shared", blocks=landing_steps)
+    solver = {"rotation": rotation or "shared", "landing_steps": landing_steps, **asdict(sgd)}  # U = I needs no solver
+    classifier.chosen_options = changed_options(gemd_t, solver)
     return Head(
         in_channels,
-        Normalised(descriptor, _NORMALISED_LENGTH) if normalise else descriptor,
+        Normalised(descriptor, _NORMALISED_NORM) if normalise else descriptor,
         classifier,
         reduction=reduction_for(gemd_t, in_channels, dim, reduction),
         exportable=iterations is not None,
@@ -161,14 +168,16 @@ class PlainGemdT(SoftmaxClassifier):
         states = [self.learn(support.detach(), targets, ways) for support, targets, ways in episodes]
         if torch.is_grad_enabled() and episodes[0].descriptions.requires_grad:
             # For meta-training. A graph of all steps would be too large, so take the gradients of SGD with U = I.
-            return [with_gradients_of(super().solve(episodes)[0], states[0])]
+            (exact,) = states  # only `fit` asks for gradients, and it has one episode
+            (without_rotation,) = super().solve(episodes)
+            return [with_gradients_of(without_rotation, exact)]
         return states
 
     def learn(self, support: Tensor, targets: Tensor, ways: int) -> State:
         sgd, p = self.sgd, root_side(support)
         roots = from_triangle(support[:, :-p]).flatten(1)  # S, as [N, p * p]
         means = support[:, -p:]  # mu, [N, p]
-        labels = one_hot(targets, ways, support)  # [ways, N]
+        one_hot_targets = one_hot(targets, ways, support)  # [ways, N]
 
         w = support.new_zeros(ways, p, p)
         v = support.new_zeros(ways, p)
@@ -181,7 +190,7 @@ class PlainGemdT(SoftmaxClassifier):
             logits = (u @ w).flatten(1) @ roots.T + v @ means.T + bias
 
             # The gradients of the mean cross-entropy.
-            logits_gradient = (logits.softmax(0) - labels) / len(support)
+            logits_gradient = (logits.softmax(0) - one_hot_targets) / len(support)
             uw_gradient = (logits_gradient @ roots).view_as(w)
             w_gradient = u.mT @ uw_gradient
             v_gradient = logits_gradient @ means
@@ -219,18 +228,21 @@ def relative_gradient(u: Tensor, gradient: Tensor) -> Tensor:
 
 
 def landing_step(u: Tensor, psi: Tensor, lr: float) -> Tensor:
-    """Section 4.4: return U - eta (psi + lambda (UU' - I)) U. `psi` is the relative gradient, or its momentum.
+    """Section 4.4: return U - eta F, for the field F = (psi + lambda (UU' - I)) U.
 
-    The step size eta is `lr`, or Ablin and Peyré's safe step size if that is smaller.
+    `psi` is the relative gradient, or its momentum. The step size eta is the smallest of `lr`, 1 / (2 lambda), and
+    Ablin and Peyré's safe step size. With the distance d = |UU' - I| and a = lambda d (1 - d), the safe size is
+
+        (a + sqrt(a^2 + |F|^2 (epsilon - d))) / |F|^2.
     """
     deviation = u @ u.mT - _identity_like(u)
     field = (psi + _ATTRACTION * deviation) @ u
 
     distance = torch.linalg.matrix_norm(deviation, keepdim=True)
-    squared_speed = torch.linalg.matrix_norm(field, keepdim=True).square()
-    pull = _ATTRACTION * distance * (1 - distance)
-    room = (squared_speed * (_SAFE_DISTANCE - distance)).clamp_min(0)
-    safe_eta = (pull + (pull.square() + room).sqrt()) / (squared_speed + 1e-7)
+    field_squared = torch.linalg.matrix_norm(field, keepdim=True).square()
+    a = _ATTRACTION * distance * (1 - distance)
+    root = (a.square() + field_squared * (_SAFE_DISTANCE - distance).clamp_min(0)).sqrt()
+    safe_eta = (a + root) / (field_squared + 1e-7)
     eta = safe_eta.nan_to_num(0).clamp_max(min(lr, 1 / (2 * _ATTRACTION)))
     return u - eta * field
 

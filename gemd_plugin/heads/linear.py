@@ -1,5 +1,6 @@
 """Classifiers whose logits are linear in a description vector."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from gemd_plugin import budgets
 from gemd_plugin.contract import Classifier, State, Support
-from gemd_plugin.errors import check_choice, check_number
+from gemd_plugin.errors import ModelWarning, check_choice, check_number
 from gemd_plugin.heads.descent import descend
 from gemd_plugin.maths import convex
 from gemd_plugin.maths.moments import gram
@@ -56,7 +57,12 @@ class SoftmaxClassifier(LinearClassifier):
     """A linear layer that starts at zero, and is trained by SGD on the support's mean cross-entropy.
 
     For support vectors F [N, D], the weights are A F / N, and SGD runs on the coefficients A. See maths/span.py.
+
+    Attributes:
+        chosen_options: The options of this SGD that the user has changed. Fine-tuning replaces it, and says so.
     """
+
+    chosen_options: Sequence[str] = ()
 
     def __init__(self, sgd: Sgd, bias: bool) -> None:
         super().__init__()
@@ -67,6 +73,13 @@ class SoftmaxClassifier(LinearClassifier):
         return self.states_from(descend(self.pad(episodes), self.sgd), episodes)
 
     def start(self, support: Tensor, targets: Tensor, ways: int) -> State:
+        if self.chosen_options:
+            warnings.warn(
+                "These options have no effect, because this fine-tuning trains the classifier together with the "
+                f"backbone: {', '.join(self.chosen_options)}. Give options to the fine-tuning, as in all:lr=0.01.",
+                ModelWarning,
+                stacklevel=2,
+            )
         return self.make_state(support.new_zeros(ways, support.shape[1]), support.new_zeros(ways))
 
     def pad(self, episodes: Sequence[Support]) -> PaddedEpisodes:

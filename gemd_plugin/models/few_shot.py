@@ -23,18 +23,22 @@ from gemd_plugin.specs import parse_spec
 class FewShotModel(nn.Module):
     """A few-shot classifier of images: call `fit_` on a support set, and then call the model on queries.
 
-    The logits have gradients for the backbone and the head, so a loss on them trains both. Printing the model shows
-    which tensor of the backbone the head reads.
+    The logits have gradients for the backbone and the head, so a loss on them trains both. A new model is in
+    training mode, so call `eval()` if you only predict. Printing it shows which tensor of the backbone the head reads.
 
     Args:
         backbone: A name, a path or your own module; see `create_backbone`.
-        head: A name such as "gemd_t", a name with options such as "gemd_t:dim=128", or a `Head`.
-        pretrained: Whether to load trained weights; see `create_backbone`.
+        head: A name such as "gemd_t", a name with options such as "gemd_t:dim=128", or a `Head`. A `Head` is
+            neither copied nor moved to another device, and the model sets its `stages`.
+        pretrained: Whether to load trained weights. By default a name with a tag, such as "resnet18.a1_in1k", loads
+            them, and a name without one gives random weights.
         image_size: The side of the input in pixels, if it is not the backbone's own.
         layer: The name of the sub-module whose output the head reads, such as "features.3". By default the head reads
             the last feature maps. If the head itself has an option named `layer`, this is that option; then choose
             the sub-module with `create_backbone`.
-        finetune: How `fit_` adapts a private copy of the backbone to each support set, such as "second_conv".
+        finetune: How `fit_` adapts a copy of the model to each support set, such as "second_conv". That copy is
+            `fitted`. It is frozen and answers the queries, so no gradient reaches this model. `features` and
+            `describe` still use the original weights.
         **head_options: Further options of a head that is given by name.
 
     Attributes:
@@ -90,7 +94,7 @@ class FewShotModel(nn.Module):
         self._used_weights: dict[tuple[Stage, ...], set[str]] = {}
 
     def fit_(self, support: Tensor, labels: Tensor | Sequence[int], unlabelled: Tensor | None = None) -> "FewShotModel":
-        """Fit the model on a support set. It forgets the episode before.
+        """Fit the model on a support set. This replaces any earlier fit.
 
         Args:
             support: Images [N, 3, H, W], already normalised.

@@ -73,7 +73,7 @@ def attach_head(head: Head, backbone: Backbone) -> Head:
     if head.stages not in ((-1,), ("vector",)) or "stages" in head.options:
         return head
     head.stages = (-1,)
-    if backbone.config is not None:  # only a user's module has a vector
+    if backbone.is_built_from_name:  # only a user's module has a vector
         return head
     try:
         widths = backbone.channels
