@@ -55,7 +55,7 @@ def fast_adapt(
         ValueError: If the model has no head, a class has no query or no support image, or `adaptation_steps` is
             given for a model that has nothing to adapt.
 
-    Example:
+    Examples:
         >>> from gemd_plugin.adapters.learn2learn import fast_adapt
         >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
         >>> model = gp.FewShotModel(backbone, head="protonet")
@@ -102,7 +102,7 @@ def adaptable(head: Head) -> Head:
     Returns:
         The same head, to wrap in `l2l.algorithms.MAML`.
 
-    Example:
+    Examples:
         >>> import learn2learn as l2l
         >>> from gemd_plugin.adapters.learn2learn import adaptable, fast_adapt
         >>> model = gp.FewShotModel(l2l.vision.models.CNN4Backbone(8, channels=1), head="protonet", image_size=28)
@@ -129,7 +129,7 @@ def import_learn2learn(module: str = "learn2learn") -> ModuleType:
     Raises:
         ImportError: If learn2learn is missing. The message has the install command that works on this Python.
 
-    Example:
+    Examples:
         >>> from gemd_plugin.adapters.learn2learn import import_learn2learn
         >>> l2l = import_learn2learn()
         >>> l2l.algorithms.MAML

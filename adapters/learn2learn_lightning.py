@@ -158,7 +158,7 @@ class LightningPrototypicalNetworks(_WithHead, originals.LightningPrototypicalNe
     Raises:
         ValueError: If the head is unknown, or one of its options has a bad value.
 
-    Example:
+    Examples:
         >>> from gemd_plugin.adapters.learn2learn import LightningPrototypicalNetworks
         >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
         >>> module = LightningPrototypicalNetworks(backbone, head="gemd_t", steps=50, train_shots=2)
@@ -222,7 +222,7 @@ class LightningMetaOptNet(LightningPrototypicalNetworks, originals.LightningMeta
     Raises:
         ValueError: If the head is unknown, or one of its options has a bad value.
 
-    Example:
+    Examples:
         >>> from gemd_plugin.adapters.learn2learn import LightningMetaOptNet
         >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
         >>> head = LightningMetaOptNet(backbone, svm_C_reg=0.5).few_shot_model.head
@@ -257,7 +257,7 @@ class LightningMAML(_WithHead, originals.LightningMAML):
     Raises:
         ValueError: If the head is unknown, or one of its options has a bad value.
 
-    Example:
+    Examples:
         >>> import learn2learn as l2l
         >>> from gemd_plugin.adapters.learn2learn import LightningMAML
         >>> module = LightningMAML(l2l.vision.models.OmniglotCNN(hidden_size=8), head="protonet", adaptation_steps=2)
@@ -318,7 +318,7 @@ class LightningANIL(_WithHead, originals.LightningANIL):
     Raises:
         ValueError: If there is neither a classifier nor a head, the head is unknown, or an option has a bad value.
 
-    Example:
+    Examples:
         >>> import learn2learn as l2l
         >>> from gemd_plugin.adapters.learn2learn import LightningANIL
         >>> network = l2l.vision.models.CNN4Backbone(8, channels=1)

@@ -24,7 +24,7 @@ class Schedule:
         batch_size: The number of images in one update. `None` means the whole support set.
         dropout: The dropout rate on the descriptions.
 
-    Example:
+    Examples:
         >>> from gemd_plugin.abilities import Schedule
         >>> gp.create_head("gemd_t", 256).abilities.finetuning == Schedule(70, 0.005, None, dropout=0.7)
         True
@@ -65,7 +65,7 @@ class Abilities:
         class_token: The head's function takes the option `class_token`. A model sets that option to whether the last
             of the stages is a ViT's class token.
 
-    Example:
+    Examples:
         >>> abilities = gp.create_head("gemd_t", 256).abilities
         >>> abilities.local_features, abilities.transductive
         (True, False)
@@ -105,7 +105,7 @@ def declares(**abilities: Any) -> Callable[[_Factory], _Factory]:
     Raises:
         TypeError: If a keyword is not a field of `Abilities`.
 
-    Example:
+    Examples:
         >>> @gp.declares(local_features=True, tunable={"temperature": (0.1, 0.3)})
         ... def my_head(in_channels, *, temperature=0.1): ...
         >>> my_head.abilities.local_features

@@ -10,7 +10,7 @@ from numbers import Integral, Real
 class GemdError(Exception):
     """A failure whose message tells the user what to do. The command line prints it without a traceback.
 
-    Example:
+    Examples:
         >>> try:
         ...     gp.open_dataset("no-such-folder")
         ... except gp.errors.GemdError as error:
@@ -22,7 +22,7 @@ class GemdError(Exception):
 class DataError(GemdError, ValueError):
     """A file is missing, damaged, too large or not of the expected kind. The message names it.
 
-    Example:
+    Examples:
         >>> gp.load_checkpoint("missing.safetensors")
         Traceback (most recent call last):
         gemd_plugin.errors.DataError: missing.safetensors does not exist.
@@ -32,7 +32,7 @@ class DataError(GemdError, ValueError):
 class NotFittedError(GemdError, ValueError, RuntimeError):
     """Queries were scored before any support set was fitted.
 
-    Example:
+    Examples:
         >>> gp.create_head("protonet", 8)(torch.rand(2, 8, 3, 3))
         Traceback (most recent call last):
         gemd_plugin.errors.NotFittedError: The head is not fitted. ...
@@ -46,7 +46,7 @@ class NonFiniteError(GemdError, ValueError):
 class PluginError(GemdError, ValueError):
     """An installed plugin is broken, or two plugins use the same name for a head.
 
-    Example:
+    Examples:
         >>> try:
         ...     head = gp.create_head("protonet", 8)
         ... except gp.errors.PluginError as error:
@@ -57,7 +57,7 @@ class PluginError(GemdError, ValueError):
 class DownloadError(GemdError, OSError):
     """Pretrained weights could not be downloaded.
 
-    Example:
+    Examples:
         >>> try:
         ...     backbone = gp.create_backbone("resnet18.a1_in1k")
         ... except gp.errors.DownloadError:
@@ -68,7 +68,7 @@ class DownloadError(GemdError, OSError):
 class GemdWarning(UserWarning):
     """The base class of all our warnings. Filter it, or one of its kinds, with Python's `warnings` module.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> with warnings.catch_warnings():
         ...     warnings.simplefilter("error", gp.errors.GemdWarning)
@@ -81,7 +81,7 @@ class GemdWarning(UserWarning):
 class DataWarning(GemdWarning):
     """Some of the data is left out, or is read in a way that you may not have meant.
 
-    Example:
+    Examples:
         >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
         >>> import warnings
         >>> with warnings.catch_warnings():
@@ -95,7 +95,7 @@ class DataWarning(GemdWarning):
 class ModelWarning(GemdWarning):
     """The model differs from the one that you asked for: a layer is skipped, or weights are untrained.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> with warnings.catch_warnings():
         ...     warnings.simplefilter("error", gp.errors.ModelWarning)
@@ -108,7 +108,7 @@ class ModelWarning(GemdWarning):
 class ResultWarning(GemdWarning):
     """An accuracy may mislead: test classes were seen in training, or a run is unfinished.
 
-    Example:
+    Examples:
         >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
         >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
         >>> import warnings
@@ -123,7 +123,7 @@ class ResultWarning(GemdWarning):
 class SpeedWarning(GemdWarning):
     """The work takes long, or longer than it needs to. The answers are the same.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> warnings.simplefilter("ignore", gp.errors.SpeedWarning)  # for example in a job that nobody watches
     """
@@ -132,7 +132,7 @@ class SpeedWarning(GemdWarning):
 class PluginWarning(GemdWarning, RuntimeWarning):
     """An installed plugin is broken and was skipped.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> with warnings.catch_warnings():
         ...     warnings.simplefilter("error", gp.errors.PluginWarning)

@@ -37,7 +37,7 @@ HeadFactory = Callable[..., "Head"]
 class Hooks:
     """The hooks that a plugin may implement. An implementation takes only the arguments that it needs.
 
-    Example:
+    Examples:
         >>> @gp.declares(pooled=True)
         ... def cosine(in_channels):
         ...     return gp.create_head("protonet", in_channels, similarity="cosine")
@@ -72,7 +72,7 @@ def list_heads() -> list[str]:
     Returns:
         Their names, sorted.
 
-    Example:
+    Examples:
         >>> [name for name in gp.list_heads() if name.startswith("gemd")]
         ['gemd_m', 'gemd_multi', 'gemd_t']
     """
@@ -94,7 +94,7 @@ def create_head(name: str, in_channels: int | Sequence[int], **options: Any) -> 
         ValueError: If the name or an option is unknown, or an option has a bad value.
         PluginError: If two plugins use the name.
 
-    Example:
+    Examples:
         >>> head = gp.create_head("gemd_t", in_channels=32, dim=16)
         >>> support = torch.rand(3, 32, 5, 5)
         >>> head.fit_(support, labels=[0, 1, 2])(support).argmax(1)
@@ -200,7 +200,7 @@ def open_dataset(
     Raises:
         DataError: If the location does not exist, or its layout is not one that gemd or a plugin reads.
 
-    Example:
+    Examples:
         >>> list(gp.open_dataset("photos", "all").class_names)
         ['blue', 'green', 'red']
     """

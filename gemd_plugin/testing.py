@@ -30,7 +30,7 @@ def check_head(name: str, in_channels: int | Sequence[int] = 12, *, device: str 
     Raises:
         AssertionError: If the head breaks a rule. The message states the rule and what was found.
 
-    Example:
+    Examples:
         >>> from gemd_plugin.testing import check_head
         >>> check_head("protonet", similarity="cosine")
     """

@@ -180,6 +180,7 @@ def test_the_authors_layouts_load(name, shared, tmp_path):
 
 
 @pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.learn2learn
 def test_learn2learns_resnet12_computes_the_same(whole, tmp_path):
     models = pytest.importorskip("learn2learn.vision.models")
     theirs = models.ResNet12(output_size=3, hidden_size=512, avg_pool=False, wider=False, dropblock_dropout=0.0).eval()

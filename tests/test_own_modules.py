@@ -138,6 +138,7 @@ LEARN2LEARN = {
 
 
 @pytest.mark.parametrize("name", LEARN2LEARN)
+@pytest.mark.learn2learn
 def test_learn2learns_backbones(name):
     make, shapes = LEARN2LEARN[name]
     models = pytest.importorskip("learn2learn.vision.models")
@@ -147,6 +148,7 @@ def test_learn2learns_backbones(name):
             assert model.features(torch.rand(2, 1, size, size)).shape == (2, *shape)
 
 
+@pytest.mark.learn2learn
 def test_a_fully_connected_network_needs_no_image_size():
     features = pytest.importorskip("learn2learn.vision.models").OmniglotFC(784, 5).features
     images = torch.rand(4, 1, 28, 28)

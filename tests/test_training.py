@@ -129,6 +129,7 @@ def test_a_head_that_declares_no_gradient_is_refused(data, tmp_path, monkeypatch
         metatrain(data, None, tmp_path, **TINY | EPISODES | {"head": "protonet"})
 
 
+@pytest.mark.learn2learn
 def test_meta_training_takes_learn2learns_sampler_and_its_tasksets(data, tmp_path):
     l2l_data = pytest.importorskip("learn2learn.data")
     images = torch.utils.data.TensorDataset(torch.randn(20, 3, 16, 16), torch.arange(20) % 5 * 3)

@@ -32,7 +32,7 @@ class EpisodeBatch(NamedTuple):
         query: The query images, [Q, 3, H, W].
         query_labels: Their classes, [Q].
 
-    Example:
+    Examples:
         >>> from gemd_plugin.adapters.meta_dataset import Episodes
         >>> batch = Episodes("photos", ways=3, shots=2, queries=1)[0]
         >>> batch.support_labels, batch.query_labels
@@ -67,7 +67,7 @@ class Episodes(Dataset[EpisodeBatch]):
         DataError: If a source cannot be read, or has no classes in the split.
         ValueError: If there is no source, or a source has too few classes or images for the protocol.
 
-    Example:
+    Examples:
         >>> from gemd_plugin.adapters.meta_dataset import Episodes
         >>> episodes = Episodes("photos", episodes=10, ways=3, shots=2, queries=1)
         >>> support, support_labels, query, query_labels = episodes[0]
@@ -138,7 +138,7 @@ def task_dataset(
         ImportError: If learn2learn is not installed.
         DataError: If the source cannot be read, or has no classes in the split.
 
-    Example:
+    Examples:
         >>> from learn2learn.data import Taskset, transforms
         >>> from gemd_plugin.adapters.meta_dataset import task_dataset
         >>> dataset = task_dataset("photos")

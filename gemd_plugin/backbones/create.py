@@ -65,7 +65,7 @@ def create_backbone(
         DataError: If a weights file is damaged or does not fit the architecture.
         DownloadError: If pretrained weights cannot be downloaded.
 
-    Example:
+    Examples:
         >>> images = torch.rand(2, 3, 32, 32)
         >>> gp.create_backbone("resnet12", widths=(8, 8, 16, 32))(images).shape
         torch.Size([2, 32, 4, 4])

@@ -57,7 +57,7 @@ class Prediction(NamedTuple):
         probabilities: One for each of `classes_`. They are NaN if the photo could not be read.
         error: Why the photo could not be read.
 
-    Example:
+    Examples:
         >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
         >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
         >>> (prediction,) = classifier.stream("photos/red/0.png")
@@ -104,7 +104,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
     Raises:
         NotFittedError: From every method but `fit`, `partial_fit` and `load`, if the classifier is not fitted.
 
-    Example:
+    Examples:
         >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)  # tiny, to be quick
         >>> classifier = gp.ImageClassifier(backbone).fit("photos")
         Fitted 3 classes on 18 photos.
@@ -156,7 +156,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             ValueError: If a setting or a label is not valid, if there are fewer than two classes, or if the head is
                 transductive or cannot use `unlabelled`.
 
-        Example:
+        Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
             >>> classifier = gp.ImageClassifier(backbone, verbose=False)
             >>> classifier.fit(["photos/red/0.png", "photos/blue/0.png"], ["warm", "cold"]).classes_.tolist()
@@ -186,7 +186,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             DataError: As in `fit`.
             ValueError: As in `fit`.
 
-        Example:
+        Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
             >>> classifier = gp.ImageClassifier(backbone, verbose=False)
             >>> classifier = classifier.fit(["photos/red/0.png", "photos/blue/0.png"], ["red", "blue"])
@@ -214,7 +214,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             ValueError: If an array [3, H, W] or [4, H, W] could be one colour picture or several grey ones. That
                 happens only after a fit on grey arrays.
 
-        Example:
+        Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
             >>> classifier = gp.ImageClassifier(backbone, reject=0.01, verbose=False).fit("photos")
             >>> classifier.predict(["photos/red/0.png", torch.rand(3, 32, 32)]).tolist()
@@ -237,7 +237,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         Raises:
             DataError: If a photo cannot be read.
 
-        Example:
+        Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
             >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
             >>> classifier.predict_proba("photos/green/0.png").round(1)
@@ -255,7 +255,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             An iterator with one `Prediction` for each photo, in order.
 
-        Example:
+        Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
             >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
             >>> for prediction in classifier.stream(["missing.png", "photos/red/0.png"]):
@@ -282,7 +282,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         Raises:
             DataError: If a photo cannot be read.
 
-        Example:
+        Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
             >>> classifier = gp.ImageClassifier(backbone, verbose=False)
             >>> classifier = classifier.fit(["photos/red/0.png", "photos/blue/0.png"], ["red", "blue"])
@@ -313,7 +313,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         Raises:
             DataError: If no readable photo is of a class in `classes_`, or if `corrections` cannot be applied.
 
-        Example:
+        Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
             >>> classifier = gp.ImageClassifier(backbone, verbose=False)
             >>> classifier = classifier.fit(["photos/red/0.png", "photos/blue/0.png"], ["red", "blue"])
@@ -338,7 +338,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             One `Suggestion` for each chosen photo, the most useful first.
 
-        Example:
+        Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
             >>> classifier = gp.ImageClassifier(backbone, verbose=False)
             >>> classifier = classifier.fit(["photos/red/0.png", "photos/blue/0.png"], ["red", "blue"])
@@ -362,7 +362,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         Raises:
             ValueError: If the classifier does not hold one of the photos, or fewer than two classes would be left.
 
-        Example:
+        Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
             >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
             >>> classifier.remove("photos/red/0.png").report_.photos
@@ -384,7 +384,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         Raises:
             ValueError: As in `remove`, or if a new class differs from an old one only in case, spaces or underscores.
 
-        Example:
+        Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
             >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
             >>> classifier.relabel("photos/red/0.png", "crimson").remove("photos/green").classes_.tolist()
@@ -409,7 +409,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         Raises:
             ValueError: If an old name is not a class, or two classes would have the same name.
 
-        Example:
+        Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
             >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
             >>> classifier.rename({"red": "warm"}).classes_.tolist()
@@ -430,7 +430,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         Raises:
             ValueError: If one of `classes` is not a class, or fewer than two classes would be left.
 
-        Example:
+        Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
             >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
             >>> classifier.merge(["blue", "green"], into="cold").rename({"red": "warm"}).classes_.tolist()
@@ -451,7 +451,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         Raises:
             ValueError: If one of `classes` is not a class, or fewer than two classes would be left.
 
-        Example:
+        Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
             >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
             >>> classifier.drop("green").classes_.tolist()
@@ -473,7 +473,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             DataError: If a row cannot be applied. The message names its line.
             ValueError: If fewer than two classes would be left.
 
-        Example:
+        Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
             >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
             >>> with open("fixes.csv", "w") as file:
@@ -497,7 +497,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         Raises:
             ValueError: If a file of another kind exists at `path`.
 
-        Example:
+        Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
             >>> gp.ImageClassifier(backbone, verbose=False).fit("photos").save("colours.safetensors")
         """
@@ -532,7 +532,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             DataError: If the file is missing, damaged, of another kind or of a newer format, or if it needs `backbone`
                 or `head`.
 
-        Example:
+        Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
             >>> gp.ImageClassifier(backbone, verbose=False).fit("photos").save("colours.safetensors")
             >>> gp.ImageClassifier.load("colours.safetensors").predict("photos/blue/0.png").tolist()

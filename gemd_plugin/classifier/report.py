@@ -44,7 +44,7 @@ class FitReport:
         suspects: The held-out photos that were classified wrongly. The most likely mislabelled one comes first.
         unlabelled: The number of unlabelled photos that the fit used.
 
-    Example:
+    Examples:
         >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
         >>> report = gp.ImageClassifier(backbone, verbose=False).fit("photos").report_
         >>> report.tested, report.accuracy, report.suspects

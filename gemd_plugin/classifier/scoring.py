@@ -76,7 +76,7 @@ class ScoreReport:
         outcomes: The result for each photo that could be read, in the order given.
         unreadable: The error for each photo that could not be read.
 
-    Example:
+    Examples:
         >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
         >>> classifier = gp.ImageClassifier(backbone, verbose=False)
         >>> classifier = classifier.fit(["photos/red/0.png", "photos/blue/0.png"], ["red", "blue"])

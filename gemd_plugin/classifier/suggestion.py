@@ -29,7 +29,7 @@ class Suggestion(NamedTuple):
         likeliest: The class that the classifier now finds most likely.
         probability: The probability of that class.
 
-    Example:
+    Examples:
         >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
         >>> classifier = gp.ImageClassifier(backbone, verbose=False)
         >>> classifier = classifier.fit(["photos/red/0.png", "photos/blue/0.png"], ["red", "blue"])

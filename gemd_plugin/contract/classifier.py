@@ -20,7 +20,7 @@ class Support(NamedTuple):
         targets: The images' classes, [N]. Every number from 0 to ways - 1 occurs.
         ways: The number of classes.
 
-    Example:
+    Examples:
         >>> from gemd_plugin.contract import Support
         >>> head = gp.create_head("protonet", 8)
         >>> support = Support(head.describe(torch.rand(4, 8, 3, 3)), torch.tensor([0, 0, 1, 1]), 2)
@@ -39,7 +39,7 @@ class Classifier(nn.Module):
     Write `fit` and `score`. Every other method is optional. `fit` returns what it has learned and does not store it,
     so one module serves any number of episodes.
 
-    Example:
+    Examples:
         >>> class NearestMean(gp.Classifier):
         ...     def fit(self, support, targets, ways):
         ...         return {"means": torch.stack([support[targets == k].mean(0) for k in range(ways)])}

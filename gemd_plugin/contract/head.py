@@ -43,7 +43,7 @@ class Head(nn.Module):
         declared: The abilities that a plugin has declared for this head with `@declares`. `create_head` sets them.
         untrained_weights: The names of the weights that should have come from a checkpoint, but are still random.
 
-    Example:
+    Examples:
         >>> head = gp.create_head("protonet", in_channels=8)
         >>> support, query = torch.rand(4, 8, 5, 5), torch.rand(3, 8, 5, 5)
         >>> head.fit_(support, labels=[7, 7, 2, 2])(query).shape

@@ -16,7 +16,7 @@ def learning() -> Iterator[None]:
     Yields:
         Nothing. The modes from before return at the end of the block.
 
-    Example:
+    Examples:
         >>> from gemd_plugin.contract import learning
         >>> with torch.inference_mode(), learning():
         ...     weight = torch.ones(2, requires_grad=True)

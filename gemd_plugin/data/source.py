@@ -62,7 +62,7 @@ class ImageSet(ABC):
         image_splits: The splits of the source that share their classes and hold different images of them. This is
             empty for a few-shot benchmark, whose splits hold different classes.
 
-    Example:
+    Examples:
         >>> from PIL import Image
         >>> class Swatches(gp.ImageSet):
         ...     name, split = "swatches", "test"

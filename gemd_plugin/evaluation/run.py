@@ -125,7 +125,7 @@ def evaluate(
         DataError: If a file is missing or damaged, or a dataset is too small for the episodes.
         ValueError: If an argument is wrong, or an output would replace a file of another kind.
 
-    Example:
+    Examples:
         >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
         >>> counts = {"ways": 3, "shots": 2, "queries": 2}
         >>> results = gp.evaluate("photos", ["protonet", "rfs"], backbone, protocol=counts, episodes=4, progress=False)

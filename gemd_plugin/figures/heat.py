@@ -35,7 +35,7 @@ class HeatMap:
             region, times the region's share of the area, is what that region adds to the class's lead.
         label: The class, which is one of the model's `classes_`.
 
-    Example:
+    Examples:
         >>> from gemd_plugin.figures.heat import heat_map
         >>> backbone = gp.create_backbone("resnet12", widths=(8, 16), image_size=32)
         >>> classifier = gp.ImageClassifier(backbone, "protonet", verbose=False).fit("photos")
@@ -82,7 +82,7 @@ def heat_map(model: FewShotModel | ImageClassifierLike, image: Any, label: Any =
         ValueError: If the label is unknown, or the head has no heat map. A heat map needs maps larger than 1x1,
             and logits that have a gradient and depend on the size of each position's features.
 
-    Example:
+    Examples:
         >>> from gemd_plugin.figures.heat import heat_map
         >>> backbone = gp.create_backbone("resnet12", widths=(8, 16), image_size=32)
         >>> classifier = gp.ImageClassifier(backbone, "protonet", verbose=False).fit("photos")

@@ -38,7 +38,7 @@ class Matches:
         flow: The mass that moves from each support patch (row) to each query patch (column), [n, n]. It sums to 1.
         strength: The inner product between the features of each support patch and those of its match, [n].
 
-    Example:
+    Examples:
         >>> from gemd_plugin.figures.matches import match_patches
         >>> model = gp.FewShotModel(torch.nn.Conv2d(3, 16, 8, stride=8), "gemd_m", image_size=24)
         >>> matches = match_patches(model, "photos/red/0.png", "photos/red/1.png")
@@ -137,7 +137,7 @@ def match_patches(model: FewShotModel | ImageClassifierLike, support: Any, query
         DataError: If an image cannot be read.
         ValueError: If the head matches no patches, or the backbone's maps are 1x1.
 
-    Example:
+    Examples:
         Each patch of an image matches the same patch of a copy.
 
         >>> from gemd_plugin.figures.matches import match_patches

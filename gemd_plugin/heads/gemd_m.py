@@ -72,7 +72,7 @@ def gemd_m(
         reduction: "orthogonal" and "groups" are fixed projections, for a frozen backbone. "conv_bn" and
             "conv_bn_relu" are convolutions that must be trained.
 
-    Example:
+    Examples:
         >>> maps = torch.rand(1, 4, 5, 5)
         >>> head = gp.create_head("gemd_m", 4, iterations=None, refine_steps=0)
         >>> head.fit_(torch.cat([maps + 1, maps + 2]), [0, 1])(maps).round()  # only the means differ

@@ -68,7 +68,7 @@ def gemd_multi(
         class_token: Whether the last of the stages is a ViT's class token. A model sets this option for you.
         transductive: Whether to learn from the queries that are scored together. They should cover most classes.
 
-    Example:
+    Examples:
         >>> stages = [torch.rand(4, 8, 10, 10), torch.rand(4, 16, 5, 5)]
         >>> head = gp.create_head("gemd_multi", (8, 16)).fit_(stages, [0, 1, 2, 3])
         >>> head(stages).argmax(1), head.state_["part_weights"].shape

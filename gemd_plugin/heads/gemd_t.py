@@ -83,7 +83,7 @@ def gemd_t(
         normalise: Whether to scale each image's features to the norm that suits the default steps. Use it on a
             backbone that was not trained for this head.
 
-    Example:
+    Examples:
         >>> maps = torch.rand(4, 16, 5, 5)
         >>> head = gp.create_head("gemd_t", 16, dim=8).fit_(maps, [0, 1, 2, 3])
         >>> head(maps).argmax(1), head.state_["rotation"].shape

@@ -49,7 +49,7 @@ class FewShotModel(nn.Module):
     Raises:
         ValueError: If a name, a layer or an option is unknown, or if the backbone fails on images of its size.
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> network = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 16, 3), nn.Flatten())
         >>> model = gp.FewShotModel(network, "gemd_t")

@@ -52,7 +52,7 @@ def save_checkpoint(
         ValueError: If `path` is a file of another kind, or `metadata` cannot be written as JSON.
         OSError: If the file cannot be written.
 
-    Example:
+    Examples:
         >>> model = gp.FewShotModel(gp.create_backbone("resnet12", widths=(8, 8, 16, 16)), "protonet")
         >>> gp.save_checkpoint(model, "model.safetensors", {"epoch": 3})
         >>> gp.load_checkpoint("model.safetensors").metadata["epoch"]
@@ -88,7 +88,7 @@ def load_checkpoint(path: PathLike, *, backbone: nn.Module | None = None, head: 
     Raises:
         DataError: If the file is missing, damaged or too new, or if its weights do not fit the model.
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> gp.save_checkpoint(gp.FewShotModel(nn.Conv2d(3, 8, 3), "gemd_t"), "mine.safetensors")
         >>> gp.load_checkpoint("mine.safetensors", backbone=nn.Conv2d(3, 8, 3)).head.name

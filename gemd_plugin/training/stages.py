@@ -58,7 +58,7 @@ def pretrain(
         ValueError: If a setting is wrong, or `out` holds a different run.
         GemdError: If training diverges, or a signal stops it. The last good checkpoint is kept.
 
-    Example:
+    Examples:
         >>> from gemd_plugin.training import pretrain
         >>> tiny = {"backbone_options": {"widths": [8]}, "image_size": 16, "head": "protonet", "batch_size": 6}
         >>> model = pretrain("photos", None, "run", steps=2, validations=0, progress=False, **tiny)
@@ -102,7 +102,7 @@ def distill(
         DataError: If the checkpoint has no softmax layer, knows other classes, or has a head that is not installed.
             See `pretrain` for the other errors.
 
-    Example:
+    Examples:
         >>> from gemd_plugin.training import distill, pretrain
         >>> short = {"steps": 2, "batch_size": 6, "validations": 0, "progress": False}
         >>> tiny = {"backbone_options": {"widths": [8]}, "image_size": 16, "head": "protonet"}
@@ -143,7 +143,7 @@ def metatrain(
     Raises:
         ValueError: If the head does not declare `metatrainable`. See `pretrain` for the other errors.
 
-    Example:
+    Examples:
         >>> from gemd_plugin.training import metatrain
         >>> tiny = {"backbone_options": {"widths": [8]}, "image_size": 16, "head": "protonet"}
         >>> episodes = {"ways": 3, "shots": 1, "queries": 2, "steps": 2}
