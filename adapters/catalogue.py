@@ -5,17 +5,19 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 
 from PIL import Image
 
-from gemd_plugin.adapters.names import SPLITS, plain_name, split_of
-from gemd_plugin.adapters.splits import empty_split, image_splits, nonempty_splits, select_classes
+from gemd_plugin.adapters.names import SPLITS, split_of
+from gemd_plugin.adapters.splits import check_splits, empty_split, image_splits, nonempty_splits
 from gemd_plugin.adapters.tree import Folder, absolute_path
+from gemd_plugin.data.class_names import one_spelling, plain_name
 from gemd_plugin.data.images import file_size, read_image_file
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.source import ImageId, ImageSet
-from gemd_plugin.errors import DataError, DataWarning, a_few
+from gemd_plugin.errors import DataWarning, a_few
 from gemd_plugin.files import digest
 
 UNSPLIT = ""
@@ -68,19 +70,21 @@ class Catalogue:
     Attributes:
         parts: The classes of each split. Data without a split has the single part `UNSPLIT`.
         layout: A few words for the line that tells the user what was read.
-        tables: The tables that the labels were read from.
-        faults: What is wrong with a split. The error is raised only when that split is asked for, because people
-            often keep the images of one split only.
+        tables: The tables that the labels were read from, each with the columns that hold them.
+        bad_rows: For each split, what is wrong with each row that cannot be used. It matters only when that split is
+            asked for, because people often keep the images of one split only.
         benchmark_root: The folder of a known benchmark, such as CUB. A split file may replace a benchmark's split.
         make_set: Makes the image set. It takes the arguments of `FileSet`.
+        splits_inside_classes: Whether the paths are `<class>/<split>/...`. Joined splits then follow the paths' order.
     """
 
     parts: dict[str, ClassFiles]
     layout: str
-    tables: list[Path] = field(default_factory=list)
-    faults: dict[str, DataError] = field(default_factory=dict)
+    tables: dict[Path, list[int]] = field(default_factory=dict)
+    bad_rows: dict[str, list[str]] = field(default_factory=dict)
     benchmark_root: Folder | None = None
     make_set: Callable[[Path, str, ClassFiles, str], FileSet] = FileSet
+    splits_inside_classes: bool = False
 
     @property
     def splits(self) -> tuple[str, ...]:
@@ -88,15 +92,11 @@ class Catalogue:
 
     @property
     def image_splits(self) -> tuple[str, ...]:
-        return image_splits({split: list(map(plain_name, classes)) for split, classes in self.parts.items()})
+        return image_splits(self.parts)
 
     @property
     def is_split(self) -> bool:
         return bool(self.splits)
-
-    @property
-    def is_benchmark(self) -> bool:
-        return self.benchmark_root is not None
 
     def is_divided_by(self, splits: Mapping[str, Collection[str]]) -> bool:
         """Whether `splits` divides this dataset by class, and not by the images within each class."""
@@ -106,9 +106,27 @@ class Catalogue:
     def add_missing_splits(self, other: "Catalogue") -> None:
         if added := other.parts.keys() - self.parts.keys():
             self.parts |= {split: other.parts[split] for split in added}
-            self.faults |= {split: fault for split, fault in other.faults.items() if split in added}
+            self.bad_rows |= {split: rows for split, rows in other.bad_rows.items() if split in added}
             self.layout = f"{self.layout} and {other.layout}"
             self.tables = other.tables
+
+    def add_rest(self, split: str, classes: ClassFiles) -> None:
+        """Make a split of the images of `classes` that are in no split yet, as a lone test.txt implies."""
+        used = self.labels()
+        rest = {name: [file for file in files if file not in used] for name, files in classes.items()}
+        rest = {name: files for name, files in rest.items() if files}
+        if not image_splits(self.parts | {split: rest}):  # then classes are split, and must not be shared
+            listed = set(used.values())
+            rest = {name: files for name, files in rest.items() if name not in listed}
+        self.parts[split] = rest
+
+    def join_twins(self, origin: Path) -> None:
+        """Join the classes whose names look the same; see `one_spelling`."""
+        for split, classes in self.parts.items():
+            spellings = one_spelling(classes, origin)
+            self.parts[split] = {}
+            for name, files in classes.items():
+                self.parts[split].setdefault(spellings[name], []).extend(files)
 
     def labels(self) -> dict[str, str]:
         """Return the class of each file."""
@@ -119,41 +137,24 @@ class Catalogue:
         return labels
 
     def merged(self, splits: Iterable[str] = (UNSPLIT, *SPLITS)) -> ClassFiles:
-        """Join the classes of several splits. Names that differ only in how accents are stored are one class."""
+        """Join the classes of several splits. Each class is spelled as in the first split that has it."""
         classes: ClassFiles = {}
         spellings: dict[str, str] = {}
         for split in splits:
-            if split in self.faults:
-                raise self.faults[split]
             for name, files in self.parts.get(split, {}).items():
-                spelling = name if split == UNSPLIT else spellings.setdefault(plain_name(name), name)
-                classes.setdefault(spelling, []).extend(files)
+                classes.setdefault(spellings.setdefault(plain_name(name), name), []).extend(files)
+        if self.splits_inside_classes:
+            return {name: sorted(classes[name], key=lambda file: file.split("/")) for name in sorted(classes)}
         return {name: list(dict.fromkeys(files)) for name, files in classes.items()}
 
     def select(self, split: str, origin: Path) -> ClassFiles:
-        """Return the classes of one split, or of "all".
-
-        Two splits must either have no class in common, or hold different images of mostly the same classes.
-        """
-        same_classes = self.image_splits
-        repeats = same_classes[1:]
-        disjoint = {name: classes for name, classes in self.parts.items() if name not in repeats}
-        select_classes(disjoint, "all", origin, "Keep it in one place, or give the folder or table of a single split.")
-        if split not in (*self.splits, *self.faults, "all"):
+        """Return the classes of one split, or of "all"."""
+        check_splits(self.parts, origin)
+        if split not in (*self.splits, "all"):
             raise empty_split(origin, split, self.splits)
-        classes = self.merged(SPLITS if split == "all" else [split])
-        for later in repeats:
-            self._warn_of_odd_image_split(same_classes[0], later, origin)
-        return classes
-
-    def _warn_of_odd_image_split(self, first: str, later: str, origin: Path) -> None:
-        known = set(map(plain_name, self.parts[first]))
-        if new := [name for name in self.parts[later] if plain_name(name) not in known]:
-            warnings.warn(
-                f"In {origin}, {later} has classes that {first} lacks: {a_few(new)}.", DataWarning, stacklevel=2
-            )
-        seen = {file for files in self.parts[first].values() for file in files}
-        if both := [file for files in self.parts[later].values() for file in files if file in seen]:
-            warnings.warn(
-                f"In {origin}, these images are in both {first} and {later}: {a_few(both)}.", DataWarning, stacklevel=2
-            )
+        for first, later in combinations(self.image_splits, 2):
+            seen = {file for files in self.parts[first].values() for file in files}
+            if both := [file for files in self.parts[later].values() for file in files if file in seen]:
+                message = f"In {origin}, these images are in both {first} and {later}: {a_few(both)}."
+                warnings.warn(message, DataWarning, stacklevel=2)
+        return self.merged(SPLITS if split == "all" else [split])

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -41,11 +42,6 @@ class SplitName(NamedTuple):
     def is_plain(self) -> bool:
         """Whether the name has no other words, except for generic ones and numbers."""
         return not any(word.isalpha() for word in self.family)
-
-
-def plain_name(name: str) -> str:
-    """Strip a name and normalise its accents. macOS stores "é" as two characters, and most editors as one."""
-    return unicodedata.normalize("NFC", name.strip())
 
 
 def split_of(word: str) -> str | None:
@@ -100,6 +96,35 @@ def is_generic_name(name: str) -> bool:
         return True
     words = [word for word in _words(name) if not word.isdigit()]
     return bool(words) and all(_is_generic_word(word) or _SPLIT_WORD.fullmatch(word) for word in words)
+
+
+def class_like(names: Collection[str]) -> list[str]:
+    """Return the names that may be classes. Generic ones may not, nor a pair such as `cars_train` and `cars_test`."""
+    split_names = {name: parsed for name in names if (parsed := parse_split_name(name))}
+    family_sizes = Counter(parsed.family for parsed in split_names.values())
+    of_splits = {name for name, parsed in split_names.items() if family_sizes[parsed.family] > 1}
+    return [name for name in names if name not in of_splits and not is_generic_name(name)]
+
+
+def joined_labels(labels: Collection[str]) -> set[str]:
+    """Return the labels that are made of several others, such as "cat;dog" beside "cat" and "dog"."""
+    known = set(labels)
+
+    def is_made_of_labels(label: str, separator: str) -> bool:
+        parts = _parts(label, separator)
+        return bool(parts) and known.issuperset(parts)
+
+    joined = {label for label in known if re.fullmatch(r"\[.*,.*\]", label)}  # a list, as Python or JSON writes it
+    joined |= {label for label in known if known.intersection(_parts(label, "[;|]"))}
+    joined |= {label for label in known if is_made_of_labels(label, "[,+/&]")}
+    joined_by_spaces = {label for label in known if is_made_of_labels(label, " ")}
+    # Among many classes, a few names such as "baseball bat" are made of other names by chance.
+    return joined | joined_by_spaces if len(joined_by_spaces) > len(known) / 10 else joined
+
+
+def _parts(label: str, separator: str) -> list[str]:
+    parts = [part.strip() for part in re.split(separator, label)]
+    return parts if len(parts) > 1 else []
 
 
 def _words(name: str) -> list[str]:

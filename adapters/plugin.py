@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 from gemd_plugin.plugins import hookimpl
 
 if TYPE_CHECKING:
-    from gemd_plugin.data.column_choice import Columns
+    from gemd_plugin.data.read_options import ReadOptions
     from gemd_plugin.data.source import ImageSet
 
 
 @hookimpl(trylast=True)  # nearly any folder can be read as class folders, so other plugins are asked first
-def gemd_open_dataset(location: str, split: str, split_file: Path | None, columns: Columns) -> ImageSet | None:
+def gemd_open_dataset(location: str, split: str, split_file: Path | None, options: ReadOptions) -> ImageSet | None:
     from gemd_plugin.adapters.layouts import open_location
 
-    return open_location(location, split, split_file, columns)
+    return open_location(location, split, split_file, options)
 
 
 @hookimpl(trylast=True)

@@ -4,22 +4,38 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from gemd_plugin.adapters.catalogue import Catalogue, ClassFiles, dataset_name
-from gemd_plugin.adapters.label_tables import warn_of_odd_labels
-from gemd_plugin.adapters.split_lists import SplitLists, find_split_lists, read_split_lists
+from gemd_plugin.adapters.catalogue import UNSPLIT, Catalogue, ClassFiles, dataset_name
+from gemd_plugin.adapters.request import Request
 from gemd_plugin.adapters.splits import find_split_file, refuse_split_file, refuse_validation
-from gemd_plugin.adapters.table_files import TableFiles, is_about_splits
+from gemd_plugin.adapters.tables.files import TableFiles, is_about_splits
+from gemd_plugin.adapters.tables.split_columns import check_unused_columns
+from gemd_plugin.adapters.tables.split_lists import SplitLists, find_split_lists, read_split_lists
 from gemd_plugin.adapters.tree import Folder, absolute_path
+from gemd_plugin.data.bad_rows import settle_bad_rows
 from gemd_plugin.data.source import ImageSet
-from gemd_plugin.errors import DataWarning, a_few
+from gemd_plugin.errors import DataError, DataWarning, a_few
 
 
-def open_split(
-    catalogue: Catalogue, chain: list[Folder], files: TableFiles, split: str, split_file: Path | None
-) -> ImageSet:
-    """Open one split of a catalogue. `chain` leads from the folder that the user gave to the data."""
+def open_split(catalogue: Catalogue, request: Request, chosen_lists: TableFiles | None = None) -> ImageSet:
+    """Open the split of a catalogue that the request asks for.
+
+    Args:
+        chosen_lists: The lists of `--split-file`, if the catalogue itself was read from them.
+    """
+    chain, split, files = request.chain, request.split, chosen_lists or request.tables
     origin = chain[0].path
-    lists = _lists_to_split_by(catalogue, chain, files, split, split_file)
+    catalogue.join_twins(origin)
+    lists = None if chosen_lists else _lists_to_split_by(catalogue, request)
+    is_unsplit = not lists and not catalogue.is_split
+    if is_unsplit and request.options.split_column is None:
+        for path in {*catalogue.tables, *filter(files.lists_images, files.paths)}:
+            if table := files.read(path):
+                check_unused_columns(table, catalogue.tables.get(path, ()))
+
+    bad_rows = _bad_rows(catalogue, "all" if lists else split)
+    if lists and lists.catalogue:
+        bad_rows += _bad_rows(lists.catalogue, split if split != "all" else UNSPLIT)
+    skipped_rows = settle_bad_rows(bad_rows, request.options.skip_bad_rows)
     if lists:
         classes = lists.select(catalogue.merged(), split, origin)
     elif catalogue.is_split:
@@ -27,15 +43,13 @@ def open_split(
     else:
         refuse_validation(split, origin)
         classes = catalogue.merged()
+    classes = {name: paths for name, paths in classes.items() if paths}
+    if not classes:
+        raise DataError(f"No image of {origin} is left in the {split} split. Correct its table.")
     root = _root_of_names(catalogue, chain, classes)
 
-    if catalogue.tables:
-        warn_of_odd_labels(catalogue)
-    unused = files.unused([*catalogue.tables, *(lists.paths if lists else ())])
-    if split_file:  # the user chose a split, so the others are left out on purpose
-        unused = [path for path in unused if not is_about_splits(path)]
-    files.warn_of_unused(unused, catalogue.layout)
-    if not catalogue.is_benchmark and not files.are_chosen:
+    _warn_of_unused_tables(files, [*catalogue.tables, *(lists.paths if lists else ())], catalogue, request)
+    if not catalogue.benchmark_root and not files.are_chosen:
         in_use = lists.catalogue if lists and lists.catalogue and split != "all" else catalogue
         _warn_of_images_left_out(root, {files.index.relative(file) for file in in_use.labels()})
     if any(folder.listing.links for folder in chain[0].walk()):
@@ -44,36 +58,53 @@ def open_split(
     names_from_root = {name: [file.removeprefix(root.prefix) for file in classes[name]] for name in classes}
     images = catalogue.make_set(root.path, split, names_from_root, catalogue.layout)
     images.name = dataset_name(origin)
-    images.unsplit = not lists and not catalogue.is_split
+    images.unsplit, images.skipped_rows = is_unsplit, skipped_rows
     images.splits = (lists or catalogue).splits
     images.image_splits = (lists or catalogue).image_splits
-    images.split_file = str(lists.source) if lists else None
+    if lists or chosen_lists:
+        images.split_file = str(lists.source if lists else request.split_file)
     return images
 
 
-def _lists_to_split_by(
-    catalogue: Catalogue, chain: list[Folder], files: TableFiles, split: str, split_file: Path | None
-) -> SplitLists | None:
+def _lists_to_split_by(catalogue: Catalogue, request: Request) -> SplitLists | None:
     """Return the split file or lists to follow, or `None` to keep the catalogue as it is.
 
-    Data that comes split by class keeps that split, unless it is a known benchmark. Other data follows `split_file`,
-    or else a split file that lies with it. Lists such as train.txt come last, and only for data without a split.
+    Data that comes split by class keeps that split, unless it is a known benchmark. Other data follows the user's
+    split file, or else one that lies with it. Lists such as train.txt come last, and only for data without a split.
     """
-    nearby_file = None if split_file else _nearby_split_file(chain)
-    comes_split = catalogue.is_split and not catalogue.is_benchmark
+    files, classes = request.tables, catalogue.merged()
+    nearby_file = None if request.split_file else _nearby_split_file(request.chain)
+    comes_split = catalogue.is_split and not catalogue.benchmark_root
     if comes_split and not catalogue.image_splits:
-        refuse_split_file(chain[0].path, split_file)
+        refuse_split_file(request.chain[0].path, request.split_file)
         if nearby_file and nearby_file not in map(absolute_path, files.paths):
             files.paths.append(nearby_file)  # so that it is reported as unused
         return None
-    if path := split_file or nearby_file:
-        return read_split_lists(path, chain[0], catalogue.merged())
+    if path := request.split_file or nearby_file:
+        return read_split_lists(path, files.index, classes, request.options)
     if comes_split:
         return None
-    lists = find_split_lists(files, catalogue.merged(), split)
-    if lists and catalogue.is_benchmark and not catalogue.is_divided_by(lists.classes):
+    lists = find_split_lists(files, classes, request.options, request.split)
+    if lists and catalogue.benchmark_root and not catalogue.is_divided_by(lists.classes):
         return None
     return lists
+
+
+def _bad_rows(catalogue: Catalogue, split: str) -> list[str]:
+    """A row whose split is not known counts for every split."""
+    return [row for part, rows in catalogue.bad_rows.items() if split in (part, "all") or not part for row in rows]
+
+
+def _warn_of_unused_tables(files: TableFiles, used: list[Path], catalogue: Catalogue, request: Request) -> None:
+    unused = files.unused(used)
+    if request.split_file:  # the user chose a split, so the others are left out on purpose
+        unused = [path for path in unused if not is_about_splits(path)]
+    if not unused or (request.options.layout == "folders" and not any(map(is_about_splits, unused))):
+        return
+    remedy = "To use a table of labels, give it in place of the folder; to use a split's list, give --split-file."
+    reason = next((files.faults[path] for path in unused if path in files.faults), remedy)
+    message = f"{files.index.top.path} is read as {catalogue.layout}, without {a_few(map(files.name, unused))}."
+    warnings.warn(f"{message} {reason}", DataWarning, stacklevel=2)
 
 
 def _nearby_split_file(chain: list[Folder]) -> Path | None:

@@ -5,9 +5,10 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from gemd_plugin.adapters.names import SPLITS, plain_name, splits_of
+from gemd_plugin.adapters.names import SPLITS, splits_of
 from gemd_plugin.adapters.tree import absolute_path
-from gemd_plugin.data.source import EmptySplitError, ImageSet
+from gemd_plugin.data.class_names import plain_name
+from gemd_plugin.data.source import EmptySplitError
 from gemd_plugin.data.text import read_json_object
 from gemd_plugin.errors import DataError, DataWarning, a_few
 
@@ -35,14 +36,32 @@ def select_classes(
 def image_splits(classes: Mapping[str, Collection[str]]) -> tuple[str, ...]:
     """Return the splits that hold different images of the same classes, as in an ordinary dataset.
 
-    A later split counts if more than half of its classes are in the first. Fewer shared classes are a mistake.
+    A later split counts if more than half of its classes are in the first, or if it has all training classes.
     """
     splits = nonempty_splits(classes)
     if not splits:
         return ()
-    first_classes = set(classes[splits[0]])
-    repeats = [split for split in splits[1:] if len(first_classes & set(classes[split])) > len(classes[split]) / 2]
+    first_classes = set(map(plain_name, classes[splits[0]]))
+    repeats = []
+    for split in splits[1:]:
+        shared = first_classes & set(map(plain_name, classes[split]))
+        if len(shared) > len(classes[split]) / 2 or (splits[0] == "train" and shared == first_classes):
+            repeats.append(split)
     return (splits[0], *repeats) if repeats else ()
+
+
+def check_splits(classes: Mapping[str, Collection[str]], origin: Path) -> None:
+    """Two splits must either have no class in common, or hold different images of mostly the same classes."""
+    names = {split: [plain_name(name) for name in classes[split]] for split in classes}
+    same_classes = image_splits(names)
+    repeats = same_classes[1:]
+    disjoint = {split: names[split] for split in names if split not in repeats}
+    select_classes(disjoint, "all", origin, "Keep it in one place, or give the data of a single split.")
+    for later in repeats:
+        first = same_classes[0]
+        if new := sorted(set(names[later]) - set(names[first])):
+            message = f"In {origin}, {later} has classes that {first} lacks: {a_few(new)}."
+            warnings.warn(message, DataWarning, stacklevel=2)
 
 
 def nonempty_splits(classes: Mapping[str, Collection[object]]) -> tuple[str, ...]:
@@ -106,21 +125,6 @@ def listed_classes(
             stacklevel=2,
         )
     return [present[name] for name in wanted]
-
-
-def assign_classes(images: ImageSet, names: Sequence[str], split_file: Path | None, origin: Path) -> list[str]:
-    """Return the `names` that are in `images.split`, and record on `images` how the data is split.
-
-    This is for data that does not come as image files: the digits, and ready features.
-    """
-    images.unsplit = split_file is None
-    if split_file is None:
-        refuse_validation(images.split, origin)
-        return list(names)
-    listed = read_split_file(split_file)
-    images.split_file = str(split_file)
-    images.splits = nonempty_splits(listed)
-    return listed_classes(names, images.split, listed, split_file, origin)
 
 
 def refuse_validation(split: str, origin: Path) -> None:

@@ -15,11 +15,13 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from gemd_plugin.abilities import Abilities, Stage
-from gemd_plugin.data.column_choice import Columns
+from gemd_plugin.data.read_options import Columns, ReadOptions
 from gemd_plugin.errors import DataError, PluginError, PluginWarning, check_integer, unknown
 from gemd_plugin.files import PathLike, user_path
 
 if TYPE_CHECKING:
+    import datasets
+
     from gemd_plugin.contract import Head
     from gemd_plugin.data.source import ImageSet
 
@@ -57,9 +59,13 @@ class Hooks:
 
     @_hookspec(firstresult=True)
     def gemd_open_dataset(
-        self, location: str, split: str, split_file: Path | None, columns: Columns
+        self, location: str, split: str, split_file: Path | None, columns: Columns, options: ReadOptions
     ) -> ImageSet | None:
-        """Open one split ("train", "valid", "test" or "all") of the data, or return `None` for an unknown layout."""
+        """Open one split ("train", "valid", "test" or "all") of the data, or return `None` for an unknown layout.
+
+        `options` has the keyword arguments of `open_dataset` as attributes, and `columns` repeats two of them as
+        `image` and `label`. If the user names a layout, only the implementations that take `options` are asked.
+        """
 
     @_hookspec(firstresult=True)
     def gemd_write_records(self, source: str, destination: Path, options: dict[str, Any]) -> str | None:
@@ -178,42 +184,67 @@ def _declared(factory: HeadFactory) -> Abilities:
 
 
 def open_dataset(
-    location: PathLike,
+    location: PathLike | datasets.Dataset,
     split: str = "test",
     split_file: PathLike | None = None,
     *,
+    layout: str | None = None,
     image_column: str | int | None = None,
     label_column: str | int | None = None,
+    split_column: str | int | None = None,
+    skip_bad_rows: bool = False,
 ) -> ImageSet:
     """Open one split of a dataset. Its images are read only when they are needed.
 
     Args:
-        location: A folder of images, a table of labels, a folder of Meta-Dataset's records, or the built-in "digits".
+        location: A folder, a table of labels, an .npz or .safetensors file, the built-in "digits", a dataset on the
+            Hugging Face hub as "hf://owner/name", or a `datasets.Dataset`.
         split: "train", "valid", "test" or "all". A dataset without splits is used whole for each of them.
         split_file: A JSON file with the class names of each split, a list of one split, or a folder of such lists.
+        layout: The reader to use: "folders", "table", "parquet", "pixels", "features", "records", "pickles",
+            "omniglot", "cub", "aircraft", "cars", "flowers" or "digits". By default it is the first that fits.
         image_column: The column of a table that names the images, by its name or its number from 1.
-        label_column: The column of a table that holds the classes.
+        label_column: The column that holds the classes, or "one-hot" if each class has a column of marks.
+        split_column: The column that holds the splits, or "none". The meaning of its values may follow after a colon,
+            as in "fold:0=test,1=valid,*=train", where * stands for all other values.
+        skip_bad_rows: Whether to go on without the rows that cannot be used, such as those whose image is missing.
 
     Returns:
         The images of that split, by class.
 
     Raises:
-        DataError: If the location does not exist, or its layout is not one that gemd or a plugin reads.
+        DataError: If the location does not exist, if no reader knows its layout, or if it can be read in two ways.
+            The message then names the argument that picks one.
 
     Examples:
         >>> list(gp.open_dataset("photos", "all").class_names)
         ['blue', 'green', 'red']
     """
-    images = hooks().gemd_open_dataset(
+    options = ReadOptions(layout, image_column, label_column, split_column, skip_bad_rows)
+    if not isinstance(location, str | os.PathLike):
+        from gemd_plugin.data.hugging_face import from_hugging_face
+
+        if split_file is not None:
+            raise ValueError("A datasets.Dataset is used whole, so split_file cannot apply. Use its filter().")
+        return from_hugging_face(location, split_name(split), options)
+    images = _dataset_hook(layout)(
         location=os.fspath(location),
         split=split_name(split),
         split_file=None if split_file is None else user_path(split_file),
-        columns=Columns(image_column, label_column),
+        columns=options.columns,
+        options=options,
     )
     if images is None:
         reason = "holds no layout that gemd reads" if user_path(location).exists() else "does not exist"
         raise DataError(f"{location} {reason}. Give a folder with one sub-folder of images per class, or 'digits'.")
     return images
+
+
+def _dataset_hook(layout: str | None) -> Any:
+    """A plugin that does not take `options` cannot know that the user has named another layout, so it is not asked."""
+    implementations = hooks().gemd_open_dataset.get_hookimpls()
+    unaware = [each.plugin for each in implementations if layout is not None and "options" not in each.argnames]
+    return _registry().manager.subset_hook_caller("gemd_open_dataset", unaware)
 
 
 def split_name(split: str) -> str:

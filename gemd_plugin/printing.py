@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from typing import TextIO
 
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # all but tabs and line feeds
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
@@ -16,6 +17,15 @@ _LATEX = {
 def plain_text(name: object) -> str:
     """Put a name on one line. Control characters and bytes that are not valid Unicode become spaces."""
     return "".join(character if character.isprintable() else " " for character in str(name))
+
+
+def terminal_text(text: object) -> str:
+    """Write control characters as escapes such as \\x1b, so that a file's name cannot give orders to the terminal."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def counted(count: int, singular: str, plural: str) -> str:
+    return f"{count:,} {singular if count == 1 else plural}"
 
 
 def markdown_text(name: object) -> str:
@@ -68,9 +78,9 @@ def discard(stream: TextIO) -> None:
 
 def say(text: object, end: str = "\n") -> None:
     """Print a result on standard output."""
-    Terminal(sys.stdout).write(f"{text}{end}")
+    Terminal(sys.stdout).write(terminal_text(text) + end)
 
 
 def note(text: object) -> None:
     """Print a remark on standard error."""
-    Terminal(sys.stderr).write(f"{text}\n")
+    Terminal(sys.stderr).write(terminal_text(text) + "\n")

@@ -34,7 +34,9 @@ def test_a_flat_folder_serves_every_split_but_validation(flat):
 
 
 def test_classes_may_be_called_train_and_test(tmp_path):
-    assert open_dataset(make_folders(tmp_path, ["test", "train"])).class_names == ["test", "train"]
+    with pytest.raises(DataError, match=r"no labels.*--layout folders"):
+        open_dataset(make_folders(tmp_path, ["test", "train"]))
+    assert open_dataset(tmp_path, layout="folders").class_names == ["test", "train"]
 
 
 def test_an_empty_folder_is_no_class(flat):

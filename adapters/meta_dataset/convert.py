@@ -10,14 +10,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from PIL import Image, ImageOps
 
+from gemd_plugin.adapters.layouts.omniglot import OmniglotSet
 from gemd_plugin.adapters.meta_dataset.example import serialise_example
 from gemd_plugin.adapters.meta_dataset.record_file import framed
 from gemd_plugin.adapters.meta_dataset.records import RecordSet
 from gemd_plugin.adapters.meta_dataset.spec import FILE_PATTERN, SPEC_NAME, spec_content
 from gemd_plugin.adapters.names import SPLITS
-from gemd_plugin.adapters.omniglot import OmniglotSet
-from gemd_plugin.data.column_choice import DETECTED, Columns
 from gemd_plugin.data.images import is_plain_jpeg
+from gemd_plugin.data.read_options import NO_OPTIONS, ReadOptions
 from gemd_plugin.data.source import EmptySplitError, ImageId, ImageSet
 from gemd_plugin.errors import check_integer
 from gemd_plugin.files import PathLike, check_writable, write_text
@@ -38,7 +38,7 @@ def convert(
     all_test: bool = False,
     resize: int | None = None,
     lossless: bool = False,
-    columns: Columns = DETECTED,
+    reading: ReadOptions = NO_OPTIONS,
 ) -> str:
     """Write one file of records for each class, and return a summary. The arguments are the flags of `gemd convert`.
 
@@ -46,7 +46,7 @@ def convert(
     """
     if resize is not None:
         check_integer("--resize", resize, 1, 4096)
-    sets = _open_splits(source, split_file, all_test, columns)
+    sets = _open_splits(source, split_file, all_test, reading)
     _check_convertible(source, sets.values(), all_test)
 
     classes_by_id: list[tuple[ImageSet, int]] = []
@@ -75,19 +75,21 @@ def convert(
     return f"Wrote {total:,} images to {destination}. Classes: {counts}."
 
 
-def _open_splits(source: PathLike, split_file: Path | None, all_test: bool, columns: Columns) -> dict[str, ImageSet]:
+def _open_splits(
+    source: PathLike, split_file: Path | None, all_test: bool, reading: ReadOptions
+) -> dict[str, ImageSet]:
     """Open every split that has classes. If the data has no split, all its classes become test classes."""
     if all_test:
-        return {"test": as_image_set(source, "all", None, columns)}
+        return {"test": as_image_set(source, "all", None, reading)}
     sets = {}
     for split in SPLITS:
         try:
-            sets[split] = as_image_set(source, split, split_file, columns)
+            sets[split] = as_image_set(source, split, split_file, reading)
         except EmptySplitError:
             continue
         if sets[split].unsplit:
             return {"test": sets[split]}
-    return sets or {"test": as_image_set(source, "all", split_file, columns)}
+    return sets or {"test": as_image_set(source, "all", split_file, reading)}
 
 
 def _check_convertible(source: PathLike, sets: Iterable[ImageSet], all_test: bool) -> None:

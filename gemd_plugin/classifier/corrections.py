@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gemd_plugin.classifier.fitted import FitInput, FittedClassifier
 from gemd_plugin.classifier.gallery import PhotoEntry
 from gemd_plugin.classifier.labels import Label, as_classes
+from gemd_plugin.data.class_names import plain_name
 from gemd_plugin.data.given import file_photo
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.tables import is_number, read_rows
@@ -194,6 +195,9 @@ def _existing_class(label: Label, classes: Sequence[Label]) -> Label:
     for existing in classes:
         if existing == label or str(existing) == str(label):
             return existing
+    twins = [existing for existing in classes if plain_name(str(existing)) == plain_name(str(label))]
+    if len(twins) == 1:
+        return twins[0]
     raise unknown("class", label, classes)
 
 
@@ -202,9 +206,6 @@ def _checked_label(label: Label, classes: Sequence[Label]) -> Label:
     label = as_classes([label], classes)[0]
     if not isinstance(label, str) or label in classes:
         return label
-    padded = [existing for existing in classes if str(existing).strip() == label]  # table cells are stripped
-    if len(padded) == 1:
-        return padded[0]
     for existing in classes:
         if _ignoring_spelling(str(existing)) == _ignoring_spelling(label):
             raise ValueError(f"{label!r} would be a new class beside {existing!r}. Write it as {existing!r}.")

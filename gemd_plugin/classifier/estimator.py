@@ -23,15 +23,23 @@ from gemd_plugin.classifier.corrections import (
     read_test_corrections,
 )
 from gemd_plugin.classifier.fitted import FitInput, FittedClassifier, fit_classifier
-from gemd_plugin.classifier.labels import Label, as_classes, label_array, labelled_photos, plain_labels
+from gemd_plugin.classifier.labels import (
+    Label,
+    as_classes,
+    label_array,
+    labelled_photos,
+    plain_labels,
+    with_one_spelling,
+)
 from gemd_plugin.classifier.model import photo_model
 from gemd_plugin.classifier.predicted_labels import PredictedLabels
 from gemd_plugin.classifier.report import fit_report
-from gemd_plugin.classifier.scoring import ScoreReport, score_photos
+from gemd_plugin.classifier.scoring import ScoreReport, score_photos, warn_if_fitted
 from gemd_plugin.classifier.storage import CLASSIFIER, read_classifier, write_classifier
 from gemd_plugin.classifier.suggestion import Suggestion, suggest
 from gemd_plugin.contract import Head, check_support_size
 from gemd_plugin.data.given import expected_count, find_photos, picture_shapes
+from gemd_plugin.data.leaks import ImageKeys
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.devices import choose_device
 from gemd_plugin.errors import DataError, ModelWarning, NotFittedError, check_integer, check_number
@@ -293,8 +301,14 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         photos, labels = labelled_photos(X, y, "score")
         known = set(fitted.classes)
         expected = [label if label in known else None for label in as_classes(labels, fitted.classes)]
-        predictions = _raising_errors(_predictions(fitted, photos, self.reject))
-        right = [prediction.label == label for prediction, label in zip(predictions, expected, strict=True)]
+        right, keys = [], []
+        for result, label in zip(fitted.classify(photos, self.reject), expected, strict=True):
+            if result.error:
+                raise result.error
+            answer = None if result.rejected else fitted.classes[result.probabilities.argmax()]
+            right.append(answer == label)
+            keys.append(ImageKeys(result.photo.name, (result.key,)))
+        warn_if_fitted(fitted, keys)
         return float(np.average(right, weights=sample_weight))
 
     def score_report(
@@ -585,6 +599,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             data = FitInput.of(earlier)
             if y is None:  # folder names are text, but the classes may be numbers
                 labels = as_classes(labels, earlier.classes)
+        labels = with_one_spelling(labels, () if earlier is None else earlier.classes)
 
         data = data._replace(array_shapes=data.array_shapes | picture_shapes(X, len(photos)))
         if classes is not None:

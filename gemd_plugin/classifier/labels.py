@@ -12,9 +12,11 @@ import numpy as np
 from sklearn import exceptions
 from torch.utils.data import Dataset
 
-from gemd_plugin.data.column_choice import DETECTED, Columns
+from gemd_plugin.data.class_names import one_spelling
 from gemd_plugin.data.given import listed_photos
+from gemd_plugin.data.hugging_face import is_hugging_face
 from gemd_plugin.data.photo import Photo
+from gemd_plugin.data.read_options import NO_OPTIONS, ReadOptions
 from gemd_plugin.data.source import ImageSet, photo_of
 from gemd_plugin.data.walk import is_image_name
 from gemd_plugin.errors import DataWarning, a_few
@@ -32,7 +34,7 @@ class _DataConversionWarning(DataWarning, exceptions.DataConversionWarning):
 
 
 def labelled_photos(
-    data: Any, labels: Any, purpose: Literal["fit", "score"], show: bool = False, columns: Columns = DETECTED
+    data: Any, labels: Any, purpose: Literal["fit", "score"], show: bool = False, reading: ReadOptions = NO_OPTIONS
 ) -> tuple[list[Photo], list[Label]]:
     """Return the photos in `data`, and one label for each.
 
@@ -40,7 +42,7 @@ def labelled_photos(
         labels: If this is `None`, `data` must be a labelled dataset.
         purpose: Chooses the part of a dataset that has train and test images of the same classes.
         show: Whether to print one line on how the dataset was read.
-        columns: The columns to read, if the dataset has a table of labels.
+        reading: How to read a dataset that is given by its path.
     """
     if labels is not None:
         labels = plain_labels(labels)
@@ -54,12 +56,12 @@ def labelled_photos(
 
     location = os.fspath(data) if isinstance(data, str | os.PathLike) else ""
     is_image_file = is_image_name(location) and user_path(location).is_file()
-    if is_image_file or not (location or isinstance(data, ImageSet | Dataset)):
+    if is_image_file or not (location or isinstance(data, ImageSet | Dataset) or is_hugging_face(data)):
         raise ValueError(  # scikit-learn's checks ask for the first sentence
             "The classifier requires y to be passed, but the target y is None. Give photos and their labels, or a "
             "folder with one sub-folder per class."
         )
-    images = open_photos(data, purpose, columns=columns)
+    images = open_photos(data, purpose, reading=reading)
     if show:
         note(images.summary())
     return _dataset_photos(images, location)
@@ -123,7 +125,14 @@ def as_classes(labels: Sequence[Label], classes: Sequence[Label]) -> list[Label]
     converted = [convert(label) for label in labels]
     if not any(isinstance(label, str) == classes_are_text for label in converted):
         raise ValueError(f"The labels mix strings and numbers: the classes are {a_few(classes)}.")
-    return converted
+    return with_one_spelling(converted, classes)
+
+
+def with_one_spelling(labels: Sequence[Label], classes: Sequence[Label] = ()) -> list[Label]:
+    """Spell the labels that look the same alike, and as in `classes` if they are there; see `one_spelling`."""
+    known = [label for label in classes if isinstance(label, str)]
+    spellings = one_spelling([label for label in labels if isinstance(label, str)], "the labels", known)
+    return [spellings[label] if isinstance(label, str) else label for label in labels]
 
 
 def label_array(labels: Sequence[Label], classes: Sequence[Label]) -> np.ndarray:

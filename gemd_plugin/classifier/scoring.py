@@ -16,6 +16,7 @@ from torch import Tensor
 from gemd_plugin.classifier.fitted import ClassifiedPhoto, FittedClassifier
 from gemd_plugin.classifier.labels import NONE_OF_THESE, Label, as_classes
 from gemd_plugin.classifier.neighbours import Neighbours, sketches
+from gemd_plugin.data.leaks import ImageKeys, Leak, find_leak
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.errors import DataError, DataWarning, ResultWarning, a_few
 from gemd_plugin.files import PathLike
@@ -158,10 +159,7 @@ class ScoreReport:
         if fitted:
             unseen = [scored for scored in self._counted if not scored.fitted]
             without_them = f" Without them it is {percent(_accuracy(unseen))}." if unseen else ""
-            notes.append(
-                f"{len(fitted):,} of the {len(self.outcomes):,} test photos were also fitted, which makes the "
-                f"accuracy too high: {a_few(fitted)}.{without_them}"
-            )
+            notes.append(_fitted_too(Leak(fitted, len(self.outcomes))) + without_them)
         alike = [scored.photo.name for scored in self.outcomes if scored.alike and not scored.fitted]
         if alike:
             notes.append(f"{len(alike):,} test photo(s) look almost the same as a labelled one: {a_few(alike)}.")
@@ -248,6 +246,19 @@ def score_photos(
     for note in report.notes:
         warnings.warn(note, ResultWarning, stacklevel=3)
     return report
+
+
+def warn_if_fitted(fitted: FittedClassifier, tested: Iterable[ImageKeys]) -> None:
+    """Warn if test photos have the content of fitted ones. A `ScoreReport` says the same in its notes."""
+    if leak := find_leak({entry.key for entry in fitted.gallery.entries}, tested):
+        warnings.warn(_fitted_too(leak), ResultWarning, stacklevel=3)
+
+
+def _fitted_too(leak: Leak) -> str:
+    return (
+        f"{len(leak.names):,} of the {leak.compared:,} test photos were also fitted, which makes the accuracy too "
+        f"high: {a_few(leak.names)}."
+    )
 
 
 class _PhotoScorer:

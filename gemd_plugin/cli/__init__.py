@@ -5,6 +5,8 @@ import torch inside `run` only, so that `--help` answers at once.
 """
 
 import argparse
+import functools
+import logging
 import os
 import sys
 import warnings
@@ -55,9 +57,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = build_parser(words).parse_args(words)
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: note(f"gemd: warning: {message}")
+        show_once = functools.cache(note)  # data is opened once for each split, and would repeat its warnings
+        warnings.showwarning = lambda message, *_, **__: show_once(f"gemd: warning: {message}")
         # Pillow warns of odd metadata, which does no harm, and of large images, which our loader checks itself.
         warnings.filterwarnings("ignore", module=r"PIL\.")
+        logging.getLogger("PIL").setLevel(logging.CRITICAL)
         try:
             return arguments.run(arguments) or 0
         except KeyboardInterrupt:

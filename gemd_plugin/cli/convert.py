@@ -2,7 +2,7 @@
 
 import argparse
 
-from gemd_plugin.cli.data_options import add_table_arguments, chosen_columns
+from gemd_plugin.cli.data_options import add_reading_arguments, read_options
 from gemd_plugin.files import user_path
 from gemd_plugin.printing import say
 
@@ -30,12 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--lossless", action="store_true", help="use PNG for images that must be encoded anew; Meta-Dataset uses JPEG"
     )
-    add_table_arguments(parser)
+    add_reading_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from gemd_plugin.plugins import hooks
 
     options = {name: getattr(arguments, name) for name in ("split_file", "all_test", "resize", "lossless")}
-    options["columns"] = chosen_columns(arguments)
+    options["reading"] = read_options(arguments)
     say(hooks().gemd_write_records(source=arguments.source, destination=arguments.destination, options=options))

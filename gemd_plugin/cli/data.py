@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from statistics import median_low
 from typing import TYPE_CHECKING
 
-from gemd_plugin.cli.data_options import add_table_arguments, chosen_columns
-from gemd_plugin.data.column_choice import Columns
+from gemd_plugin.cli.data_options import add_reading_arguments, read_options
+from gemd_plugin.data.read_options import ReadOptions
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike
 from gemd_plugin.outputs import Output, check_outputs
@@ -23,11 +23,11 @@ _MAX_LINES = 20
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", metavar="DATA", help="a folder, whose layout is detected, or a table of labels")
+    add("data", metavar="DATA", help="a folder, a table, an .npz or .safetensors file, or hf://OWNER/NAME")
     add("--out", default="contact-sheet.png", metavar="FILE", help="a PNG of sample images; default: %(default)s")
     add("--no-sheet", dest="out", action="store_const", const=None, help="do not write that PNG")
     add("--split-file", metavar="FILE", help="a JSON file of each split's classes, a list, or a folder of lists")
-    add_table_arguments(parser)
+    add_reading_arguments(parser)
     add("--images-per-class", type=int, metavar="N", help="check at most N images of each class; default: all")
     add("--all", action="store_true", help=f"list every class and finding, and not only {_MAX_LINES} of each kind")
     add("--quiet", action="store_true", help="show no progress bar")
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.out and not arguments.out.lower().endswith(".png"):
         raise ValueError(f"The contact sheet is a PNG, so --out must end in .png, unlike {arguments.out}.")
-    sets, errors = _open_splits(arguments.data, arguments.split_file, chosen_columns(arguments))
+    sets, errors = _open_splits(arguments.data, arguments.split_file, read_options(arguments))
     check_outputs(Output(arguments.out, CONTACT_SHEET), inputs=[arguments.data, arguments.split_file])
     checked = sets
     if arguments.images_per_class is not None:
@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if errors else 0
 
 
-def _open_splits(data: PathLike, split_file: str | None, columns: Columns) -> tuple[list[ImageSet], list[str]]:
+def _open_splits(data: PathLike, split_file: str | None, reading: ReadOptions) -> tuple[list[ImageSet], list[str]]:
     """Return the splits that can be opened, and the error messages of the others."""
     from gemd_plugin.data.source import EmptySplitError
     from gemd_plugin.opening import as_image_set
@@ -71,7 +71,7 @@ def _open_splits(data: PathLike, split_file: str | None, columns: Columns) -> tu
     sets, errors = [], []
     for split in ("train", "valid", "test"):
         try:
-            images = as_image_set(data, split, split_file, columns=columns)
+            images = as_image_set(data, split, split_file, reading=reading)
         except EmptySplitError:
             continue
         except DataError as error:
@@ -83,7 +83,7 @@ def _open_splits(data: PathLike, split_file: str | None, columns: Columns) -> tu
     if not sets:
         if errors:
             raise DataError(errors[0])
-        sets = [as_image_set(data, "all", split_file, columns=columns)]
+        sets = [as_image_set(data, "all", split_file, reading=reading)]
     return sets, list(dict.fromkeys(errors))
 
 
@@ -117,6 +117,8 @@ def _print_findings(findings: Findings, max_lines: int | None, *, several_splits
     across = [_group_text(group, " = ") for group in findings.copies if _crosses_splits(group)]
     lookalikes = [_group_text(group, " ~ ") for group in findings.lookalikes]
     _print_list("Unreadable files", findings.unreadable, max_lines)
+    if findings.unfaithful:
+        _print_list("Images that are not read faithfully", findings.unfaithful, max_lines)
     _print_list("Duplicates within a split", within, max_lines)
     if several_splits:
         _print_list("Duplicates across splits", across, max_lines)

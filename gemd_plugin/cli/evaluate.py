@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from itertools import product, takewhile
 from typing import Any
 
-from gemd_plugin.cli.data_options import add_table_arguments
+from gemd_plugin.cli.data_options import add_reading_arguments
+from gemd_plugin.data.read_options import OPTION_NAMES
 from gemd_plugin.describing.disk_cache import DEFAULT_DISK_GB, DEFAULT_MEMORY_GB
 from gemd_plugin.printing import note, say
 from gemd_plugin.specs import parse_spec
@@ -14,7 +15,7 @@ from gemd_plugin.specs import parse_spec
 _PROTOCOL_FLAGS = ("ways", "queries", "sampler", "min_class_size")
 _SAME_IN_EVALUATE = (
     *("backbone", "checkpoint", "image_size", "downsample", "decoding", "finetune", "views"),
-    *("split", "split_file", "image_column", "label_column", "images_per_class", "episodes", "seed"),
+    *("split", "split_file", *OPTION_NAMES, "images_per_class", "episodes", "seed"),
     *("device", "batch_size", "cache", "disk_gb", "memory_gb", "out", "predictions"),
 )
 
@@ -43,12 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         metavar="DATA",
-        help="a folder, whose layout is detected; ready features (.npz or .safetensors); or the built-in 'digits'",
+        help="a folder, a table, an .npz or .safetensors file, hf://OWNER/NAME, or the built-in 'digits'",
     )
     add("--out", default="results.json", metavar="FILE", help="the results file; default: %(default)s")
     add("--predictions", metavar="FILE", help="also write every query's answer, as CSV")
     add("--quiet", action="store_true", help="no progress bars")
-    add_table_arguments(parser)
+    add_reading_arguments(parser)
     _add_model_arguments(parser.add_argument_group("model").add_argument)
     _add_episode_arguments(parser.add_argument_group("episodes").add_argument, data)
     _add_tuning_arguments(parser.add_argument_group("tuning").add_argument)

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from gemd_plugin.cli.data_options import add_table_arguments, chosen_columns
+from gemd_plugin.cli.data_options import add_reading_arguments, read_options
 from gemd_plugin.files import locked
 from gemd_plugin.outputs import Output, check_outputs
 from gemd_plugin.printing import note, say
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="more photos to learn from, without labels and mostly of the same classes")  # fmt: skip
     add("--folds", type=int, metavar="N", help="the number of cross-validation folds, or 0 for none; default: 5")
     add("--quiet", action="store_true", help="no progress bar")
-    add_table_arguments(parser)
+    add_reading_arguments(parser)
     model = parser.add_argument_group("model")
     model.add_argument(
         "--head",
@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
             classifier = ImageClassifier(head=arguments.head, device=arguments.device, verbose=verbose, **settings)
         if arguments.folds is not None:
             classifier.set_params(folds=arguments.folds)
-        photos, labels = labelled_photos(arguments.folder, None, "fit", show=True, columns=chosen_columns(arguments))
+        photos, labels = labelled_photos(arguments.folder, None, "fit", show=True, reading=read_options(arguments))
         if arguments.add_to:
             labels = as_classes(labels, classifier.classes_.tolist())
         classifier.partial_fit(photos, labels, unlabelled=arguments.unlabelled)

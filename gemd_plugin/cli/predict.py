@@ -11,7 +11,7 @@ from gemd_plugin.cli.fit import add_device_argument
 from gemd_plugin.errors import check_integer
 from gemd_plugin.files import atomic_path, user_path
 from gemd_plugin.outputs import Kind, Output, check_outputs, starts_like
-from gemd_plugin.printing import Terminal, encodable, note, spreadsheet_text
+from gemd_plugin.printing import Terminal, encodable, note, spreadsheet_text, terminal_text
 from gemd_plugin.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -82,14 +82,14 @@ def csv_writer(out: str | None) -> Iterator[_RowWriter]:
     """Give a function that writes one row of a CSV. The rows go atomically to `out`, or else to standard output."""
     if out:
         with atomic_path(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-            yield _row_writer(file, "\r\n")
+            yield _row_writer(file, "\r\n", spreadsheet_text)
     else:
-        yield _row_writer(sys.stdout, "\n")
+        yield _row_writer(sys.stdout, "\n", lambda cell: terminal_text(spreadsheet_text(cell)))
 
 
-def _row_writer(file: TextIO, line_end: str) -> _RowWriter:
+def _row_writer(file: TextIO, line_end: str, escape: Callable[[str], str]) -> _RowWriter:
     writer = csv.writer(file, lineterminator=line_end)
-    return lambda cells: writer.writerow(encodable(spreadsheet_text(cell), file.encoding) for cell in cells)
+    return lambda cells: writer.writerow(encodable(escape(cell), file.encoding) for cell in cells)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -121,7 +121,7 @@ def run(arguments: argparse.Namespace) -> int:
         for prediction in predictions:
             bar.update()
             if prediction.error:
-                bar.write(f"gemd: error: {prediction.error}", file=Terminal(sys.stderr))
+                bar.write(terminal_text(f"gemd: error: {prediction.error}"), file=Terminal(sys.stderr))
                 unreadable += 1
             else:
                 write(_row(prediction, names, top, rejecting))

@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from gemd_plugin.cli.data_options import add_table_arguments, chosen_columns
+from gemd_plugin.cli.data_options import add_reading_arguments, read_options
 from gemd_plugin.cli.fit import add_device_argument
 from gemd_plugin.cli.predict import add_model_and_data, load_model
-from gemd_plugin.data.column_choice import Columns
+from gemd_plugin.data.read_options import ReadOptions
 from gemd_plugin.errors import DataWarning
 from gemd_plugin.files import user_path
 from gemd_plugin.outputs import Output, check_outputs
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--html", metavar="FILE", help="also write one page with the confusion matrix, the mistakes and their photos")
     add("--fitted", metavar="DATA", help="where the page finds the fitted photos, if they have moved; default: in DATA")
     add("--corrections", metavar="FILE", help="a CSV saved from the page; its rows for test photos are applied first")
-    add_table_arguments(parser)
+    add_reading_arguments(parser)
     add_device_argument(parser)
     add("--quiet", action="store_true", help="no progress bar")
 
@@ -37,25 +37,25 @@ def run(arguments: argparse.Namespace) -> int:
     from gemd_plugin.classifier.page import PAGE
 
     model, data = arguments.paths
-    columns = chosen_columns(arguments)
+    reading = read_options(arguments)
     check_outputs(Output(arguments.html, PAGE, "--html"), inputs=[model, data, arguments.corrections])
     classifier = load_model(arguments)
-    photos, labels = labelled_photos(data, None, "score", show=True, columns=columns)
+    photos, labels = labelled_photos(data, None, "score", show=True, reading=reading)
     report = classifier.score_report(photos, labels, arguments.corrections)
     say(report)
     if arguments.html:
         title = f"{user_path(model).name} on {user_path(data).absolute().name}"
-        report.save_page(arguments.html, title=title, fitted=_fitted_photos(arguments.fitted or data, columns))
+        report.save_page(arguments.html, title=title, fitted=_fitted_photos(arguments.fitted or data, reading))
         note(f"Wrote {arguments.html}")
     return 1 if report.unreadable else 0
 
 
-def _fitted_photos(data: str, columns: Columns) -> Iterator["Photo"]:
+def _fitted_photos(data: str, reading: ReadOptions) -> Iterator["Photo"]:
     """This is a generator, so that `data` is opened only if the page cannot find some fitted photos."""
     from gemd_plugin.classifier.labels import labelled_photos
 
     try:
-        photos, _ = labelled_photos(data, None, "fit", columns=columns)
+        photos, _ = labelled_photos(data, None, "fit", reading=reading)
     except ValueError as error:
         warnings.warn(str(error), DataWarning, stacklevel=2)
     else:

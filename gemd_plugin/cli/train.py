@@ -11,7 +11,8 @@ from typing import Any, Literal
 
 import yaml
 
-from gemd_plugin.cli.data_options import add_table_arguments
+from gemd_plugin.cli.data_options import add_reading_arguments
+from gemd_plugin.data.read_options import OPTION_NAMES
 from gemd_plugin.printing import note, say
 from gemd_plugin.schemas import FieldType
 from gemd_plugin.training.recipe import Recipe, Runtime
@@ -30,14 +31,14 @@ _GROUPS = {
 _HIDDEN = {"pretrain": ("episodes",), "distill": ("episodes", "model"), "metatrain": ("softmax", "distillation")}
 """The groups of flags that each command accepts but does not list, because they do not concern it."""
 _PLACEHOLDERS = {int: "N", float: "X", bool: "true|false", str: "TEXT", list: "LIST", dict: "MAP"}
-_SAME_IN_PYTHON = ("checkpoint", "split_file", "image_column", "label_column", "validation")
+_SAME_IN_PYTHON = ("checkpoint", "split_file", *OPTION_NAMES, "validation")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s DATA... --recipe NAME_OR_FILE --out RUN_DIR [--checkpoint FILE] [--SETTING VALUE]..."
     parser.epilog = f"Flags override the recipe. Recipes: {', '.join(list_recipes())}."
     add = parser.add_argument
-    add("data", nargs="*", metavar="DATA", help="folders, whose layout is detected; their train splits are used")
+    add("data", nargs="*", metavar="DATA", help="datasets, as for gemd eval; their train splits are used")
     add(
         "--recipe",
         metavar="NAME_OR_FILE",
@@ -46,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="RUN_DIR", help="the run's folder; the same command again resumes it")
     add("--checkpoint", "--teacher", metavar="FILE", help="a file or run to start from; for distill, the teacher")
     add("--split-file", metavar="FILE", help="a file with the class names of each split")
-    add_table_arguments(parser)
+    add_reading_arguments(parser)
     add("--validation", nargs="+", metavar="DATA", help="validate on these datasets, not on DATA's validation splits")
     add("--print-recipe", action="store_true", help="print the resolved settings as YAML, and stop")
     add("--quiet", action="store_true", help="no progress bars")

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from gemd_plugin.abilities import Stage
-from gemd_plugin.data.source import ImageId, ImageSet
+from gemd_plugin.data.row_set import RowSet
+from gemd_plugin.data.source import ImageId
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,8 @@ class FeatureOrigin:
     channels: dict[Stage, int]
 
 
-class FeatureSet(ImageSet):
-    """An image set whose images are rows of arrays. It has no classes until `set_classes` is called.
+class FeatureSet(RowSet):
+    """An image set whose images are rows of arrays.
 
     Args:
         stages: The maps [N, C, H, W] of each stage.
@@ -35,22 +36,12 @@ class FeatureSet(ImageSet):
         backbone: str,
         image_names: Sequence[str] | None = None,
     ) -> None:
-        self.name, self.split = name, split
+        super().__init__(name, split, image_names)
         self.origin = FeatureOrigin(backbone, {stage: maps.shape[1] for stage, maps in stages.items()})
         shapes = ["x".join(map(str, maps.shape[1:])) for maps in stages.values()]
         self.layout = f"ready features of {' and '.join(shapes)}"
-        self._stages, self._image_names = stages, image_names
-
-    def set_classes(self, rows: Mapping[str, Sequence[int]]) -> None:
-        """Set the classes. `rows` maps the name of each class to its rows of the arrays."""
-        self.class_names, self._rows = list(rows), list(rows.values())
-        self.class_sizes = [len(class_rows) for class_rows in self._rows]
+        self._stages = stages
 
     def read(self, image: ImageId) -> Any:
         """Return the image's `Features`, in place of a picture."""
-        row = self._rows[image.label][image.position]
-        return {stage: maps[row] for stage, maps in self._stages.items()}
-
-    def image_name(self, image: ImageId) -> str:
-        row = self._rows[image.label][image.position]
-        return f"{self.name}[{row}]" if self._image_names is None else self._image_names[row]
+        return {stage: maps[self.row(image)] for stage, maps in self._stages.items()}

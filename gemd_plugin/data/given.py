@@ -12,6 +12,7 @@ from scipy.sparse import issparse
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
+from gemd_plugin.data.hugging_face import is_hugging_face, photos_of
 from gemd_plugin.data.images import MAX_FILE_BYTES, array_picture, read_image_file, white_of
 from gemd_plugin.data.photo import Content, Photo
 from gemd_plugin.data.walk import find_photo_files
@@ -100,6 +101,8 @@ def _paths_and_photos(source: Any, count: int | None) -> Iterator[str | Photo]:
 
 def _items(source: Any, count: int | None) -> Iterable[Any]:
     """Split `source` into one item for each photo."""
+    if is_hugging_face(source):
+        return photos_of(source) or map(_image_of_sample, source)
     if isinstance(source, IterableDataset):
         return map(_image_of_sample, source)
     if isinstance(source, Dataset):

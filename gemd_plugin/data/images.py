@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from gemd_plugin.data.losses import find_loss, has_sixteen_bits, unreadable_bands, warn_of_loss
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike
 
@@ -38,6 +39,7 @@ def load_image(
     *,
     as_stored: bool = False,
     at_least: int | None = None,
+    on_loss: Callable[[str, str], object] = warn_of_loss,
 ) -> Image.Image:
     """Load a picture as upright 8-bit RGB, with a white background where it is transparent.
 
@@ -46,6 +48,7 @@ def load_image(
         name: What error messages call the image. The default is its path.
         as_stored: Whether to ignore rotation and transparency, as Meta-Dataset's decoder does.
         at_least: If set, a large JPEG is decoded faster at a reduced size, with at least this many pixels a side.
+        on_loss: Is called with the name and the end of a sentence, if 8-bit RGB cannot show the image faithfully.
     """
     if isinstance(source, str | os.PathLike):
         name = name or os.fspath(source)
@@ -61,8 +64,10 @@ def load_image(
             raise ValueError("it has no pixels")
         if at_least and picture is not source:
             picture.draft(None, (at_least, at_least))
+        is_deep = has_sixteen_bits(picture)  # Pillow forgets this when it loads the pixels
         picture.load()
-        return _as_stored(picture) if as_stored else _upright_rgb(picture)
+        loss = find_loss(picture, is_deep)
+        rgb = _as_stored(picture) if as_stored else _upright_rgb(picture)
     except ImportError as error:
         raise DataError(f"{name} is a HEIC photo, which needs a decoder: pip install pillow-heif") from error
     except Image.DecompressionBombError as error:
@@ -70,12 +75,17 @@ def load_image(
             f"{name} is too large: the limit is {MAX_PIXELS:,} pixels ({error}). Shrink or remove it."
         ) from error
     except UnidentifiedImageError as error:
+        if isinstance(source, bytes) and (bands := unreadable_bands(source)):
+            raise DataError(f"{name} has {bands}, which gemd cannot read. Save three of them as 8-bit RGB.") from error
         raise DataError(
             f"{name} is damaged, or not an image in a format that gemd reads (JPEG, PNG, BMP, GIF, TIFF, "
             "WebP, PNM). Convert, replace or remove it."
         ) from error
     except Exception as error:  # decoders raise nearly every kind of exception on damaged input
         raise DataError(f"{name} is damaged and cannot be decoded ({error}). Replace or remove it.") from error
+    if loss:
+        on_loss(name, loss)
+    return rgb
 
 
 def read_image_file(path: PathLike) -> bytes:

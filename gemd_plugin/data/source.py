@@ -12,7 +12,7 @@ from PIL import Image
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import digest
-from gemd_plugin.printing import plain_text
+from gemd_plugin.printing import counted, plain_text
 
 _SAMPLED_PER_CLASS = 8
 
@@ -61,6 +61,7 @@ class ImageSet(ABC):
         splits: The splits of the source that have classes, if they are known.
         image_splits: The splits of the source that share their classes and hold different images of them. This is
             empty for a few-shot benchmark, whose splits hold different classes.
+        skipped_rows: The number of bad rows that `skip_bad_rows` has left out.
 
     Examples:
         >>> from PIL import Image
@@ -91,6 +92,7 @@ class ImageSet(ABC):
     layout: str = "a plugin's layout"
     splits: tuple[str, ...] = ()
     image_splits: tuple[str, ...] = ()
+    skipped_rows: int = 0
 
     @abstractmethod
     def read(self, image: ImageId) -> bytes | Image.Image:
@@ -166,8 +168,10 @@ class ImageSet(ABC):
 
     def summary(self) -> str:
         """Return the line that commands print to say what they have read: the layout, the split and the counts."""
-        classes = _counted(len(self.class_names), "class", "classes")
-        images = _counted(sum(map(int, self.class_sizes)), "image", "images")
+        classes = counted(len(self.class_names), "class", "classes")
+        images = counted(sum(map(int, self.class_sizes)), "image", "images")
+        if self.skipped_rows:
+            images += f", without {counted(self.skipped_rows, 'bad row', 'bad rows')}"
         return plain_text(f"Read {self.name}: {self.layout}, {_split_text(self)}, {classes}, {images}.")
 
     @property
@@ -241,10 +245,6 @@ def _key_if_readable(images: ImageSet, image: ImageId) -> str | None:
         return images.content_key(image)
     except (DataError, OSError):  # an unreadable image is an error only for the work that uses it
         return None
-
-
-def _counted(count: int, singular: str, plural: str) -> str:
-    return f"{count:,} {singular if count == 1 else plural}"
 
 
 def _split_text(images: ImageSet) -> str:

@@ -18,7 +18,7 @@ class _LimitedSet(ImageSet):
         self._whole, self._positions = whole, positions
         self.name, self.split, self.class_names = whole.name, whole.split, whole.class_names
         self.hierarchy, self.official = whole.hierarchy, whole.official
-        self.unsplit, self.split_file = whole.unsplit, whole.split_file
+        self.unsplit, self.split_file, self.skipped_rows = whole.unsplit, whole.split_file, whole.skipped_rows
         self.layout, self.splits, self.image_splits = whole.layout, whole.splits, whole.image_splits
         self.class_sizes = [len(kept) for kept in positions]
 

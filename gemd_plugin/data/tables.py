@@ -25,14 +25,21 @@ USUAL_NAMES = {
     ),
     "label": (
         "(label|class|category|target)(e?s)?(name)?s?",
-        "(?!classif).*(label|class|categor|target).*|classification|y",
-        "species|breed|genus|family|variety|diagnosis|dx|wnid|synset|groundtruth|truth",
+        "(label|class|category|categorie|target)s?(id|idx|index|no|num|number|code|text|str|int)?s?",
+        "(?!pred|prev|old|model|auto|num|has).+(label|class|category|target)(e?s)?(name|id)?s?"
+        "|species|breed|genus|family|variety|diagnosis|dx|wnid|synset|groundtruth|truth|classification|choices?",
     ),
     "split": ("(data|image)?(split|set|subset|partition|phase|usage|stage)(name)?s?|is(val|valid|test|train.*)",),
 }
 
+OVERLONG = "has more cells than the header. Quote names that hold the separator."
+
 Row = tuple[int, list[str]]
 """A line number, and the cells of that line without the empty ones at its end."""
+
+
+class ColumnError(DataError):
+    """It is not clear which columns of a table to read. Another table in the folder may still be usable."""
 
 
 @dataclass(frozen=True)
@@ -71,20 +78,39 @@ class Table:
             for pattern in USUAL_NAMES[kind]
         ]
 
-    def check_widths(self, used: Sequence[int]) -> None:
-        """Refuse rows with more cells than the header: a separator without quotes may have cut a name in two."""
+    def overlong_lines(self, used: Sequence[int]) -> set[int]:
+        """Find the rows with more cells than the header: a separator without quotes may have cut a name in two."""
         width = self.width
         surplus = {line: cells[width:] for line, cells in self.rows if len(cells) > width}
         if len(surplus) > len(self.rows) / 2:
             # The header is probably too short. That is harmless, unless text follows a last column that is in use.
             if width - 1 not in used:
-                return
-            surplus = {line: cells for line, cells in surplus.items() if not all(map(is_number, cells))}
-        if surplus:
-            raise DataError(
-                f"{self.path}, line {min(surplus)}, has more cells than the header. "
-                "Quote names that hold the separator."
-            )
+                return set()
+            return {line for line, cells in surplus.items() if not all(map(is_number, cells))}
+        return set(surplus)
+
+
+def chosen_column(table: Table, chosen: str | int, flag: str) -> int:
+    """Find the column that the user gave by its name, or by its number from 1."""
+    names = [name.casefold() for name in table.header]
+    wanted = str(chosen).strip().casefold()
+    if names.count(wanted) == 1:
+        return names.index(wanted)
+    if wanted.isdecimal() and 1 <= int(wanted) <= table.width:
+        return int(wanted) - 1
+    listed = ", ".join(map(table.name, range(min(table.width, 50))))
+    raise ColumnError(f"{table.path} has no single column {chosen!r} for {flag}. Its columns: {listed}.")
+
+
+def unclear(table: Table, columns: Sequence[int], role: str, flag: str) -> ColumnError:
+    """Make the question which of several columns is meant. It shows a few values of each."""
+    names = ", ".join(table.name(column) for column in columns[:50])
+    argument = flag.removeprefix("--").replace("-", "_")
+    message = f"{table.path} does not say which column {role}: {names}. Pick one with {flag} ({argument}= in Python)."
+    for column in columns[:5] if table.rows else ():
+        examples = list(dict.fromkeys(table.column(column)))[:3]
+        message += f"\n  {flag} {table.name(column)}: {', '.join(repr(cell[:40]) for cell in examples)}"
+    return ColumnError(message)
 
 
 def column_key(name: str) -> str:
@@ -141,7 +167,8 @@ def read_rows(
             raise DataError(f"{path} needs a header that names the column {name} once. Its columns: {header}.")
         if matches:
             columns[name] = matches[0]
-    table.check_widths(list(columns.values()))
+    if overlong := table.overlong_lines(list(columns.values())):
+        raise DataError(f"{path}, line {min(overlong)}, {OVERLONG}")
 
     rows = [(line, dict.fromkeys(optional, "")) for line, _ in table.rows]
     for name, column in columns.items():

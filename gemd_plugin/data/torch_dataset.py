@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Subset
 
+from gemd_plugin.data.class_names import one_spelling
 from gemd_plugin.data.images import array_picture, read_image_file, white_of
 from gemd_plugin.data.source import ImageId, ImageSet
 from gemd_plugin.errors import DataError
@@ -31,9 +32,10 @@ class _TorchSet(ImageSet):
         labels = _listed_labels(dataset)
         if labels is None or any(labels[index] != label for index, (_, label) in sample.items()):
             labels = [self._item(index)[1] for index in range(count)]  # slow, since it loads every image
+        spellings = one_spelling([label for label in labels if isinstance(label, str)], name)
         indices: dict[int | str, list[int]] = {}
         for index, label in enumerate(labels):
-            indices.setdefault(label, []).append(index)
+            indices.setdefault(spellings.get(label, label), []).append(index)
         self._labels = sorted(indices, key=lambda label: (isinstance(label, str), label))  # numbers before texts
         self._indices = [indices[label] for label in self._labels]
         self.class_names = [str(name) for name in _class_names(dataset, self._labels)]

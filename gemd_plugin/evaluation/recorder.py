@@ -65,6 +65,7 @@ class Recorder:
             **job.conditions(),
             stated_mean=mean,
             ci95=interval,
+            skipped_rows=images.skipped_rows,
             untrained_weights=list(job.head.untrained_weights),
             tuning_record=tuning,
             data_fingerprint=fingerprint,

@@ -103,6 +103,7 @@ class ResultRow:
 
     Attributes:
         stated_mean: The file's "mean". A report computes every statistic from `accuracies` instead.
+        skipped_rows: The number of bad rows of the dataset's table that were left out.
         untrained_weights: The names of the head's weights that no checkpoint had trained.
         former_episodes_fingerprint: What the first release stored as `episodes_fingerprint` for these episodes.
         episode_keys: A short hash of each episode's images, joined together.
@@ -116,6 +117,7 @@ class ResultRow:
     ci95: float | None = None
     split: str = "test"
     split_file: str | None = None
+    skipped_rows: _Count = 0
     protocol: _StoredProtocol | None = None
     preprocessing: dict[str, Any] | None = None
     options: dict[str, Any] | None = None

@@ -11,8 +11,9 @@ from torch import nn
 
 from gemd_plugin.assembly import load_backbone
 from gemd_plugin.contract import Head
-from gemd_plugin.data.column_choice import Columns
 from gemd_plugin.data.features import FeatureSet
+from gemd_plugin.data.leaks import warn_of_leaks
+from gemd_plugin.data.read_options import ReadOptions
 from gemd_plugin.describing.disk_cache import DEFAULT_DISK_GB, DEFAULT_MEMORY_GB
 from gemd_plugin.devices import choose_device
 from gemd_plugin.errors import ModelWarning
@@ -26,7 +27,7 @@ from gemd_plugin.evaluation.records import BackboneRecord
 from gemd_plugin.evaluation.results import RESULTS, partial_folder, results_content, write_results
 from gemd_plugin.evaluation.runner import Runner
 from gemd_plugin.evaluation.seeding import restoring_generators
-from gemd_plugin.evaluation.sets import is_location, listed, open_sets
+from gemd_plugin.evaluation.sets import is_location, listed, open_other_split, open_sets
 from gemd_plugin.evaluation.settings import Machine, ProtocolLike, Sampling, Tuning
 from gemd_plugin.evaluation.tuning import OptionSearch, named_validation_sets, validation_set_of
 from gemd_plugin.files import PathLike
@@ -37,6 +38,7 @@ from gemd_plugin.schemas import without_numpy
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
 
+_MAX_IMAGES_TO_COMPARE = 5_000  # a larger test split is compared with the training split only when that is trained on
 _CHECKPOINT_MEETS_FEATURES = (
     "The heads inherit from the checkpoint's head on the ready features too. If another model computed those "
     "features, evaluate them in a separate run without the checkpoint."
@@ -55,8 +57,11 @@ def evaluate(
     decoding: str = "auto",
     split: str = "test",
     split_file: PathLike | None = None,
+    layout: str | None = None,
     image_column: str | int | None = None,
     label_column: str | int | None = None,
+    split_column: str | int | None = None,
+    skip_bad_rows: bool = False,
     images_per_class: int | None = None,
     protocol: ProtocolLike | Sequence[ProtocolLike] = None,
     episodes: int = 600,
@@ -94,8 +99,11 @@ def evaluate(
             "official" for Meta-Dataset's record files, unless the backbone comes with a trained head.
         split: "train", "valid", "test" or "all".
         split_file: A file with the class names of each split; see `open_dataset`.
-        image_column: The column of a table of labels that names the images, by name or by number from 1.
-        label_column: The column that holds the classes. By default, both columns are detected.
+        layout: How the data is laid out, such as "folders" or "table". This and the next four are as in `open_dataset`.
+        image_column: The column that names the images.
+        label_column: The column that holds the classes.
+        split_column: The column that holds the splits.
+        skip_bad_rows: Whether to go on without the rows that cannot be used. The results record their number.
         images_per_class: Draw the episodes from at most this many images of each class.
         protocol: The counts of an episode, such as {"ways": 5, "shots": 1, "queries": 15}. It may also set "sampler"
             and "dirichlet". A list runs several protocols.
@@ -135,7 +143,7 @@ def evaluate(
     sampling = Sampling(
         split=split,
         split_file=split_file,
-        columns=Columns(without_numpy(image_column), without_numpy(label_column)),
+        reading=ReadOptions(layout, image_column, label_column, split_column, skip_bad_rows),
         images_per_class=without_numpy(images_per_class),
         protocols=without_numpy(listed(protocol)),
         episodes=without_numpy(episodes),
@@ -213,7 +221,7 @@ def _open_datasets(
     """Return the datasets to test on, and for each of them the datasets that its heads are tuned on."""
     if not sources:
         raise ValueError("Give at least one dataset.")
-    sets = open_sets(sources, sampling.split, sampling.split_file, sampling.columns)
+    sets = open_sets(sources, sampling.split, sampling.split_file, sampling.reading)
     tested = [EvaluatedSet(images, sampling, embedders) for images in sets]
 
     for_tuning = partial(EvaluatedSet, sampling=sampling, embedders=embedders, validating=True)
@@ -225,6 +233,10 @@ def _open_datasets(
         for source, dataset in zip(sources, tested, strict=True):
             validation[dataset] = (for_tuning(validation_set_of(source, dataset.whole, sampling)),)
 
+    for source, images in zip(sources, sets, strict=True):
+        if sum(images.class_sizes) <= _MAX_IMAGES_TO_COMPARE:
+            training = open_other_split(source, images, "train", sampling.split_file, sampling.reading)
+            warn_of_leaks(training, [images] if training else [], decode=False)
     for dataset in dict.fromkeys(chain(tested, *validation.values())):
         runner.say(dataset.whole.summary())
     return tested, validation

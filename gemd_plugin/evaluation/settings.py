@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from gemd_plugin.data.column_choice import Columns
 from gemd_plugin.data.episodes import EpisodeSampler, Protocol, default_protocol
+from gemd_plugin.data.read_options import ReadOptions
 from gemd_plugin.data.source import ImageSet
 from gemd_plugin.errors import check_choice, check_integer, check_number, unknown
 from gemd_plugin.evaluation.sets import ways_that_fit
@@ -28,7 +28,7 @@ class Sampling:
 
     split: str
     split_file: PathLike | None
-    columns: Columns
+    reading: ReadOptions
     images_per_class: int | None
     protocols: Sequence[ProtocolLike]
     episodes: int

@@ -8,6 +8,7 @@ from numbers import Real
 from statistics import fmean
 from typing import Any
 
+from gemd_plugin.data import leaks
 from gemd_plugin.data.episodes import EpisodeSampler
 from gemd_plugin.data.source import EmptySplitError, ImageSet
 from gemd_plugin.errors import DataError, GemdError, NonFiniteError, ResultWarning, a_few
@@ -27,6 +28,7 @@ Options = dict[str, Any]
 _Point = tuple[int, ...]
 """A setting in the grid: for each option, the index of its value."""
 
+_TOLERATED_LEAK = 0.1
 _REMEDY = "Give it a split file with valid classes, or name other data to choose on with --tune-on (tune={'on': ...})."
 
 
@@ -35,12 +37,13 @@ def validation_set_of(source: Any, tested: ImageSet, sampling: Sampling) -> Imag
     if not is_location(source):
         raise DataError(f"Tuning needs validation classes, but a {type(source).__name__} is only one split. {_REMEDY}")
     try:
-        images = open_validation_split(source, tested, sampling.split_file, sampling.columns)
+        images = open_validation_split(source, tested, sampling.split_file, sampling.reading)
     except EmptySplitError:
         images = None
     if images is None:
         raise _no_validation_classes(source)
     _check_classes_differ(images, tested, same_dataset=True)
+    _check_images_differ(images, [tested])
     return images
 
 
@@ -55,13 +58,14 @@ def named_validation_sets(
     for source in listed(tuning.on):
         split_file = sampling.split_file if source in sources else None
         try:
-            images = as_image_set(source, "valid", split_file, sampling.columns)
+            images = as_image_set(source, "valid", split_file, sampling.reading)
         except EmptySplitError as error:
-            images = as_image_set(source, "all", split_file, sampling.columns)
+            images = as_image_set(source, "all", split_file, sampling.reading)
             if not images.unsplit:
                 raise _no_validation_classes(source) from error
         for other in tested:
             _check_classes_differ(images, other, same_dataset=images.name == other.name)
+        _check_images_differ(images, tested)
         sets.append(images)
     return sets
 
@@ -80,6 +84,19 @@ def _check_classes_differ(validation: ImageSet, tested: ImageSet, *, same_datase
     if same_dataset or len(shared) == len(tested.class_names):
         raise DataError(f"{message}, so it has no separate validation classes. {_REMEDY}")
     warnings.warn(f"{message} {tested.name}, if equal names mean equal classes.", ResultWarning, stacklevel=2)
+
+
+def _check_images_differ(validation: ImageSet, tested_sets: Sequence[ImageSet]) -> None:
+    """Refuse to tune on test images, whatever they are called. Many datasets have a few copies, which get a warning."""
+    validation_keys = leaks.image_keys(validation)
+    for tested in tested_sets:
+        tested_keys = leaks.image_keys(tested)
+        leak = leaks.leak_between(validation_keys, tested_keys)
+        message = leaks.describe(leak, validation, tested)
+        if max(leak.share, leaks.leak_between(tested_keys, validation_keys).share) > _TOLERATED_LEAK:
+            raise DataError(f"{message} They would serve both for tuning and for testing. {_REMEDY}")
+        if leak:
+            warnings.warn(f"{message} They serve both for tuning and for testing.", ResultWarning, stacklevel=2)
 
 
 class OptionSearch:

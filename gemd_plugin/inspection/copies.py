@@ -39,11 +39,13 @@ class Findings(NamedTuple):
 
     Attributes:
         unreadable: The error message of each image that cannot be read.
+        unfaithful: A sentence for each image that 8-bit RGB cannot show faithfully.
         copies: Groups of images with the same pixels.
         lookalikes: Groups of images that differ only a little, as they do after resizing or compression.
     """
 
     unreadable: list[str]
+    unfaithful: list[str]
     copies: list[list[ImageInSet]]
     lookalikes: list[list[ImageInSet]]
 
@@ -53,12 +55,14 @@ class _Signature(NamedTuple):
 
     key: str
     thumbnail: bytes | None
+    losses: Sequence[str] = ()
 
 
 def check_images(sets: Sequence[ImageSet], progress: bool = False) -> Findings:
     all_images = (ImageInSet(images, image) for images in sets for image in images.ids())
     total = sum(sum(images.class_sizes) for images in sets)
     unreadable: list[str] = []
+    unfaithful: list[str] = []
     by_key: dict[str, list[ImageInSet]] = {}
     distinct: list[ImageInSet] = []  # the image of each thumbnail
     thumbnails = bytearray()
@@ -68,6 +72,7 @@ def check_images(sets: Sequence[ImageSet], progress: bool = False) -> Findings:
             if isinstance(signature, DataError):
                 unreadable.append(str(signature))
                 continue
+            unfaithful += signature.losses
             if signature.thumbnail is not None and signature.key not in by_key:
                 distinct.append(image)
                 thumbnails += signature.thumbnail
@@ -75,6 +80,7 @@ def check_images(sets: Sequence[ImageSet], progress: bool = False) -> Findings:
     similar = _similar_groups(np.frombuffer(thumbnails, np.uint8).reshape(-1, _SIDE, _SIDE, 3))
     return Findings(
         unreadable=list(dict.fromkeys(unreadable)),
+        unfaithful=unfaithful,
         copies=[group for group in by_key.values() if len(group) > 1],
         lookalikes=[[distinct[index] for index in group] for group in similar],
     )
@@ -98,15 +104,20 @@ def _signatures(images: Iterator[ImageInSet]) -> Iterator[tuple[ImageInSet, _Sig
 
 def _signature(image: ImageInSet) -> _Signature | DataError:
     photo = photo_of(image.images, image.image)
+    losses: list[str] = []
+
+    def on_loss(name: str, loss: str) -> None:
+        losses.append(f"{name} {loss}")
+
     try:
         content = photo.read()
         if isinstance(content, dict):
             return _Signature(photo.key(content), None)
-        picture = load_image(content, photo.name, as_stored=photo.as_stored, at_least=256)
+        picture = load_image(content, photo.name, as_stored=photo.as_stored, at_least=256, on_loss=on_loss)
     except DataError as error:
         return error
     # The key of the picture, and not of the file, also finds a copy in another format.
-    return _Signature(photo.key(picture), picture.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR).tobytes())
+    return _Signature(photo.key(picture), picture.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR).tobytes(), losses)
 
 
 def _similar_groups(thumbnails: np.ndarray) -> list[list[int]]:

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemd_plugin.data.column_choice import Columns
+from gemd_plugin.data.leaks import warn_of_leaks
+from gemd_plugin.data.read_options import OPTION_NAMES, ReadOptions
 from gemd_plugin.data.source import EmptySplitError, ImageSet
 from gemd_plugin.devices import choose_device, launch
 from gemd_plugin.errors import DataError, DataWarning, ResultWarning
 from gemd_plugin.evaluation.forecast import Forecast
 from gemd_plugin.evaluation.seeding import derived_seed, restoring_generators
-from gemd_plugin.evaluation.sets import listed, open_sets, open_validation_split
+from gemd_plugin.evaluation.sets import listed, open_other_split, open_sets, open_validation_split
 from gemd_plugin.files import PathLike, user_path
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.printing import note, plain_text
-from gemd_plugin.schemas import without_numpy
 from gemd_plugin.storage.checkpoints import FINAL_FILE, LATEST_FILE, checkpoint_file, model_from_parts, untrained_model
 from gemd_plugin.training import starting_model
 from gemd_plugin.training.batches import ClassFeed, Feed, TrainingImages
@@ -70,12 +70,11 @@ class TrainingCommand:
         *,
         validation: Any = None,
         split_file: PathLike | None = None,
-        image_column: str | int | None = None,
-        label_column: str | int | None = None,
         announce: bool = False,
         **settings: Any,
     ) -> None:
         self.name = name
+        reading = ReadOptions(**{key: settings.pop(key) for key in OPTION_NAMES if key in settings})
         runtime_settings = {key.name: settings.pop(key.name) for key in fields(Runtime) if key.name in settings}
         runtime = Runtime(**checked_settings(runtime_settings, Runtime))
         settings = checked_settings(settings, Recipe)
@@ -91,15 +90,14 @@ class TrainingCommand:
             overruled = (*BACKBONE_SETTINGS, "head") if name == "distill" else BACKBONE_SETTINGS
             starting_model.warn_of_overruled_settings(self.start, settings, overruled)
 
-        columns = Columns(without_numpy(image_column), without_numpy(label_column))
-        self.sets = [] if data is None else open_sets(data, "train", split_file, columns)
+        self.sets = [] if data is None else open_sets(data, "train", split_file, reading)
         has_tasks = name == "metatrain" and data is None
         if not self.sets and not has_tasks:
             raise ValueError("Give at least one dataset to train on.")
         if validation is None:
-            self.validation_sets = self._validation_splits(data, split_file, columns)
+            self.validation_sets = self._validation_splits(data, split_file, reading)
         else:
-            self.validation_sets = open_sets(validation, "valid", split_file, columns)
+            self.validation_sets = open_sets(validation, "valid", split_file, reading)
 
         fabric = launch(runtime.device, runtime.devices, runtime.nodes, _precision(runtime))
         self.run = Run(user_path(out), fabric, runtime)
@@ -110,6 +108,8 @@ class TrainingCommand:
             self.recipes = _stage_recipes(name, recipe, settings, first_release=True)
         for images in (*self.sets, *self.validation_sets):
             self._announce(images.summary())
+        if fabric.is_global_zero and stored is None:
+            self._warn_of_leaks(data, split_file, reading)
         if chosen_recipe != recipe:
             reason = "The weights are pretrained and no --recipe or --lr is given"
             self._announce(f"{reason}, so the recipe is {chosen_recipe}.")
@@ -187,15 +187,21 @@ class TrainingCommand:
         if self.run.fabric.is_global_zero:
             note(f"Resuming {self.run.folder} {place}.")
 
-    def _validation_splits(self, data: Any, split_file: PathLike | None, columns: Columns) -> list[ImageSet]:
+    def _validation_splits(self, data: Any, split_file: PathLike | None, reading: ReadOptions) -> list[ImageSet]:
         if not self.sets or not any(recipe.validations for recipe in self.recipes.values()):
             return []
         pairs = zip(listed(data), self.sets, strict=True)
         try:
-            splits = [open_validation_split(source, images, split_file, columns) for source, images in pairs]
+            splits = [open_validation_split(source, images, split_file, reading) for source, images in pairs]
         except EmptySplitError as error:
             raise DataError(f"{error} To train without validation, set validations to 0.") from error
         return [images for images in splits if images is not None]
+
+    def _warn_of_leaks(self, data: Any, split_file: PathLike | None, reading: ReadOptions) -> None:
+        held_out = list(self.validation_sets)
+        for source, images in zip(listed(data), self.sets, strict=False):
+            held_out += open_other_split(source, images, "test", split_file, reading)
+        warn_of_leaks(self.sets, held_out)
 
     def _validator(
         self, stage: str, model: FewShotModel, recipe: Recipe, *, has_trained_start: bool
@@ -246,6 +252,7 @@ class TrainingCommand:
             "training_data": list(dict.fromkeys([*earlier.training_data, *fingerprints])),
             "training_classes": classes,
             "data_fingerprints": {**earlier.data_fingerprints, **fingerprints},
+            "skipped_rows": {images.name: images.skipped_rows for images in self.sets if images.skipped_rows},
             "omniglot_strokes": strokes[0] if strokes else earlier.omniglot_strokes,
             "softmax_data": [] if stage == "metatrain" else list(fingerprints),
             "stage": stage,

@@ -47,8 +47,8 @@ def pretrain(
         out: The run's folder.
         checkpoint: The weights to start from.
         **settings: Any flag of `gemd pretrain`, such as `lr=0.01` or `device="cpu"`. They override the recipe.
-            `validation` is data to validate on, instead of the validation splits of `data`. `split_file`,
-            `image_column` and `label_column` are as in `open_dataset`. `progress=False` prints nothing.
+            `validation` is data to validate on, instead of the validation splits of `data`. `split_file`, `layout` and
+            the other options of `open_dataset` apply to both. `progress=False` prints nothing.
 
     Returns:
         The trained model, which is also in `out`/model.safetensors.

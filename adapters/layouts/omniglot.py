@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from gemd_plugin.adapters.catalogue import Catalogue, ClassFiles, FileSet
-from gemd_plugin.adapters.folders import class_folders
+from gemd_plugin.adapters.layouts.benchmark import benchmark_reader
 from gemd_plugin.adapters.tree import Folder
 from gemd_plugin.data.source import Hierarchy
 
@@ -32,7 +32,8 @@ class OmniglotSet(FileSet):
         self.hierarchy = Hierarchy("bilevel", tuple(tuple(labels) for labels in groups.values()))
 
 
-def read_omniglot(root: Folder) -> Catalogue | None:
+@benchmark_reader
+def read(root: Folder) -> Catalogue | None:
     """Read Omniglot if `root` holds `images_background` or `images_evaluation`, or is one of these two folders.
 
     The classes are named `<alphabet>-<character>`.
@@ -51,7 +52,7 @@ def read_omniglot(root: Folder) -> Catalogue | None:
     parts: dict[str, ClassFiles] = {split: {} for split in alphabets}
     for split in alphabets:
         for alphabet in alphabets[split]:
-            characters = {f"{alphabet.name}-{name}": files for name, files in class_folders(alphabet).items()}
+            characters = {f"{alphabet.name}-{name}": folder.images() for name, folder in alphabet.image_folders.items()}
             parts[split] |= characters
             alphabet_of |= dict.fromkeys(characters, alphabet.name)
     return Catalogue(parts, "Omniglot", benchmark_root=root, make_set=partial(OmniglotSet, alphabet_of))

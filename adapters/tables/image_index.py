@@ -1,15 +1,27 @@
 """Finding the image file that a row of a table refers to."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import TypeVar
 
-from gemd_plugin.adapters.names import plain_name, split_in_path
+from gemd_plugin.adapters.names import split_in_path
 from gemd_plugin.adapters.tree import Folder, absolute_path
+from gemd_plugin.data.class_names import plain_name
 from gemd_plugin.data.walk import is_image_name
 
+T = TypeVar("T")
+
 _MAX_CANDIDATES = 100  # comparing more files of one name, for every row, would take too long
+
+
+def narrowed(candidates: Sequence[T], *tests: Callable[[T], object]) -> list[T]:
+    """Apply each test in turn, and keep the candidates that pass it. A test that none of them passes is skipped."""
+    remaining = list(candidates)
+    for test in tests:
+        remaining = list(filter(test, remaining)) or remaining
+    return remaining
 
 
 class ImageIndex:
@@ -24,35 +36,31 @@ class ImageIndex:
         self._bases_by_table: dict[Path, list[str]] = {}
 
     def find(self, listed: str, table: Path, label: str = "", split: str | None = None) -> list[str]:
-        """Return the files that best fit the name `listed`. Their paths are absolute, or start at the top of the tree.
+        """Return the files that fit the name `listed`. Their paths are absolute, or start at the top of the tree.
 
         There is exactly one, unless the image is missing or its name is ambiguous. The place of the `table`, and the
         row's `label` and `split`, help to tell files of the same name apart.
         """
         listed = listed.replace("\\", "/")
-        parts = [part for part in plain_name(listed).split("/") if part not in ("", ".")]
+        parts = path_parts(listed)
         if not parts:
             return []
         if os.path.isabs(listed) and os.path.isfile(listed):  # noqa: PTH113, PTH117 (Path raises on some names)
             return [listed]
-        bases = self._bases(table)
-        for ending in _endings(parts, label):
-            for base in bases:
-                if file := self._files.get(base + ending):
-                    return [file]
-            # The tree has no hidden files, and none from above its top, so look for those on the disk.
-            if is_image_name(ending) and (ending.startswith(".") or "/." in ending):
-                beside_table = os.fspath(table.absolute().parent / ending)
-                for path in [*(base + ending for base in bases), beside_table]:
-                    if os.path.isfile(self.top.path / path):  # noqa: PTH113
-                        return [path]
-        return self._search([part.casefold() for part in parts], label.casefold(), split, bases[0])
+        # For a/b/c.jpg, try a/b/c.jpg, b/c.jpg, <label>/c.jpg and c.jpg.
+        endings = ["/".join(parts[start:]) for start in range(len(parts))]
+        if label:
+            endings.insert(-1, f"{label}/{parts[-1]}")
+        for ending in endings:
+            if file := self._file_at(ending, table):
+                return [file]
+        return self._search(parts, label, split, table)
 
     def find_folder(self, listed: str, table: Path) -> Folder | None:
-        parts = PurePosixPath(plain_name(listed).replace("\\", "/")).parts
-        for ending in _endings(list(parts), ""):
+        parts = path_parts(listed)
+        for start in range(len(parts)):
             for base in self._bases(table):
-                if folder := self._folders.get(f"{base}{ending}/"):
+                if folder := self._folders.get(f"{base}{'/'.join(parts[start:])}/"):
                     return folder
         return None
 
@@ -75,34 +83,38 @@ class ImageIndex:
             self._bases_by_table[table] = bases
         return self._bases_by_table[table]
 
-    def _search(self, parts: list[str], label: str, split: str | None, table_folder: str) -> list[str]:
-        """Search the whole tree by name, ignoring case. Of several files, keep those whose folders fit best."""
-        *listed_folders, name = parts
-        files = self._files_named(name, listed_folders[-1] if listed_folders else None, label)
+    def _file_at(self, ending: str, table: Path) -> str | None:
+        paths = [base + ending for base in self._bases(table)]
+        for path in paths:
+            if path in self._files:
+                return self._files[path]
+        # The tree has no hidden files, and none from above its top, so look for those on the disk.
+        if is_image_name(ending) and "/." in f"/{ending}":
+            paths.append(os.fspath(table.absolute().parent / ending))
+            return next((path for path in paths if os.path.isfile(self.top.path / path)), None)  # noqa: PTH113
+        return None
+
+    def _search(self, parts: list[str], label: str, split: str | None, table: Path) -> list[str]:
+        """Search by name, ignoring case: in the listed folder if there is one, else in the class's, else everywhere."""
+        *folders, name = (part.casefold() for part in parts)
+        places = folders[-1:] if folders and folders[-1] in self._folder_names else [label.casefold(), ""]
+        spellings = [name, name.lstrip("0")] if name.isdigit() else [name]
+        keys = [(place, spelling) for place in places for spelling in spellings]
+        files = next((self._by_name[key] for key in keys if key in self._by_name), [])
         if len(files) > _MAX_CANDIDATES:
             return files[:_MAX_CANDIDATES]
-        if split in self._splits and not listed_folders:
+        if split in self._splits and not folders:  # never take the image of another split
             files = [file for file in files if split_in_path(file.split("/")[:-1]) in (split, None)]
         if len(files) <= 1:
             return files
-
-        def fit(file: str) -> tuple[int, bool, bool, bool]:
-            folders = plain_name(file).casefold().split("/")[:-1]
-            in_split = split_in_path(folders) == (split or None)
-            return _shared_ending(folders, listed_folders), in_split, "images" in folders, file.startswith(table_folder)
-
-        best = max(map(fit, files))
-        return [file for file in files if fit(file) == best]
-
-    def _files_named(self, name: str, listed_folder: str | None, label: str) -> list[str]:
-        """Look in the listed folder if the tree has one of that name. If not, look in the class's, then everywhere."""
-        folders = [listed_folder] if listed_folder in self._folder_names else [label, None]
-        names = [name, name.lstrip("0")] if name.isdigit() else [name]
-        for folder in folders:
-            for spelling in names:
-                if (folder, spelling) in self._by_name:
-                    return self._by_name[folder, spelling]
-        return []
+        longest = max(shared_folders(file, parts) for file in files)
+        return narrowed(
+            files,
+            lambda file: shared_folders(file, parts) == longest,
+            lambda file: split_in_path(file.split("/")[:-1]) == (split or None),
+            lambda file: "images" in file.casefold().split("/"),
+            lambda file: is_image_name(name) and file.startswith(self._bases(table)[0]),  # an id fits a mask too
+        )
 
     @cached_property
     def _folders(self) -> dict[str, Folder]:
@@ -127,34 +139,29 @@ class ImageIndex:
         return files
 
     @cached_property
-    def _by_name(self) -> dict[tuple[str | None, str], list[str]]:
-        """The files for each (folder's name or `None`, file's name), in lower case. 07.jpg is also "07" and "7"."""
-        index: dict[tuple[str | None, str], list[str]] = {}
+    def _by_name(self) -> dict[tuple[str, str], list[str]]:
+        """The files for each (folder's name or "", file's name), in lower case. 07.jpg is also "07" and "7"."""
+        index: dict[tuple[str, str], list[str]] = {}
         for folder in self.top.walk():
-            folder_name = plain_name(folder.name).casefold()
+            places = {"", plain_name(folder.name).casefold()}
             for image in folder.listing.images:
-                file = folder.prefix + image
                 name = plain_name(image).casefold()
                 stem = name.rpartition(".")[0]
                 for spelling in {name, stem, stem.lstrip("0") if stem.isdigit() else stem}:
-                    index.setdefault((None, spelling), []).append(file)
-                    index.setdefault((folder_name, spelling), []).append(file)
+                    for place in places:
+                        index.setdefault((place, spelling), []).append(folder.prefix + image)
         return index
 
 
-def _endings(parts: list[str], label: str) -> Iterator[str]:
-    """For a/b/c.jpg, yield a/b/c.jpg, b/c.jpg, <label>/c.jpg and c.jpg."""
-    for start in range(len(parts) - 1):
-        yield "/".join(parts[start:])
-    if label:
-        yield f"{label}/{parts[-1]}"
-    if parts:
-        yield parts[-1]
+def path_parts(path: str) -> list[str]:
+    return [part for part in plain_name(path).replace("\\", "/").split("/") if part not in ("", ".")]
 
 
-def _shared_ending(first: list[str], second: list[str]) -> int:
-    """Count the folders that two paths have in common at their ends."""
+def shared_folders(file: str, listed_parts: Sequence[str]) -> int:
+    """Count the folders that a file's path and a listed path have in common at their ends."""
     count = 0
-    while count < min(len(first), len(second)) and first[-1 - count] == second[-1 - count]:
+    for own, listed in zip(path_parts(file)[-2::-1], listed_parts[-2::-1], strict=False):
+        if own.casefold() != listed.casefold():
+            break
         count += 1
     return count

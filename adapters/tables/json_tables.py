@@ -4,13 +4,16 @@ import json
 from pathlib import Path
 from typing import Any
 
-from gemd_plugin.adapters.image_index import ImageIndex
 from gemd_plugin.adapters.names import splits_of
+from gemd_plugin.adapters.tables import label_studio
+from gemd_plugin.adapters.tables.image_index import ImageIndex
 from gemd_plugin.data.tables import Table
 from gemd_plugin.data.text import read_json, read_text
 from gemd_plugin.errors import DataError
 
 JsonObject = dict[str, Any]
+
+_MAX_COLUMNS = 2_000
 
 
 def read_json_table(path: Path, index: ImageIndex) -> Table:
@@ -25,19 +28,30 @@ def read_json_table(path: Path, index: ImageIndex) -> Table:
         raise
     except (LookupError, TypeError, ValueError, RecursionError) as error:
         raise DataError(f"{path} is not laid out as a list of images and their labels ({error!r}).") from error
-    header = list(dict.fromkeys(key for row in rows[:100] for key in row))
+    return table_of_objects(path, rows)
+
+
+def table_of_objects(path: Path, rows: list[JsonObject]) -> Table:
+    header = list(dict.fromkeys(key for row in rows for key in row))[:_MAX_COLUMNS]
     cells = [[_cell_text(row.get(key)) for key in header] for row in rows]
     return Table(path, header, list(enumerate(cells, 1)))
 
 
 def _cell_text(value: Any) -> str:
+    """Several texts are written as Python writes a list, which is later refused as a label."""
+    if isinstance(value, dict) and "choices" in value:  # Label Studio
+        value = value["choices"]
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
+    if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
+        return str(value)
     return str(value).strip() if isinstance(value, str | int | float) else ""
 
 
 def _rows(content: Any, path: Path, index: ImageIndex) -> list[JsonObject]:
     """Return one object for each image, with the columns' names as its keys."""
+    if label_studio.is_export(content):
+        return label_studio.rows_of_tasks(content, path)
     if isinstance(content, list):
         return [_as_row(entry) for entry in content]
     if not isinstance(content, dict):

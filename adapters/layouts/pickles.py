@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image
 
 from gemd_plugin.adapters.names import split_of
-from gemd_plugin.adapters.splits import nonempty_splits, select_classes
+from gemd_plugin.adapters.request import Request
+from gemd_plugin.adapters.splits import nonempty_splits, refuse_split_file, select_classes
 from gemd_plugin.adapters.unpickle import as_text, read_pickle
 from gemd_plugin.data.source import ImageId, ImageSet
 from gemd_plugin.errors import DataError
@@ -38,7 +39,15 @@ class PickledSet(ImageSet):
         return picture if isinstance(picture, bytes) else Image.fromarray(picture)
 
 
-def find_pickles(location: Path) -> tuple[str, dict[str, Path]] | None:
+def read(request: Request) -> PickledSet | None:
+    for place in request.places():
+        if found := _find_pickles(place):
+            refuse_split_file(place, request.split_file)
+            return _open_pickles(place, *found, request.split)
+    return None
+
+
+def _find_pickles(location: Path) -> tuple[str, dict[str, Path]] | None:
     """Return the dataset's name and the file of each split. `location` is their folder, or one of the files."""
     folder = location if location.is_dir() else location.parent
     datasets: dict[str, dict[str, Path]] = {}
@@ -55,7 +64,7 @@ def find_pickles(location: Path) -> tuple[str, dict[str, Path]] | None:
     return next(iter(datasets.items()), None)
 
 
-def open_pickles(location: Path, dataset: str, files: Mapping[str, Path], split: str) -> PickledSet:
+def _open_pickles(location: Path, dataset: str, files: Mapping[str, Path], split: str) -> PickledSet:
     """Open one split. The labels of the other splits are read too, to check that no class is in two of them."""
     class_names, pictures = {}, {}
     for file_split, path in files.items():
