@@ -43,6 +43,7 @@ nav:
       - export.md
       - training.md
       - data.md
+      - records.md
       - backbones.md
       - explain.md
       - writing-a-head.md

@@ -26,6 +26,15 @@ def make_folders(root, classes, count=3, suffix=".png"):
     return root
 
 
+def build(root, images, texts):
+    """Opening reads no image, so the files may be empty."""
+    for name, content in {**dict.fromkeys(images.split(), ""), **texts}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        text = content if isinstance(content, str | bytes) else json.dumps(content)
+        (root / name).write_bytes(text.encode() if isinstance(text, str) else text)
+    return root
+
+
 def masked_crc(data):
     """CRC-32C bit by bit, from its polynomial."""
     crc = 0xFFFFFFFF

@@ -14,9 +14,9 @@ from gemd_plugin import plugins
 from gemd_plugin.adapters.layouts import LAYOUTS
 from gemd_plugin.errors import DataError, DataWarning
 from gemd_plugin.opening import open_photos
-from tests.data_helpers import make_folders
+from tests.data_helpers import build, make_folders
 from tests.photo_helpers import class_folders, tiny_backbone
-from tests.test_label_tables import LOOSE, OTHERS, PETS, ROWS, SORTED, build, stems
+from tests.test_label_tables import LOOSE, OTHERS, PETS, ROWS, SORTED, stems
 
 
 def sizes(location, **options):

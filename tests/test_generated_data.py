@@ -10,7 +10,7 @@ import pytest
 
 import gemd_plugin as gp
 from gemd_plugin.errors import DataError
-from tests.test_label_tables import build
+from tests.data_helpers import build
 
 CLASS_NAMES = [
     ["cat", "dog", "owl", "fox"],

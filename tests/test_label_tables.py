@@ -11,21 +11,13 @@ from gemd_plugin.data.tables import read_rows
 from gemd_plugin.errors import DataError
 from gemd_plugin.opening import open_photos
 from gemd_plugin.plugins import open_dataset
+from tests.data_helpers import build
 
 LOOSE = "images/1.jpg images/2.jpg images/3.jpg"
 PETS = {"cat": ["1", "3"], "dog": ["2"]}
 SORTED = "images/cat/1.jpg images/dog/2.jpg images/cat/3.jpg"
 OTHERS = "images/cat/4.jpg images/dog/5.jpg"
 ROWS = "1.jpg,cat\n2.jpg,dog\n3.jpg,cat\n"
-
-
-def build(root, images, texts):
-    """Opening reads no image, so the files may be empty."""
-    for name, content in {**dict.fromkeys(images.split(), ""), **texts}.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        text = content if isinstance(content, str | bytes) else json.dumps(content)
-        (root / name).write_bytes(text.encode() if isinstance(text, str) else text)
-    return root
 
 
 def stems(images):
