@@ -10,6 +10,7 @@ import numpy as np
 
 from gemd_plugin.adapters.labelled_rows import LabelledRows
 from gemd_plugin.adapters.names import split_of
+from gemd_plugin.data.read_options import ReadOptions
 from gemd_plugin.errors import DataError, DataWarning, a_few
 
 MAX_NPZ_BYTES = 8 * 2**30
@@ -19,7 +20,8 @@ Arrays = dict[str, np.ndarray]
 
 # The standard names of the arrays. "features" stands for the main array, even if it holds pixels.
 _PER_IMAGE = ("features", "stage-2", "stage-3", "token", "labels", "paths", "split")
-_STANDARD_NAMES = (*_PER_IMAGE, "class_names", "dataset", "backbone")
+_OF_WHOLE_FILE = ("class_names", "dataset", "backbone")
+_STANDARD_NAMES = (*_PER_IMAGE, *_OF_WHOLE_FILE)
 FEATURE_NAMES = ("features", "feature", "feats", "feat", "embeddings", "embedding", "maps", "stage-1")
 PIXEL_NAMES = ("images", "image", "imgs", "img", "pixels")
 _SYNONYMS = {
@@ -47,42 +49,67 @@ class ArrayFile(NamedTuple):
         return self.arrays["paths"].astype(str).tolist() if "paths" in self.arrays else None
 
 
-def read_array_file(path: Path) -> ArrayFile:
-    stored = _read(path)
-    groups = _group_by_split(stored, path)
-    common = groups.pop(None, {})
-    if groups and any(array.ndim > 1 for array in common.values()):  # X and y beside X_test and y_test
-        if "train" in groups:
-            raise DataError(f"{path} holds arrays both for train and for no split: {a_few(stored)}. Remove one kind.")
-        whole_file: Arrays = {
-            key: common.pop(key) for key in ("class_names", "classes", "dataset", "backbone") if key in common
-        }
-        groups, common = {"train": common, **groups}, whole_file
-    if not groups:
-        groups, common = {None: common}, {}
+def read_array_file(path: Path, options: ReadOptions) -> ArrayFile:
+    groups, common = _splits_and_rest(_read(path), path, options)
+    main_names = {_standardise(group, split, path) for split, group in groups.items()}
+    count = sum(len(group["features"]) for group in groups.values())
 
-    main_names = {_standardise(group, list(stored), path) for group in groups.values()}
-    common = {_SYNONYMS.get(key, key): array for key, array in common.items()}
-    arrays = {key: array for group in groups.values() for key, array in group.items()} | common
-    for key in _PER_IMAGE:
-        arrays.pop(key, None)
+    arrays = {key: array for key, array in common.items() if key not in _PER_IMAGE or len(array) == count}
+    for key in _STANDARD_NAMES:
         if all(key in group for group in groups.values()):
-            arrays[key] = _joined([group[key] for group in groups.values()], key, path)
-    keys = dict.fromkeys(key for group in (common, *groups.values()) for key in group)
-    if unused := [key for key in keys if key not in arrays or key not in _STANDARD_NAMES]:
+            parts = [group[key] for group in groups.values()]
+            arrays[key] = _joined(parts, key, path) if key in _PER_IMAGE else parts[0]
+    used = {*arrays, "class_names"} & set(_STANDARD_NAMES)
+    if unused := sorted({key for group in (common, *groups.values()) for key in group} - used):
         warnings.warn(f"These arrays of {path} are not used: {a_few(unused)}.", DataWarning, stacklevel=2)
 
-    if all("class_names" in group for group in groups.values()):  # each split may number its classes from 0
-        classes = [_read_classes(group["labels"], group["class_names"], path) for group in groups.values()]
-    else:
-        classes = [_read_classes(arrays["labels"], common.get("class_names"), path)]
-    names = [name for split_names, _ in classes for name in split_names]
-    starts = np.cumsum([0, *(len(split_names) for split_names, _ in classes)])
-    labels = np.concatenate([start + indices for start, (_, indices) in zip(starts, classes, strict=False)])
     if None not in groups:
         arrays["split"] = np.repeat(list(groups), [len(group["features"]) for group in groups.values()])
     splits = _read_splits(arrays["split"], path) if "split" in arrays else None
+    names, labels = _classes_of_file(list(groups.values()), common.get("class_names"), arrays["labels"], path)
     return ArrayFile(arrays, min(main_names), LabelledRows(names, labels, splits))
+
+
+def _splits_and_rest(stored: Arrays, path: Path, options: ReadOptions) -> tuple[dict[str | None, Arrays], Arrays]:
+    """Return the arrays of each split, or of `None` in a file without splits, and those that concern the whole file."""
+    groups = _group_by_split(stored, path)
+    plain = groups.pop(None, {})
+    rest: Arrays = {}
+    for split in [split for split, group in groups.items() if not _holds_rows(group)]:  # such as base_mean
+        for key, array in groups.pop(split).items():
+            if array.ndim == 1 and array.dtype.kind in "biu" and key != "classes" and options.split_column is None:
+                raise DataError(
+                    f"{path} has an array for {split}, which may say how its rows are split. Save an array `split` "
+                    'with "train", "valid" or "test" for each row, or give --split-column none to read all rows.'
+                )
+            rest[f"{split}_{key}"] = array
+    if not groups:
+        return {None: plain}, rest
+    if _holds_rows(plain):  # X and y beside X_test and y_test
+        if "train" in groups:
+            raise DataError(f"{path} holds rows both for train and for no split: {a_few(stored)}. Remove one kind.")
+        training = {key: plain.pop(key) for key in list(plain) if _SYNONYMS.get(key, key) not in _OF_WHOLE_FILE}
+        groups = {"train": training, **groups}
+    return groups, rest | {_SYNONYMS.get(key, key): array for key, array in plain.items()}
+
+
+def _holds_rows(group: Arrays) -> bool:
+    return any(_SYNONYMS.get(key, key) in ("features", "labels", *PIXEL_NAMES) for key in group)
+
+
+def _classes_of_file(
+    groups: list[Arrays], common_names: np.ndarray | None, labels: np.ndarray, path: Path
+) -> tuple[list[str], np.ndarray]:
+    """A split with class names of its own may number its classes from 0."""
+    if not any("class_names" in group for group in groups):
+        return _read_classes(labels, common_names, path)
+    names: list[str] = []
+    indices = []
+    for group in groups:
+        split_names, split_indices = _read_classes(group["labels"], group.get("class_names", common_names), path)
+        indices.append(len(names) + split_indices)
+        names += split_names
+    return names, np.concatenate(indices)
 
 
 def _read(path: Path) -> Arrays:
@@ -135,7 +162,7 @@ def _group_by_split(arrays: Arrays, path: Path) -> dict[str | None, Arrays]:
     return groups
 
 
-def _standardise(group: Arrays, stored_names: list[str], path: Path) -> str:
+def _standardise(group: Arrays, split: str | None, path: Path) -> str:
     """Give the arrays of one split their standard names, check their lengths, and return the main array's old name."""
     old_names = {_SYNONYMS.get(name, name): name for name in group}
     # The features and the labels may have any name, if only one array has a shape that fits.
@@ -144,9 +171,8 @@ def _standardise(group: Arrays, stored_names: list[str], path: Path) -> str:
             others = [name for name in old_names if name not in _STANDARD_NAMES]
             fitting = [name for name in others if (group[name].ndim > 1) == (key == "features")]
             if len(fitting) != 1:
-                raise DataError(
-                    f"{path} holds no array that is clearly the {key}, among {a_few(stored_names)}. {REMEDY}"
-                )
+                wanted = f"{key} of {split}" if split else key
+                raise DataError(f"{path} holds no array that is clearly the {wanted}, among {a_few(group)}. {REMEDY}")
             old_names[key] = old_names.pop(fitting[0])
     renamed = {key: group.pop(name) for key, name in old_names.items()}
     group.update(renamed)

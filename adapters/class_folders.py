@@ -87,20 +87,23 @@ def _below_wrappers(folder: Folder) -> Folder:
 
 
 def _splits_inside(classes: dict[str, Folder]) -> dict[str, dict[str, Folder]]:
-    """Read `<class>/<split>/<images>`, if most classes hold several splits."""
+    """Read `<class>/<split>/<images>`, if most classes hold several splits. Loose images count as train."""
     splits: dict[str, dict[str, Folder]] = {}
     divided = 0
     for name, folder in classes.items():
         inner = splits_of(filter(is_generic_name, folder.image_folders))
-        divided += len(set(inner.values())) > 1
+        divided += len({*inner.values(), *(["train"] if folder.listing.images else [])}) > 1
         for inner_name, split in inner.items():
             splits.setdefault(split, {})[name] = folder.folders[inner_name]
     return splits if divided > len(classes) / 2 else {}
 
 
-def catalogue_of_folders(folders: dict[str, dict[str, Folder]]) -> Catalogue:
-    """List the images of what `class_folders` has returned."""
+def catalogue_of_folders(folders: dict[str, dict[str, Folder]], data: Folder) -> Catalogue:
+    """List the images of what `class_folders` has returned for `data`."""
     parts = {split: {name: folder.images() for name, folder in classes.items()} for split, classes in folders.items()}
     if any(name != folder.name for classes in folders.values() for name, folder in classes.items()):
-        return Catalogue(parts, "splits inside class folders", splits_inside_classes=True)
+        catalogue = Catalogue(parts, "splits inside class folders", splits_inside_classes=True)
+        if "train" not in parts:
+            catalogue.add_rest("train", {name: folder.images() for name, folder in data.image_folders.items()})
+        return catalogue
     return Catalogue(parts, "split folders" if parts and UNSPLIT not in parts else "class folders")

@@ -115,7 +115,11 @@ def joined_labels(labels: Collection[str]) -> set[str]:
         return bool(parts) and known.issuperset(parts)
 
     joined = {label for label in known if re.fullmatch(r"\[.*,.*\]", label)}  # a list, as Python or JSON writes it
-    joined |= {label for label in known if known.intersection(_parts(label, "[;|]"))}
+    positions = {(part, position) for label in known for position, part in enumerate(_parts(label, "[;|]"))}
+    # In a taxonomy such as "aves;strix", each part keeps its position.
+    single = known | {part for part, count in Counter(part for part, _ in positions).items() if count > 1}
+    if any(part in single for part, _ in positions):
+        joined |= {label for label in known if _parts(label, "[;|]")}
     joined |= {label for label in known if is_made_of_labels(label, "[,+/&]")}
     joined_by_spaces = {label for label in known if is_made_of_labels(label, " ")}
     # Among many classes, a few names such as "baseball bat" are made of other names by chance.

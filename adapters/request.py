@@ -10,7 +10,7 @@ from pathlib import Path
 from gemd_plugin.adapters.arrays import ArrayFile, read_array_file
 from gemd_plugin.adapters.catalogue import Catalogue
 from gemd_plugin.adapters.class_folders import catalogue_of_folders, class_folders, path_to_data
-from gemd_plugin.adapters.names import class_like, is_generic_name, split_of
+from gemd_plugin.adapters.names import class_like, is_generic_name
 from gemd_plugin.adapters.tables.files import TABLE_SUFFIXES, TableFiles
 from gemd_plugin.adapters.tables.image_index import ImageIndex
 from gemd_plugin.adapters.tables.labels import Labels, find_labels
@@ -37,7 +37,7 @@ class Request:
 
     @cached_property
     def chain(self) -> list[Folder]:
-        """The folders from the user's down to the one that holds the data. It is empty for a file, but for a table."""
+        """The folders from the user's down to the data. For a table it is the images' folder, and else empty."""
         if self.is_table:
             return [_folder_with_images_of(self.path)]
         return path_to_data(read_tree(self.path)) if self.path.is_dir() else []
@@ -51,7 +51,7 @@ class Request:
     @cached_property
     def arrays(self) -> ArrayFile | None:
         is_array_file = self.path.suffix.lower() in (".npz", ".safetensors") and self.path.is_file()
-        return read_array_file(self.path) if is_array_file else None
+        return read_array_file(self.path, self.options) if is_array_file else None
 
     @cached_property
     def class_folders(self) -> dict[str, dict[str, Folder]]:
@@ -60,13 +60,12 @@ class Request:
     @cached_property
     def folders(self) -> Catalogue:
         """The data as it is if its folders are the classes."""
-        return catalogue_of_folders(self.class_folders)
+        return catalogue_of_folders(self.class_folders, self.chain[-1])
 
     @property
     def has_class_folders(self) -> bool:
         names = {name for classes in self.class_folders.values() for name in classes}
-        train_is_a_class = [name for name in names if split_of(name)] == ["train"]  # as beside "bus"
-        return len(class_like(names)) + train_is_a_class > 1
+        return len(class_like(names)) > 1
 
     @cached_property
     def tables(self) -> TableFiles:

@@ -102,7 +102,7 @@ def _warn_of_unused_tables(files: TableFiles, used: list[Path], catalogue: Catal
     if not unused or (request.options.layout == "folders" and not any(map(is_about_splits, unused))):
         return
     remedy = "To use a table of labels, give it in place of the folder; to use a split's list, give --split-file."
-    reason = next((files.faults[path] for path in unused if path in files.faults), remedy)
+    reason = next((str(files.faults[path]).partition("\n")[0] for path in unused if path in files.faults), remedy)
     message = f"{files.index.top.path} is read as {catalogue.layout}, without {a_few(map(files.name, unused))}."
     warnings.warn(f"{message} {reason}", DataWarning, stacklevel=2)
 
@@ -133,7 +133,7 @@ def _warn_of_images_left_out(root: Folder, in_use: set[str]) -> None:
     if left_out:
         count = f"{len(left_out):,} images are" if len(left_out) > 1 else "1 image is"
         warnings.warn(
-            f"In {root.path}, {count} in no class folder, table or list, and left out: {a_few(left_out)}.",
+            f"In {root.path}, {count} in no class folder or usable row of a table, and left out: {a_few(left_out)}.",
             DataWarning,
             stacklevel=2,
         )

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import combinations
 from pathlib import Path
 
 from gemd_plugin.adapters.names import SPLITS, splits_of
@@ -57,11 +58,25 @@ def check_splits(classes: Mapping[str, Collection[str]], origin: Path) -> None:
     repeats = same_classes[1:]
     disjoint = {split: names[split] for split in names if split not in repeats}
     select_classes(disjoint, "all", origin, "Keep it in one place, or give the data of a single split.")
+    for first, later in combinations(nonempty_splits(disjoint), 2):
+        _check_not_respelled(names[first], names[later], f"In {origin}, the classes of {first}", later)
     for later in repeats:
         first = same_classes[0]
         if new := sorted(set(names[later]) - set(names[first])):
             message = f"In {origin}, {later} has classes that {first} lacks: {a_few(new)}."
             warnings.warn(message, DataWarning, stacklevel=2)
+
+
+def _check_not_respelled(first: list[str], later: list[str], subject: str, later_split: str) -> None:
+    """Cat and cat, 007 and 7, or names and their numbers would make a split of the images look like one of classes."""
+    loose_first, loose_later = ({name.casefold().lstrip("0") for name in names} for names in (first, later))
+    are_numbered = [all(map(str.isdigit, names)) for names in (first, later)]
+    same_count = len(first) == len(later) > 1
+    if len(loose_first & loose_later) > len(later) / 2 or (same_count and sum(are_numbered) == 1):
+        raise DataError(
+            f"{subject} ({a_few(first)}) look like those of {later_split} ({a_few(later)}) under other names. Name "
+            "each class alike in both, or give the data of a single split."
+        )
 
 
 def nonempty_splits(classes: Mapping[str, Collection[object]]) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from PIL import Image
 import gemd_plugin as gp
 from gemd_plugin import plugins
 from gemd_plugin.adapters.layouts import LAYOUTS
+from gemd_plugin.data.images import load_image
 from gemd_plugin.errors import DataError, DataWarning
 from gemd_plugin.opening import open_photos
 from tests.data_helpers import build, make_folders
@@ -129,7 +130,7 @@ def test_sixteen_bits_that_are_used_get_no_warning(tmp_path):
 
 def test_a_table_that_sorts_the_folders_anew_is_asked_about(tmp_path):
     build(tmp_path, "may/1.jpg may/2.jpg sept/3.jpg", {"survey.csv": "file,label\n" + ROWS})
-    with pytest.raises(DataError, match=r"'cat', 'dog'.*'may', 'sept'.*--layout table or --layout folders"):
+    with pytest.raises(DataError, match=r"(?s)--layout table.*'cat', 'dog'.*--layout folders.*'may', 'sept'"):
         gp.open_dataset(tmp_path)
     assert stems(gp.open_dataset(tmp_path, layout="table")) == PETS
     assert gp.open_dataset(tmp_path, layout="folders").class_names == ["may", "sept"]
@@ -140,6 +141,65 @@ def test_marks_beside_a_column_of_names_are_asked_about(tmp_path):
     with pytest.raises(DataError, match=r"(?s)--label-column species: 'cat', 'dog'.*--label-column one-hot: 'male'"):
         gp.open_dataset(tmp_path)
     assert stems(gp.open_dataset(tmp_path, label_column="one-hot")) == {"female": ["3"], "male": ["1", "2"]}
+
+
+def table(header, *columns):
+    return "\n".join([header, *(",".join(row) for row in zip(("1.jpg", "2.jpg", "3.jpg"), *columns, strict=True))])
+
+
+NAMES = ("cat", "dog", "cat")
+
+
+@pytest.mark.filterwarnings("ignore::gemd_plugin.errors.DataWarning")
+@pytest.mark.parametrize(
+    ("images", "texts"),
+    [
+        (LOOSE, {"labels.csv": table("file,class_id,label_en", "010", NAMES)}),
+        (LOOSE, {"labels.csv": ROWS, "train_folds.csv": table("file,fold", "001")}),
+        (LOOSE, {"labels.csv": ROWS, "train_metadata.csv": table("file,camera", "aab")}),
+        (LOOSE, {"l.txt": "id class_name size path\n7 cat 1 1.jpg\n8 dog 2 2.jpg\n9 cat 2 3.jpg"}),
+        (LOOSE, {"l.csv": "id,label\n1.0,cat\n2.0,dog\n3.0,cat"}),
+        (f"{LOOSE} images/4.jpg", {"l.csv": table("file,label,split", NAMES, ["train"] * 3) + "\n4.jpg,,test"}),
+        (LOOSE, {"l.csv": table("Image,Choice,Annotation ID,Annotator,Lead Time", NAMES, "123", "111", "456")}),
+    ],
+)
+def test_side_tables_and_further_columns_do_not_become_the_classes(tmp_path, images, texts):
+    assert stems(open_photos(build(tmp_path, images, texts), "fit")) == PETS
+
+
+@pytest.mark.parametrize(
+    ("images", "texts", "question"),
+    [
+        ("raw/1.jpg raw/2.jpg ripe/3.jpg", {"notes.csv": table("file,photographer", "aba")}, "--layout folders"),
+        (LOOSE, {"l.csv": table("file,label,train", NAMES, "110")}, '"train:0=test,.=train"'),
+        (LOOSE, {"labels.csv": ROWS, "train_test_split.txt": "1.jpg 1\n2.jpg 1\n3.jpg 0"}, '"2:0=test'),
+        (LOOSE, {"l.csv": table("file,partition", "012")}, "gives its images no classes"),
+        (LOOSE, {"l.csv": table("file,label", ["a;b", "c;b", "a;c"])}, "3 rows cannot be used"),
+        ("train/cat/1.jpg train/dog/2.jpg test/Cat/3.jpg test/Dog/4.jpg", {}, "under other names"),
+        ("train/cat/1.jpg train/dog/2.jpg test/0/3.jpg test/1/4.jpg", {}, "under other names"),
+    ],
+)
+def test_what_would_be_misread_is_refused(tmp_path, images, texts, question):
+    with pytest.raises(DataError, match=question):
+        gp.open_dataset(build(tmp_path, images, texts))
+
+
+def test_fit_and_score_take_a_fold(tmp_path, gemd):
+    photos, model = class_folders(tmp_path / "photos", count=3), tmp_path / "model.safetensors"
+    for fold, held_out in {1: "0", 2: "12"}.items():
+        for split in ("train", "test"):
+            paths = [path for path in sorted(photos.glob("*/*")) if (path.stem in held_out) == (split == "test")]
+            build(tmp_path, "", {f"{split}{fold}.txt": "\n".join(str(path.relative_to(photos)) for path in paths)})
+    gp.save_checkpoint(gp.FewShotModel(tiny_backbone(), "protonet"), tmp_path / "c.safetensors")
+    fold = ("--split-file", tmp_path / "train2.txt")
+    assert "on 3 photos" in gemd("fit", photos, "--checkpoint", tmp_path / "c.safetensors", "--out", model, *fold)[1]
+    assert "of 6 photos right" in gemd("score", model, photos, *fold)[1]
+
+
+def test_negative_values_are_named(tmp_path):
+    Image.fromarray(np.linspace(-30, 0, 64, dtype="float32").reshape(8, 8)).save(tmp_path / "radar.tif")
+    with pytest.warns(DataWarning, match=r"radar\.tif has negative values"):
+        load_image(tmp_path / "radar.tif")
 
 
 def test_a_named_layout_must_fit(tmp_path, gemd):
@@ -213,9 +273,10 @@ class TestSplitColumns:
         (f"{SORTED} {OTHERS}", {"train.txt": "cat/4.jpg\ndog/5.jpg"}),
         (f"{LOOSE} images/4.jpg images/5.jpg", {"test.csv": ROWS, "labels.csv": ROWS + "4.jpg,cat\n5.jpg,dog"}),
         ("cat/test/1.jpg dog/test/2.jpg cat/test/3.jpg cat/train/4.jpg dog/train/5.jpg", {}),
+        ("cat/test/1.jpg dog/test/2.jpg cat/test/3.jpg cat/4.jpg dog/5.jpg", {}),
     ],
 )
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("ignore:.*does not list are the test split")
 def test_held_out_photos_are_not_fitted(tmp_path, images, texts):
     assert stems(open_photos(build(tmp_path, images, texts), "fit")) == TRAINING
     assert stems(open_photos(tmp_path, "score")) == PETS
@@ -264,7 +325,7 @@ def test_label_studio_with_several_questions_and_annotators(tmp_path):
     }
     tasks = [
         {
-            "data": {"image": f"/data/local-files/?d=my%20set/{name}"},
+            "data": {"image": f"/data/local-files/?d=my%20set/{name}", "label": "imported"},
             "annotations": [{"id": 1, "result": result} for result in results],
         }
         for name, results in answers.items()

@@ -84,3 +84,16 @@ def test_what_needs_pictures_is_refused(tmp_path, options):
     np.savez(tmp_path / "f.npz", FEATURES, LABELS)
     with pytest.raises(ValueError, match="eady features"):
         gp.evaluate(tmp_path / "f.npz", protocol={"ways": 2, "shots": 1, "queries": 1}, progress=False, **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*are not used")
+def test_further_arrays_are_no_splits(tmp_path):
+    np.savez(tmp_path / "f.npz", features=FEATURES, labels=LABELS, base_mean=FEATURES[0])
+    assert gp.open_dataset(tmp_path / "f.npz").unsplit
+    np.savez(tmp_path / "f.npz", features=FEATURES, labels=LABELS, train_idx=np.arange(6))
+    with pytest.raises(DataError, match="--split-column none"):
+        gp.open_dataset(tmp_path / "f.npz")
+    assert gp.open_dataset(tmp_path / "f.npz", split_column="none").class_sizes == [3] * 4
+    rows = {"X": FEATURES, "y": LABELS, "X_test": -FEATURES, "y_test": LABELS}
+    np.savez(tmp_path / "f.npz", **rows, class_names=list("abcd"), class_names_test=list("wxyz"))
+    assert gp.open_dataset(tmp_path / "f.npz", "all").class_names == list("abcdwxyz")

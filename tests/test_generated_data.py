@@ -33,6 +33,7 @@ EXTRA_COLUMNS = {
     "checked": ["0", "1"],
     "width": ["64"],
     "class_size": ["5", "7"],
+    "cv_fold": ["0", "1", "2", "3"],
 }
 
 

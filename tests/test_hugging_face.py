@@ -104,7 +104,7 @@ def test_a_lone_train_split_is_no_split_unless_a_column_says_so(tmp_path):
     assert gp.open_dataset(tmp_path).read(ImageId(0, 0)) == encoded(noise([0, 2]))
     with pytest.raises(DataError, match="--split-column"):
         gp.open_dataset(write(tmp_path, train=dataset([0, 1, 0, 1], split=[0, 0, 1, 1])))
-    assert gp.open_dataset(tmp_path, split_column="split:0=train,1=test").class_sizes == [1, 1]
+    assert gp.open_dataset(tmp_path, split_column="3:0=train,1=test").class_sizes == [1, 1]
 
 
 def test_older_files_have_their_class_names_in_the_card(tmp_path):
@@ -136,8 +136,11 @@ def test_incomplete_and_mixed_copies_are_refused(insects, tmp_path):
 
 def test_parquet_without_images_is_a_table_of_labels(tmp_path):
     make_folders(tmp_path, ["images"], 2)
-    write(tmp_path, labels=datasets.Dataset.from_dict({"file": ["0.png", "1.png"], "label": ["cat", "dog"]}))
-    assert gp.open_dataset(tmp_path).class_names == ["cat", "dog"]
+    write(
+        tmp_path,
+        labels=datasets.Dataset.from_dict({"file": ["0.png", "1.png"], "label": ["cat", "dog"], "md5": [b"x", b"y"]}),
+    )
+    assert gp.open_dataset(tmp_path).image_name(ImageId(1, 0)) == "images/1.png"
 
 
 def test_a_dataset_from_python():
@@ -150,6 +153,8 @@ def test_a_dataset_from_python():
     three = data.select([0, 1, 2])
     classifier = gp.ImageClassifier(tiny_backbone(), "protonet", folds=0, verbose=False).fit(three)
     assert classifier.predict(three).tolist() == ["bee", "ant", "dog"]
+    with pytest.raises(DataError, match="column split splits the Dataset"):
+        gp.open_dataset(dataset([0, 1], split=["train", "test"]))
     with pytest.raises(ValueError, match=r"data\['test'\]"):
         gp.open_dataset(datasets.DatasetDict(test=data))
 

@@ -5,27 +5,42 @@ import re
 from pathlib import Path
 from typing import Any
 
+from gemd_plugin.data.images import is_image_file
 from gemd_plugin.data.text import read_text
+from gemd_plugin.data.walk import is_image_name
 from gemd_plugin.errors import DataError
 
 
-def image_columns(schema: Any) -> list[str]:
-    """The datasets library stores an image as {"bytes": ..., "path": ...}, and other writers as plain bytes."""
-    import pyarrow as pa
-
-    def holds_bytes(kind: Any) -> bool:
-        if pa.types.is_struct(kind):
-            return kind.get_field_index("bytes") >= 0
-        return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
-
-    return [field.name for field in schema if holds_bytes(field.type)]
+def image_columns(file: Any) -> list[str]:
+    """Return the columns of a `ParquetFile` that the datasets library calls images, or whose first cells are images."""
+    schema = file.schema_arrow
+    declared = re.findall(rb'"([^"]+)": \{[^{}]*"_type": "Image"', (schema.metadata or {}).get(b"huggingface", b""))
+    names = [field.name for field in schema if _holds_bytes(field.type)]
+    return [name for name in names if name.encode() in declared or _starts_with_images(file, name)]
 
 
 def plain_columns(schema: Any) -> list[str]:
     import pyarrow as pa
 
-    images = image_columns(schema)
-    return [field.name for field in schema if field.name not in images and not pa.types.is_nested(field.type)]
+    return [field.name for field in schema if not _holds_bytes(field.type) and not pa.types.is_nested(field.type)]
+
+
+def _holds_bytes(kind: Any) -> bool:
+    """The datasets library stores an image as {"bytes": ..., "path": ...}, and other writers as plain bytes."""
+    import pyarrow as pa
+
+    if pa.types.is_struct(kind):
+        return kind.get_field_index("bytes") >= 0
+    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+
+
+def _starts_with_images(file: Any, column: str) -> bool:
+    first_rows = next(file.iter_batches(8, columns=[column]), None)
+    for cell in first_rows.column(0).to_pylist() if first_rows else ():
+        content, name = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
+        if is_image_name(name or "") or is_image_file(content or b""):
+            return True
+    return False
 
 
 def class_names(schema: Any, path: Path) -> dict[str, list[str]]:

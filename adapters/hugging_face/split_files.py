@@ -9,7 +9,7 @@ from gemd_plugin.adapters.catalogue import UNSPLIT
 from gemd_plugin.adapters.names import parse_split_name, splits_of
 from gemd_plugin.errors import DataError, DataWarning, a_few
 
-_SHARD_NUMBER = re.compile(r"(?:^|[-_])\d+(?:-of-(\d+)(?:-\w+)?)?$")  # the group is the number of files
+_SHARD_NUMBER = re.compile(r"(?:^|[-_])\d+(?:-of-(\d+)(?:-\w+)?)?$|^part-\d+-.*")  # the group counts the files
 
 
 def splits_of_files(paths: list[Path], root: Path) -> dict[Path, str]:

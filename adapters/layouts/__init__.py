@@ -27,7 +27,8 @@ from gemd_plugin.adapters.layouts import (
 from gemd_plugin.adapters.layouts.outcome import check_outcome
 from gemd_plugin.adapters.layouts.refusals import refuse_unread
 from gemd_plugin.adapters.request import Request
-from gemd_plugin.adapters.tables.split_columns import is_declined
+from gemd_plugin.adapters.tables.files import chosen_lists
+from gemd_plugin.adapters.tables.split_columns import is_declined, read_splits
 from gemd_plugin.data.read_options import NO_OPTIONS, ReadOptions
 from gemd_plugin.data.source import ImageSet
 from gemd_plugin.errors import DataError, check_choice
@@ -97,6 +98,14 @@ def _check_split_column_is_used(images: ImageSet, layout: str, request: Request)
         return
     if layout not in ("table", "folders"):
         raise DataError(f"{request.path} is read as {layout}, so --split-column cannot apply.")
-    if images.unsplit or (layout == "folders" and not images.split_file):
-        faults = list(request.tables.faults.values())
-        raise faults[0] if faults else DataError(f"No table splits {request.path}, so --split-column cannot apply.")
+    faults = []
+    paths = [*request.tables.paths, *(chosen_lists(request.split_file) or ())]
+    for content in filter(None, map(request.tables.read, paths)):
+        try:
+            read_splits(content, column)
+        except DataError as fault:
+            faults.append(fault)
+        else:
+            if not images.unsplit:
+                return
+    raise faults[0] if faults else DataError(f"No table splits {request.path}, so --split-column cannot apply.")

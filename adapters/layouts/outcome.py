@@ -24,11 +24,11 @@ def check_outcome(images: ImageSet, layout: str, request: Request) -> None:
 
     if not class_like(names) and not is_confirmed and layout in ("folders", "table"):
         raise DataError(
-            f"The images of {where} have no labels: {a_few(names)} would be their classes. Sort them into a folder "
-            f"for each class, or add a table of labels. If those are the classes, give {confirm}."
+            f"The images of {where} have no labels: {a_few(names)} do not look like class names. Sort the images into "
+            f"a folder for each class, or add a table of labels. If those are the classes, give {confirm}."
         )
-    if len(names) == 1 and (images.unsplit or len(images.splits) == 1 or images.split == "all"):
-        _warn(f"{where} has a single class, {names[0]!r}, so there is nothing to tell apart.")
+    if len(names) == 1 and (len(images.splits) <= 1 or images.image_splits or images.split == "all"):
+        _warn(f"{where} has a single class here, {names[0]!r}, so there is nothing to tell apart.")
     if len(names) >= _MANY_CLASSES and len(names) > 0.8 * count and not images.image_splits:
         message = f"{where} has {len(names):,} classes for {count:,} images, so its labels may be captions or ids"
         if layout == "table" and request.labels and request.labels.guessed:
@@ -36,7 +36,7 @@ def check_outcome(images: ImageSet, layout: str, request: Request) -> None:
         _warn(f"{message}: {a_few(names)}.")
     if joined := joined_labels(names):
         _warn(f"In {where}, these labels look like several classes joined, and count as one: {a_few(sorted(joined))}.")
-    if missing := [name for name in names if _MISSING_VALUE.fullmatch(name)]:
+    if missing := [name for name in names if _MISSING_VALUE.fullmatch(name) or (name == "-1" and len(names) > 2)]:
         _warn(f"The labels of {where} have {a_few(missing)}, which counts as a class.")
     first_spellings: dict[str, str] = {}
     for name in names if layout in ("table", "parquet") else ():  # folders such as a and A are made on purpose

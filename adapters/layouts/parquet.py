@@ -26,7 +26,7 @@ _LEFT_OUT = "none"
 
 
 class ParquetSet(RowSet):
-    """The rows of all shards are numbered through."""
+    """Row numbers continue from one shard to the next."""
 
     def __init__(self, name: str, split: str, shards: list[Shard]) -> None:
         super().__init__(name, split)
@@ -53,17 +53,16 @@ def read(request: Request) -> ParquetSet | None:
     file_splits = splits_of_files(paths, origin) if origin.is_dir() else {origin: UNSPLIT}
     first = max(file_splits, key=lambda path: file_splits[path] == "train")  # a test split may lack the labels
     with opened(first) as file:
-        columns = file.schema_arrow
+        columns, with_images = file.schema_arrow, schema.image_columns(file)
     names = schema.class_names(columns, first)
-    image, label = pick_columns(origin, columns.names, schema.image_columns(columns), list(names), request.options)
+    image, label = pick_columns(origin, columns.names, with_images, list(names), request.options)
     if label not in schema.plain_columns(columns):
         raise DataError(f"The column {label} of {origin} does not hold one class per row. Pick another --label-column.")
     shards, table = _read_shards(list(file_splits), image, label, names.get(label))
     class_names, labels = class_indices(table[label].to_pylist(), names.get(label), origin)
 
     splits = np.repeat(list(file_splits.values()), [shard.count for shard in shards])
-    if len(set(file_splits.values())) == 1 or request.options.split_column is not None:
-        splits = _splits_by_column(table.drop_columns(label), splits, request)
+    splits = _splits_by_column(table.drop_columns(label), columns.names, splits, request)
     images = ParquetSet(dataset_name(origin) if origin.is_dir() else origin.stem, request.split, shards)
     images.layout = f"Parquet (column {label})"
     images.skipped_rows = settle_bad_rows(_bad_rows(images, labels, splits, request), request.options.skip_bad_rows)
@@ -85,7 +84,7 @@ def _files_with_images(request: Request) -> list[Path]:
     for path in (path for path in paths if path.suffix.lower() == ".parquet"):
         try:
             with opened(path) as file:
-                if schema.image_columns(file.schema_arrow):
+                if schema.image_columns(file):
                     with_images.append(path)
         except DataError:
             if with_images or not (request.path.is_dir() and request.chain[0].has_images):
@@ -112,20 +111,27 @@ def _read_shards(paths: list[Path], image: str, label: str, names: list[str] | N
         raise DataError(f"The files in {paths[0].parent} do not fit together ({error}). Give one of them.") from error
 
 
-def _splits_by_column(table: Any, file_splits: np.ndarray, request: Request) -> np.ndarray:
-    """Follow a column of splits by the rules for tables, which are applied to each different row only once."""
+def _splits_by_column(table: Any, header: list[str], file_splits: np.ndarray, request: Request) -> np.ndarray:
+    """Follow a column of splits by the rules for tables. Among several splits, only train can be divided further."""
     chosen = request.options.split_column
-    names = [name for name in table.schema.names if chosen is not None or len(table[name].unique()) <= MAX_VALUES]
-    distinct: dict[tuple[Any, ...], int] = {}
-    rows = zip(*(table[name].to_pylist() for name in names), strict=True)
-    numbers = [distinct.setdefault(row, len(distinct)) for row in rows]
+    is_one_split = len(np.unique(file_splits)) == 1
+    rows = np.flatnonzero((file_splits == "train") | is_one_split)
+    plain = {name: table[name].take(rows) for name in table.schema.names}
+    plain = {name: cells for name, cells in plain.items() if chosen is not None or len(cells.unique()) <= MAX_VALUES}
+    if not plain and chosen is None:
+        return file_splits
+
+    distinct: dict[tuple[Any, ...], int] = {}  # the rules are applied to each different row only once
+    columns = [plain[name].to_pylist() if name in plain else [None] * len(rows) for name in header]
+    numbers = [distinct.setdefault(row, len(distinct)) for row in zip(*columns, strict=True)]
     cells = [["" if value is None else str(value) for value in row] for row in distinct]
-    small = Table(request.path, names, list(enumerate(cells, 1)))
-    if splits := read_splits(small, chosen):
-        return np.array([split or _LEFT_OUT for split in splits.values])[numbers]
-    if chosen is None and request.split_file is None:
+    small = Table(request.path, header, list(enumerate(cells, 1)))
+    splits = file_splits.astype("U5")
+    if by_column := read_splits(small, chosen):
+        splits[rows] = np.array([split or _LEFT_OUT for split in by_column.values])[numbers]
+    elif is_one_split and chosen is None and request.split_file is None:
         check_unused_columns(small, used=())
-    return file_splits
+    return splits
 
 
 def _bad_rows(images: ParquetSet, labels: np.ndarray, splits: np.ndarray, request: Request) -> list[str]:
@@ -133,10 +139,11 @@ def _bad_rows(images: ParquetSet, labels: np.ndarray, splits: np.ndarray, reques
     is_bad = (labels < 0) & (splits != _LEFT_OUT)
     for split in {"train", "valid", "test"} & set(np.unique(splits).tolist()):
         in_split = splits == split
-        if is_bad[in_split].all():
+        has_no_labels = is_bad[in_split].all()
+        is_other_split = request.split not in (split, "all") and not request.split_file and not in_split.all()
+        if has_no_labels:
             warnings.warn(f"The {split} split of {request.path} has no labels.", DataWarning, stacklevel=2)
-            is_bad[in_split] = False
-        elif request.split not in (split, "all") and not request.split_file and not in_split.all():
+        if has_no_labels or is_other_split:
             is_bad[in_split] = False
     bad_rows = []
     for number in np.flatnonzero(is_bad | (splits == UNKNOWN_SPLIT)).tolist():

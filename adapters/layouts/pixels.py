@@ -42,7 +42,10 @@ def read(request: Request) -> PixelSet | None:
                 "--layout features (layout= in Python)."
             )
     if not _has_shape_of_images(pixels, smallest=1):
-        raise DataError(f"{path} holds {described}. Pictures are [N, H, W], or have 1, 3 or 4 channels first or last.")
+        raise DataError(
+            f"{path} holds {described}. Pictures are [N, H, W], or have 1, 3 or 4 channels first or last. If these are "
+            "ready features, give --layout features."
+        )
     if pixels.dtype.kind not in "biuf" or not -0.002 < pixels.min() <= pixels.max() < 255.5:
         raise DataError(f"{path} holds {described}, with values outside 0 to 255. Scale them to 0 to 1 or 0 to 255.")
     images = PixelSet(str(file.arrays.get("dataset", path.stem)), request.split, file)

@@ -23,7 +23,7 @@ def read(request: Request) -> ImageSet | None:
     is_told = request.is_table or request.options.layout == "table" or bool(request.options.columns)
 
     def decides(labels: Labels) -> bool:
-        return is_told or not request.has_class_folders or _overrules_folders(labels, request)
+        return is_told or _overrules_folders(labels, request)
 
     if not request.is_table and (images := open_chosen_lists(request, decides)):
         return images
@@ -73,34 +73,39 @@ def _overrules_folders(labels: Labels, request: Request) -> bool:
     label_of = {index.relative(file): label for file, label in table.labels().items()}
     pairs = [(folder_of[file], label) for file, label in label_of.items() if file in folder_of]
     folder_names, label_names = {name for name, _ in pairs}, {label for _, label in pairs}
-    shared_names = label_names & set(folder_of.values())
-    has_same_classes = len(shared_names) > min(len(label_names), len(folder_names)) / 2
+    covers_most_images = len(pairs) > len(folder_of) / 2
+    has_same_classes = len(label_names & set(folder_of.values())) > min(len(label_names), len(folder_names)) / 2
+    one_label_per_folder = len(set(pairs)) == len(folder_names)
 
-    if labels.are_standard_lists and not folders.is_split:
+    if not request.has_class_folders:  # but `raw` beside `ripe` may still be classes
+        if len(folder_names) < 2 or not class_like(folder_names) or has_same_classes or labels.are_standard_lists:
+            return True
+    elif labels.are_standard_lists and not folders.is_split:
         if has_same_classes and "train" not in table.parts:  # a lone test.csv: the other images are for training
             table.add_rest("train", folders.merged())
         return True
-    covers_most_images = len(pairs) > len(folder_of) / 2
-    if covers_most_images and not class_like(folder_names):  # its images lie in a folder such as `images`
+    elif covers_most_images and not class_like(folder_names):  # its images lie in a folder such as `images`
         return True
-    if labels.guessed:
+    elif labels.guessed:
         return False
-    if folders.is_split and set(folders.parts) < set(table.parts):  # the table has more splits
-        return True
-    only_renames = len(set(pairs)) == len(folder_names) and not (
-        table.is_split and len(label_names) < len(folder_names)
-    )
-    if not covers_most_images or has_same_classes or only_renames:
-        return False  # it holds a few corrections, an earlier sorting, or other names for the folders
+    elif has_same_classes or (one_label_per_folder and not (table.is_split and len(label_names) < len(folder_names))):
+        return folders.is_split and set(folders.parts) < set(table.parts)  # it adds nothing, unless a split
+    elif not covers_most_images:
+        return False
 
-    readings = f"the {table.layout} ({a_few(sorted(label_names))}), and not its folders ({a_few(sorted(folder_names))})"
-    if len(table.tables) == 1 and not _has_standard_name(*table.tables):  # one in each folder is no stray file
-        raise DataError(
-            f"The classes of {request.path} may be {readings}. Give --layout table or --layout folders (layout= in "
-            "Python)."
-        )
-    message = f"The classes of {request.path} are {readings}. For the folders, give --layout folders."
-    warnings.warn(message, DataWarning, stacklevel=2)
+    readings = (
+        f"\n  --layout table: the {table.layout}, with {a_few(sorted(label_names))}"
+        f"\n  --layout folders: its folders, with {a_few(sorted(folder_names))}"
+    )
+    is_standard = len(table.tables) > 1 or _has_standard_name(*table.tables)  # one in each folder is no stray file
+    if not is_standard or labels.guessed:
+        raise DataError(f"{request.path} can be read in two ways. Pick one (layout= in Python):{readings}")
+    warnings.warn(
+        f"The classes of {request.path} are the {table.layout}, and not its folders ({a_few(sorted(folder_names))}). "
+        "For the folders, give --layout folders.",
+        DataWarning,
+        stacklevel=2,
+    )
     return True
 
 

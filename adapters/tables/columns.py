@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from gemd_plugin.adapters.names import parse_split_name
@@ -12,10 +13,14 @@ from gemd_plugin.errors import a_few
 
 _SAMPLED_ROWS = 200
 ONE_HOT = "one-hot"
+_MENTIONS_CLASSES = re.compile(r"^(label|class|category|target)(e?s)?[\W_]", re.IGNORECASE)
 BOOLEANS = {
     **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y", "x"), True),
     **dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n"), False),
 }
+
+Cells = dict[int, list[str]]
+"""The cells of some columns, by their number."""
 
 
 class RowLabels(NamedTuple):
@@ -80,46 +85,64 @@ def read_labels(table: Table, taken: Sequence[int], chosen: str | int | None) ->
         column = chosen_column(table, str(chosen), "--label-column")
         return RowLabels(table.column(column), [column])
 
-    row_numbers = [column for column, name in enumerate(table.header) if re.fullmatch(r"(Unnamed: \d+)?", name)]
-    excluded = {*taken, *row_numbers, *table.usual("path")[0], *table.usual("path")[1]}
-    columns = {column: table.column(column) for column in range(table.width) if column not in excluded}
-    columns = {column: cells for column, cells in columns.items() if any(cells)}
+    columns = _label_candidates(table, taken)
     # The columns whose name is usual for labels, in groups from the surest name to the least sure.
     groups = [[column for column in group if column in columns] for group in table.usual("label")]
-    named = [column for group in groups for column in group]
-    texts = [column for column, cells in columns.items() if not all(is_number(cell) for cell in cells if cell)]
     one_hot = _read_one_hot(table, columns) if chosen or not groups[0] else None
-    if chosen:
+    if one_hot and not chosen:
+        _check_no_rival_of_marks(table, columns, one_hot, named=[*chain(*groups)])
+    if one_hot or chosen:
         return one_hot
-    if one_hot:
-        others = [column for column in columns if column in named or (column in texts and _repeats(columns[column]))]
-        if rivals := [column for column in others if _grouping(columns[column]) != _grouping(one_hot.values)]:
-            question = unclear(table, rivals, "holds the classes, or whether its marks do", "--label-column")
-            raise ColumnError(f"{question}\n  --label-column {ONE_HOT}: {a_few(map(table.name, one_hot.columns))}")
-        return one_hot
-    if not named and (empty := table.usual("label")[0]):  # as in the test rows of a contest
+    if not any(groups) and (empty := [*chain(*table.usual("label"))]):  # as in the test rows of a contest
         raise ColumnError(f"{table.path} has nothing in its column {table.name(empty[0])}. Fill it in.")
-    if not columns:
-        return None
+    columns = {column: cells for column, cells in columns.items() if not _is_split_or_fold(table.name(column))}
+    return _pick_label_column(table, columns, groups, image=taken[0]) if columns else None
 
+
+def _label_candidates(table: Table, taken: Sequence[int]) -> Cells:
+    """Return the columns that are not empty, and hold no paths or row numbers."""
+    row_numbers = [column for column, name in enumerate(table.header) if re.fullmatch(r"(Unnamed: \d+)?", name)]
+    excluded = {*taken, *row_numbers, *chain(*table.usual("path"))}
+    columns = {column: table.column(column) for column in range(table.width) if column not in excluded}
+    return {column: cells for column, cells in columns.items() if any(cells)}
+
+
+def _pick_label_column(table: Table, columns: Cells, groups: list[list[int]], image: int) -> RowLabels:
+    """Columns that group the rows alike, such as a class's name and its number, are one reading. Others are rivals."""
+    texts = [column for column, cells in columns.items() if _is_text(cells)]
+    related = [column for column in texts if _MENTIONS_CLASSES.search(table.name(column))]  # such as label_en
     has_header = not all(table.name(column).isdigit() for column in columns)
-    rivals = next((group for group in groups if group), list(columns))
-    if not has_header and len(texts) == 1 and abs(texts[0] - taken[0]) == 1:  # a name and then numbers, such as a box
+    if any(groups):
+        rivals = groups[0] or groups[1] or sorted({*groups[2], *related})
+    elif not has_header and len(texts) == 1 and abs(texts[0] - image) == 1:  # a name and then numbers, such as a box
         rivals = texts
-    # Columns that group the rows alike, such as a class's name and its number, are one reading.
+    elif related:
+        rivals = [column for column in texts if column in related or _repeats(columns[column])]
+    else:
+        rivals = list(columns)
+
     grouping = _grouping(columns[rivals[0]])
-    agreeing = [column for column in (*rivals, *named) if _grouping(columns[column]) == grouping]
-    best = narrowed(agreeing, lambda column: column in texts)
-    if not set(rivals) <= set(agreeing) or (not named and len(best) > 1):
+    alike = [column for column in (*rivals, *related, *chain(*groups)) if _grouping(columns[column]) == grouping]
+    best = narrowed(list(dict.fromkeys(alike)), lambda column: column in texts)
+    is_named = any(groups) or bool(related)
+    if not set(rivals) <= set(alike) or (len(best) > 1 and not is_named):
         raise unclear(table, rivals, "holds the classes", "--label-column")
-    return RowLabels(columns[best[0]], best[:1], guessed=has_header and not named)
+    return RowLabels(columns[best[0]], best[:1], guessed=has_header and not is_named)
 
 
-def _read_one_hot(table: Table, columns: dict[int, list[str]]) -> RowLabels | None:
+def _check_no_rival_of_marks(table: Table, columns: Cells, one_hot: RowLabels, named: list[int]) -> None:
+    """Marks such as male and female may be attributes, beside a column that names the classes."""
+    others = [column for column, cells in columns.items() if column in named or (_is_text(cells) and _repeats(cells))]
+    if rivals := [column for column in others if _grouping(columns[column]) != _grouping(one_hot.values)]:
+        question = unclear(table, rivals, "holds the classes, or whether its marks do", "--label-column")
+        raise ColumnError(f"{question}\n  --label-column {ONE_HOT}: {a_few(map(table.name, one_hot.columns))}")
+
+
+def _read_one_hot(table: Table, columns: Cells) -> RowLabels | None:
     marks = {column: [BOOLEANS.get(cell.lower() or "0") for cell in cells] for column, cells in columns.items()}
     marks = {column: values for column, values in marks.items() if None not in values}
     if any(sum(map(bool, row)) > 1 for row in zip(*marks.values(), strict=True)):  # one of them may mark a split
-        marks = {column: values for column, values in marks.items() if not may_name_split(table.name(column))}
+        marks = {column: values for column, values in marks.items() if not _may_mark_split(table.name(column))}
     if len(marks) < 2 or not table.header:
         return None
     marked = [[table.header[column] for column in marks if marks[column][row]] for row in range(len(table.rows))]
@@ -128,11 +151,17 @@ def _read_one_hot(table: Table, columns: dict[int, list[str]]) -> RowLabels | No
     return RowLabels([str(names) if len(names) > 1 else "".join(names) for names in marked], list(marks))
 
 
-def may_name_split(name: str) -> bool:
-    """Whether a column's name is like `split` or `use_for_test`. A bare `train` is more often a class."""
-    key = column_key(name)
-    names_a_split = parse_split_name(name) is not None and key not in ("train", "base", "novel")
-    return names_a_split or re.search(r"split|partition|^(data|sub)?set$|h[eo]ldout", key) is not None
+def _may_mark_split(name: str) -> bool:
+    """A bare `train` among other marks is more often a class."""
+    return _is_split_or_fold(name) or (parse_split_name(name) is not None and name.lower() != "train")
+
+
+def _is_split_or_fold(name: str) -> bool:
+    return re.search(r"split|partition|fold$|^(sub)?set$|h[eo]ldout", column_key(name)) is not None
+
+
+def _is_text(cells: list[str]) -> bool:
+    return not all(is_number(cell) for cell in cells if cell)
 
 
 def _sample(table: Table) -> Table:

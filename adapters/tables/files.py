@@ -73,7 +73,8 @@ class TableFiles:
             relatives.setdefault(self._family_key(path), []).append(path)
         tiers: list[list[Family]] = [[], [], [], []]
         for paths in relatives.values():
-            if parsed := parse_split_name(paths[0].stem):
+            parsed = parse_split_name(paths[0].stem)
+            if parsed and splits_of(path.stem for path in paths):
                 tier = 1 if parsed.family else 0
             else:
                 tier = 2 if _LABEL_NAMES.search(paths[0].stem) else 3
@@ -129,12 +130,15 @@ class TableFiles:
         ]
 
     def _was_tried_as_table(self, path: Path) -> bool:
-        return isinstance(self.faults.get(path), ColumnError) or self.lists_images(path)
+        is_json_of_labels = path.suffix.lower() == ".json" and path.stem.lower() in ("labels", "annotations")
+        return is_json_of_labels or isinstance(self.faults.get(path), ColumnError) or self.lists_images(path)
 
     def _read(self, path: Path) -> Table:
         suffix = path.suffix.lower()
         if not self.are_chosen and _PREDICTION_NAMES.search(path.stem):
-            raise DataError(f"{path} is named like a model's answers. To use it, give it in place of the folder.")
+            raise DataError(
+                f"{path} is named like a model's answers. If its labels are true, give it in place of the folder."
+            )
         if suffix in _UNSUPPORTED_SUFFIXES:
             raise DataError(f"{path} is a kind of table that gemd does not read. Save it as CSV.")
         if suffix == ".parquet":

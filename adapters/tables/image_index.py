@@ -98,7 +98,8 @@ class ImageIndex:
         """Search by name, ignoring case: in the listed folder if there is one, else in the class's, else everywhere."""
         *folders, name = (part.casefold() for part in parts)
         places = folders[-1:] if folders and folders[-1] in self._folder_names else [label.casefold(), ""]
-        spellings = [name, name.lstrip("0")] if name.isdigit() else [name]
+        number = name.removesuffix(".0")  # as pandas writes ids in a column that has gaps
+        spellings = [number, number.lstrip("0")] if number.isdigit() else [name]
         keys = [(place, spelling) for place in places for spelling in spellings]
         files = next((self._by_name[key] for key in keys if key in self._by_name), [])
         if len(files) > _MAX_CANDIDATES:

@@ -6,31 +6,38 @@ from typing import Any
 from urllib.parse import unquote
 
 from gemd_plugin.adapters.tables.image_index import ImageIndex
-from gemd_plugin.data.tables import Table
+from gemd_plugin.data.tables import Table, column_key
+from gemd_plugin.data.walk import is_image_name
 from gemd_plugin.errors import DataError
 
-_BOOKKEEPING = {"id", "annotation_id", "annotator", "lead_time", "created_at", "updated_at", "agreement", "state"}
+_MARKS = ("annotationid", "annotator", "leadtime")  # every export has these columns, here as `column_key` spells them
+_BOOKKEEPING = {*_MARKS, "id", "createdat", "updatedat", "agreement", "state"}
 _UPLOAD = re.compile(r".*/upload/(?:\d+/)?([^/]+)")
 _LOCAL_FILE = re.compile(r".*/local-files/\?d=(.+)")
 
 
 def is_export(content: Any) -> bool:
     """Whether this is the content of a full JSON export."""
-    first = content[0] if isinstance(content, list) and content else None
-    return isinstance(first, dict) and isinstance(first.get("data"), dict) and "annotations" in first
+    tasks = [task for task in content if isinstance(task, dict)] if isinstance(content, list) else []
+    return any(isinstance(task.get("data"), dict) and "annotations" in task for task in tasks)
 
 
 def rows_of_tasks(tasks: list[dict[str, Any]], path: Path) -> list[dict[str, Any]]:
-    """Flatten a full export to the form of the other two: a row for each annotation, and a column for each question."""
+    """Flatten a full export to the form of the other two: a row for each annotation, and a column for each question.
+
+    Of a task's own data only the images are kept, so that a label that was imported never replaces the answer.
+    """
     rows = []
     for task in tasks:
-        for annotation in task["annotations"]:
+        texts = {key: value for key, value in task["data"].items() if isinstance(value, str)}
+        images = {key: text for key, text in texts.items() if is_image_name(text) or text.startswith(("/", "http"))}
+        for annotation in task.get("annotations") or ():
             answers = {}
             for result in [] if annotation.get("was_cancelled") else annotation["result"]:
                 if result["type"] == "choices":
                     answers[result["from_name"]] = result["value"]["choices"]
             if answers:
-                rows.append({**task["data"], **answers, "annotation_id": annotation.get("id"), "annotator": ""})
+                rows.append({**images, **answers, **dict.fromkeys(_MARKS, 1)})
     if not rows:
         raise DataError(f"{path} is from Label Studio, but no task has a choice. Export an image classification.")
     return rows
@@ -41,13 +48,14 @@ def tidy(table: Table, index: ImageIndex) -> Table:
 
     Annotations that agree become one row. Those that disagree stay two rows, which makes both of them bad rows.
     """
-    if not {"annotation_id", "annotator"} <= set(table.header):
+    keys = [column_key(name) for name in table.header]
+    if not set(_MARKS) <= set(keys):
         return table
-    kept = [column for column, name in enumerate(table.header) if name not in _BOOKKEEPING]
-    is_answered = table.column(table.header.index("annotation_id"))
+    kept = [column for column, key in enumerate(keys) if key not in _BOOKKEEPING]
+    annotations = table.column(keys.index("annotationid"))
     lines: dict[tuple[str, ...], int] = {}
-    for (line, _), answered, *cells in zip(table.rows, is_answered, *map(table.column, kept), strict=True):
-        if answered or not any(is_answered):
+    for (line, _), annotation, *cells in zip(table.rows, annotations, *map(table.column, kept), strict=True):
+        if annotation:
             lines.setdefault(tuple(_plain_cell(cell, table.path, index) for cell in cells), line)
     header = [table.header[column] for column in kept]
     return Table(table.path, header, [(line, list(cells)) for cells, line in lines.items()])

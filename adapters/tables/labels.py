@@ -1,20 +1,25 @@
 """Reading the classes of images from tables."""
 
-from collections.abc import Sequence
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from gemd_plugin.adapters.catalogue import UNSPLIT, Catalogue
-from gemd_plugin.adapters.names import joined_labels, split_in_path
+from gemd_plugin.adapters.names import SPLITS, joined_labels, split_in_path
 from gemd_plugin.adapters.tables.columns import RowLabels, image_column, read_labels
 from gemd_plugin.adapters.tables.files import Family, TableFiles, is_standard_list
 from gemd_plugin.adapters.tables.image_index import ImageIndex, narrowed
 from gemd_plugin.adapters.tables.rows import ImageRow, catalogue_of_rows, fault_of
-from gemd_plugin.adapters.tables.split_columns import read_splits
+from gemd_plugin.adapters.tables.split_columns import RowSplits, is_split_list, read_splits
 from gemd_plugin.data.class_names import plain_name
 from gemd_plugin.data.read_options import ReadOptions
 from gemd_plugin.data.tables import OVERLONG, ColumnError, Table
-from gemd_plugin.errors import DataError, a_few
+from gemd_plugin.errors import DataError, DataWarning, a_few
+from gemd_plugin.printing import counted
 
 
 class Labels(NamedTuple):
@@ -36,14 +41,27 @@ class _LabelledFile(NamedTuple):
 
 def find_labels(files: TableFiles, options: ReadOptions) -> Labels | None:
     """Read the first tier of tables that has labels. Why other files were not used goes to `files.faults`."""
-    found = filter(None, (_read_tier(tier, files, options) for tier in files.tiers()))
-    labels = next(found, None)
-    if labels and labels.catalogue.is_split and "train" not in labels.catalogue.parts and (rest := next(found, None)):
-        # A lone test.csv beside labels.csv: the other images are for training.
-        labels.catalogue.add_rest("train", rest.catalogue.merged([UNSPLIT, "train"]))
-        labels.catalogue.bad_rows["train"] = [row for rows in rest.catalogue.bad_rows.values() for row in rows]
-        labels.catalogue.tables |= rest.catalogue.tables
+    tiers = iter(files.tiers())
+    labels = _first_labels(tiers, files, options)
+    if labels and labels.catalogue.is_split and "train" not in labels.catalogue.parts:
+        with suppress(ColumnError):  # a lone test.csv beside labels.csv: the other images are for training
+            rest = _first_labels(tiers, files, options)
+            if rest and not rest.guessed:
+                labels.catalogue.add_rest("train", rest.catalogue.merged([UNSPLIT, "train"]))
+                labels.catalogue.bad_rows["train"] = [*chain(*rest.catalogue.bad_rows.values())]
+                labels.catalogue.tables |= rest.catalogue.tables
     return labels
+
+
+def _first_labels(tiers: Iterator[list[Family]], files: TableFiles, options: ReadOptions) -> Labels | None:
+    """A table whose column is not named like labels counts only if no later tier has a better one."""
+    guessed = None
+    for tier in tiers:
+        labels = _read_tier(tier, files, options)
+        if labels and not labels.guessed:
+            return labels
+        guessed = guessed or labels
+    return guessed
 
 
 def _read_tier(tier: Sequence[Family], files: TableFiles, options: ReadOptions) -> Labels | None:
@@ -76,19 +94,15 @@ def _read_family(family: Family, files: TableFiles, options: ReadOptions) -> Lab
         return None
     if not any(row.files for row in rows):  # these tables are about other images
         row = rows[0]
-        files.faults[row.table] = DataError(f"{row.place}, {fault_of(row, files.index)}")
+        message = f"{row.place}, {fault_of(row, files.index)} None of the {len(rows):,} listed images was found."
+        files.faults[row.table] = DataError(message)
         return None
     _raise_fault_of_standard_list(list(family), files)
     for path in filter(files.faults.get, family):  # without its broken file, a family would lack a split in silence
         if not isinstance(files.faults[path], ColumnError) or _has_same_labels(files.read(path), labelled[0]):
             raise files.faults[path]
 
-    several = joined_labels({row.label for row in rows})
-    if options.label_column is not None and not options.skip_bad_rows:  # the user may mean "red fox" beside "fox"
-        several = {label for label in several if not label.replace(" ", "").isalnum()}
-    for number, row in enumerate(rows):
-        if row.label in several:
-            rows[number] = row._replace(fault=f"marks several classes: {row.label}. An image can have only one.")
+    rows = _with_faults_of_several_labels(rows, options)
     if not files.are_chosen or any(family.values()):
         rows = _with_splits_of_folders(rows, files.index)
     catalogue = catalogue_of_rows(rows, files.index, _describe_layout(labelled, files))
@@ -114,21 +128,54 @@ def _read_file(table: Table, file_split: str | None, index: ImageIndex, options:
         return None
     if not table.rows:
         raise ColumnError(f"{table.path} lists no images. Fill or remove it.")
-    splits = read_splits(table, split)
+    splits = _splits_if_here(table, split)
+    if label is None and is_split_list(table):
+        return None
     labels = read_labels(table, [name_column, *(splits.columns if splits else ())], label)
     if labels is None:
         return None
 
     overlong = table.overlong_lines([name_column, *labels.columns])
     row_splits = splits.values if splits else [file_split or UNSPLIT] * len(table.rows)
-    columns = zip(table.rows, table.column(name_column), map(plain_name, labels.values), row_splits, strict=True)
+    names = [plain_name(name) for name in labels.values]
+    with_labels = {row_split for row_split, name in zip(row_splits, names, strict=True) if name not in ("", "-1")}
+    is_one_hot = len(labels.columns) > 1
+    if is_one_hot and "" in names:
+        message = (
+            f"In {table.path}, {counted(names.count(''), 'row marks', 'rows mark')} no class, and they are left out."
+        )
+        warnings.warn(f"{message} If they are a class, add a column for it.", DataWarning, stacklevel=2)
     rows = []
-    for (line, _), listed, name, row_split in columns:
-        is_unlabelled = len(labels.columns) > 1 and name in ("", "Unlabeled")  # Roboflow has a one-hot "Unlabeled"
-        if row_split is not None and not is_unlabelled:
-            found = index.find(listed, table.path, name, row_split)
-            rows.append(ImageRow(table.path, line, listed, found, name, row_split, OVERLONG * (line in overlong)))
+    for (line, _), listed, name, row_split in zip(
+        table.rows, table.column(name_column), names, row_splits, strict=True
+    ):
+        is_unmarked = is_one_hot and name in ("", "Unlabeled")  # Roboflow has a one-hot column "Unlabeled"
+        is_contests_test = row_split in SPLITS and row_split not in with_labels
+        if row_split is not None and not is_unmarked and not is_contests_test:
+            found, fault = index.find(listed, table.path, name, row_split), OVERLONG if line in overlong else ""
+            rows.append(ImageRow(table.path, line, listed, found, name, row_split, fault))
     return _LabelledFile(table, labels, rows)
+
+
+def _splits_if_here(table: Table, chosen: str | int | None) -> RowSplits | None:
+    """The column that the user chose may be in another table. That some table has it is checked at the end."""
+    try:
+        return read_splits(table, chosen)
+    except ColumnError:
+        if chosen is None:
+            raise
+        return None
+
+
+def _with_faults_of_several_labels(rows: list[ImageRow], options: ReadOptions) -> list[ImageRow]:
+    faults = {}
+    for label in joined_labels({row.label for row in rows}):
+        may_be_a_name = not re.search("[;|,]", label)  # such as "red fox" or "black/white"
+        if may_be_a_name and options.label_column is not None and not options.skip_bad_rows:
+            continue
+        remedy = "If that is the name of one class, give --label-column." if may_be_a_name else "Keep one."
+        faults[label] = f"marks several classes: {label}. {remedy}"
+    return [row._replace(fault=faults[row.label]) if row.label in faults else row for row in rows]
 
 
 def _describe_layout(labelled: list[_LabelledFile], files: TableFiles) -> str:

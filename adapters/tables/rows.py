@@ -10,7 +10,7 @@ from gemd_plugin.adapters.tables.image_index import ImageIndex, path_parts, shar
 from gemd_plugin.adapters.tables.split_columns import UNKNOWN_SPLIT
 from gemd_plugin.errors import a_few
 
-_LABELLED_AGAIN = "another row or box labels it a second time. Keep one class."
+_LABELLED_AGAIN = "Another row or box labels it a second time. Keep one."
 
 
 class ImageRow(NamedTuple):
@@ -47,7 +47,7 @@ def catalogue_of_rows(rows: Sequence[ImageRow], index: ImageIndex, layout: str) 
         split = UNSPLIT if row.split == UNKNOWN_SPLIT else row.split
         fault = row.fault or fault_of(row, index)
         if not fault and len(labels := labels_of[split, row.files[0]]) > 1:
-            fault = f"lists {row.files[0]}, which has several classes ({a_few(sorted(labels))}): {_LABELLED_AGAIN}"
+            fault = f"lists {row.files[0]}, which has several classes, {a_few(sorted(labels))}. {_LABELLED_AGAIN}"
         elif not fault and (split, row.files[0]) in seen:  # it could become both support and query of an episode
             fault = f"lists {row.files[0]} a second time. Keep one row for each image."
         if row.label and not row.fault and row.split != UNKNOWN_SPLIT:

@@ -2,17 +2,20 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
-from gemd_plugin.adapters.names import is_generic_name, split_in_path, split_of, splits_of
-from gemd_plugin.adapters.tables.columns import BOOLEANS, may_name_split
+from gemd_plugin.adapters.names import is_generic_name, parse_split_name, split_in_path, split_of, splits_of
+from gemd_plugin.adapters.tables.columns import BOOLEANS
 from gemd_plugin.data.tables import ColumnError, Table, chosen_column, column_key, unclear
 from gemd_plugin.data.walk import is_image_name
 from gemd_plugin.errors import DataError, DataWarning, a_few
 
 UNKNOWN_SPLIT = "?"
 MAX_VALUES = 10  # a column with more different values is no split
+_NAME_OF_SPLIT = re.compile(r"split|partition|^(sub)?set$|h[eo]ldout|train(or)?(val|test)")
+_FLAG = re.compile("(?:is)?(train|val|test)")
 
 
 class RowSplits(NamedTuple):
@@ -23,7 +26,14 @@ class RowSplits(NamedTuple):
 
 
 def is_declined(chosen: str | int | None) -> bool:
-    return str(chosen).lower() == "none" and chosen is not None
+    return chosen is not None and str(chosen).lower() == "none"
+
+
+def is_split_list(table: Table) -> bool:
+    """Whether this is a list such as train_test_split.txt, whose second column has numbers and no header."""
+    stem = table.path.stem
+    is_named_so = re.search("split|partition|folds?$", stem, re.IGNORECASE) and not splits_of([stem])
+    return bool(is_named_so) and not table.header and table.width == 2
 
 
 def read_splits(table: Table, chosen: str | int | None) -> RowSplits | None:
@@ -31,41 +41,52 @@ def read_splits(table: Table, chosen: str | int | None) -> RowSplits | None:
     if chosen is not None:
         return None if is_declined(chosen) else _read_chosen(table, str(chosen))
     usual = table.usual("split")[0]
-    others = set(range(table.width)) - {*usual, *table.usual("label")[0], *([] if table.header else [0])}
+    others = set(range(table.width)) - {*usual, *table.usual("label")[0]}
     named = [column for column in usual if _meanings(table, column)]
     columns = named or [column for column in sorted(others) if _holds_splits(table, column)]
     if any(table.column(column) != table.column(columns[0]) for column in columns):
         raise unclear(table, columns, "holds the splits", "--split-column")
-    return _read_words(table, columns[0]) if columns else _read_flags(table, usual)
+    if columns:
+        return _read_words(table, columns[0])
+    bare = [column for column, name in enumerate(table.header) if split_of(name)]  # a column for each split
+    return _read_flags(table, usual + bare if len(bare) > 1 else usual)
 
 
 def check_unused_columns(table: Table, used: Collection[int]) -> None:
     """Ask about a column that divides the rows like a split, in data that is about to be read without a split."""
-    for column in sorted(set(range(len(table.header))) - set(used)):
-        name, values = table.name(column), set(table.column(column))
-        if not 2 <= len(values) <= MAX_VALUES:
-            continue
-        are_flags = all(value.lower() in BOOLEANS for value in values - {""})
-        one_split_is_marked = len(values) == 2 and "" in values and any(map(split_of, values))
-        is_named = may_name_split(name) and (are_flags or not re.search("train|val|test", column_key(name)))
-        if one_split_is_marked or (is_named and len(values) <= 3):
+    values_of = {column: set(table.column(column)) for column in range(table.width) if column not in used}
+    values_of = {column: values for column, values in values_of.items() if 2 <= len(values) <= MAX_VALUES}
+    values_of = {column: values for column, values in values_of.items() if not any(map(is_image_name, values))}
+    flags = [column for column, values in values_of.items() if all(v.lower() in BOOLEANS for v in values - {""})]
+    for column, values in values_of.items():
+        name = table.path.stem if is_split_list(table) else table.name(column)
+        key = column_key(name)
+        is_class = key == "train" and len(flags) > 1  # in a one-hot table of vehicles
+        names_split = _NAME_OF_SPLIT.search(key) or (column in flags and table.header and parse_split_name(name))
+        marks_one_split = len(values) == 2 and "" in values and any(map(split_of, values))
+        if marks_one_split or (names_split and len(values) <= 3 and not is_class):
             raise DataError(_question(table, column))
-        if is_named or column in table.usual("split")[0] or "fold" in column_key(name).replace("folder", ""):
+        if not is_class and (names_split or column in table.usual("split")[0] or key.endswith("fold")):
             warnings.warn(_question(table, column), DataWarning, stacklevel=2)
 
 
 def _question(table: Table, column: int) -> str:
-    name, values = table.name(column), sorted(set(table.column(column)))
+    name, values = table.name(column), [value for value, _ in Counter(table.column(column)).most_common()]
+    example = (
+        f"{values[0]}=train,{values[1]}=valid,{values[2]}=test" if len(values) == 3 else f"{values[-1]}=test,*=train"
+    )
     return (
-        f"The column {name} of {table.path} may split the images, but its values do not say how: {a_few(values)}. "
-        f'Give their meaning, for example as --split-column "{name}:{values[-1]}=test,*=train", or give '
-        "--split-column none (split_column= in Python)."
+        f"The column {name} of {table.path} may split the images, but its values do not say how. From the most to the "
+        f"least frequent, they are {a_few(values)}. Give their meaning, for example as --split-column "
+        f'"{name}:{example}", or give --split-column none (split_column= in Python).'
     )
 
 
 def _read_chosen(table: Table, chosen: str) -> RowSplits:
     name, _, pairs = chosen.rpartition(":") if "=" in chosen else (chosen, "", "")
     column = chosen_column(table, name, "--split-column")
+    if column in table.usual("label")[0]:  # a number may mean the column of another table
+        raise ColumnError(f"The column {name} of {table.path} holds the classes. Give another as --split-column.")
     if not pairs:
         splits = _read_words(table, column) if _meanings(table, column) else _read_flags(table, [column])
         if splits is None:
@@ -112,7 +133,7 @@ def _read_flags(table: Table, columns: list[int]) -> RowSplits | None:
     flags: dict[str, list[bool | None]] = {}
     used = []
     for column in columns:
-        name = re.match("is(train|val|test)", column_key(table.name(column)))
+        name = _FLAG.match(column_key(table.name(column)))
         cells = [cell.lower() for cell in table.column(column)]
         marks = [BOOLEANS.get(cell) for cell in cells]
         if False not in marks:  # marks among blanks

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from gemd_plugin.data.class_names import plain_name
 from gemd_plugin.data.read_options import ReadOptions
 from gemd_plugin.data.tables import ColumnError, Table
 from gemd_plugin.data.walk import is_image_name
-from gemd_plugin.errors import DataError, a_few
+from gemd_plugin.errors import DataError, DataWarning, a_few
 
 
 class SplitLists(NamedTuple):
@@ -116,6 +117,8 @@ def _read_family(family: Family, files: TableFiles, classes: ClassFiles, options
             catalogue.add_rest("train", classes)
         elif catalogue.splits == ("train",):
             catalogue.add_rest("test", classes)
+            if catalogue.parts["test"]:
+                warnings.warn(f"The images that {source} does not list are the test split.", DataWarning, stacklevel=2)
         return SplitLists(source, used, {split: list(part) for split, part in catalogue.parts.items()}, catalogue)
     distinct_lists = {frozenset(names) for names in class_names.values()}
     if len(class_names) > 1 and len(distinct_lists) == 1:  # every split lists the same classes, so nothing is split

@@ -34,12 +34,11 @@ from gemd_plugin.classifier.labels import (
 from gemd_plugin.classifier.model import photo_model
 from gemd_plugin.classifier.predicted_labels import PredictedLabels
 from gemd_plugin.classifier.report import fit_report
-from gemd_plugin.classifier.scoring import ScoreReport, score_photos, warn_if_fitted
+from gemd_plugin.classifier.scoring import ScoreReport, right_answers, score_photos
 from gemd_plugin.classifier.storage import CLASSIFIER, read_classifier, write_classifier
 from gemd_plugin.classifier.suggestion import Suggestion, suggest
 from gemd_plugin.contract import Head, check_support_size
 from gemd_plugin.data.given import expected_count, find_photos, picture_shapes
-from gemd_plugin.data.leaks import ImageKeys
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.devices import choose_device
 from gemd_plugin.errors import DataError, ModelWarning, NotFittedError, check_integer, check_number
@@ -299,16 +298,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         """
         fitted = fitted_state(self)
         photos, labels = labelled_photos(X, y, "score")
-        known = set(fitted.classes)
-        expected = [label if label in known else None for label in as_classes(labels, fitted.classes)]
-        right, keys = [], []
-        for result, label in zip(fitted.classify(photos, self.reject), expected, strict=True):
-            if result.error:
-                raise result.error
-            answer = None if result.rejected else fitted.classes[result.probabilities.argmax()]
-            right.append(answer == label)
-            keys.append(ImageKeys(result.photo.name, (result.key,)))
-        warn_if_fitted(fitted, keys)
+        right = right_answers(fitted, photos, labels, self.reject)
         return float(np.average(right, weights=sample_weight))
 
     def score_report(

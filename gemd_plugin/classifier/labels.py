@@ -20,7 +20,7 @@ from gemd_plugin.data.read_options import NO_OPTIONS, ReadOptions
 from gemd_plugin.data.source import ImageSet, photo_of
 from gemd_plugin.data.walk import is_image_name
 from gemd_plugin.errors import DataWarning, a_few
-from gemd_plugin.files import user_path
+from gemd_plugin.files import PathLike, user_path
 from gemd_plugin.opening import open_photos
 from gemd_plugin.printing import note
 
@@ -34,7 +34,12 @@ class _DataConversionWarning(DataWarning, exceptions.DataConversionWarning):
 
 
 def labelled_photos(
-    data: Any, labels: Any, purpose: Literal["fit", "score"], show: bool = False, reading: ReadOptions = NO_OPTIONS
+    data: Any,
+    labels: Any,
+    purpose: Literal["fit", "score"],
+    show: bool = False,
+    reading: ReadOptions = NO_OPTIONS,
+    split_file: PathLike | None = None,
 ) -> tuple[list[Photo], list[Label]]:
     """Return the photos in `data`, and one label for each.
 
@@ -42,7 +47,7 @@ def labelled_photos(
         labels: If this is `None`, `data` must be a labelled dataset.
         purpose: Chooses the part of a dataset that has train and test images of the same classes.
         show: Whether to print one line on how the dataset was read.
-        reading: How to read a dataset that is given by its path.
+        reading, split_file: How to read a dataset that is given by its path.
     """
     if labels is not None:
         labels = plain_labels(labels)
@@ -61,7 +66,7 @@ def labelled_photos(
             "The classifier requires y to be passed, but the target y is None. Give photos and their labels, or a "
             "folder with one sub-folder per class."
         )
-    images = open_photos(data, purpose, reading=reading)
+    images = open_photos(data, purpose, split_file, reading)
     if show:
         note(images.summary())
     return _dataset_photos(images, location)

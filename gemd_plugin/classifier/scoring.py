@@ -16,7 +16,7 @@ from torch import Tensor
 from gemd_plugin.classifier.fitted import ClassifiedPhoto, FittedClassifier
 from gemd_plugin.classifier.labels import NONE_OF_THESE, Label, as_classes
 from gemd_plugin.classifier.neighbours import Neighbours, sketches
-from gemd_plugin.data.leaks import ImageKeys, Leak, find_leak
+from gemd_plugin.data.leaks import Leak
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.errors import DataError, DataWarning, ResultWarning, a_few
 from gemd_plugin.files import PathLike
@@ -229,14 +229,7 @@ def score_photos(
             f"No test photo is of a class that the classifier has. Its classes are {a_few(fitted.classes)}, and the "
             f"photos' are {a_few(dict.fromkeys(labels))}. Give photos of its classes, under the same names."
         )
-    scorer = _PhotoScorer(fitted)
-    outcomes, unreadable = [], []
-    remaining = zip(fitted.classify(photos, reject), labels, strict=True)
-    with progress_bar(len(photos), "scoring", "photo", show=show) as bar:
-        while chunk := list(islice(remaining, _PHOTOS_AT_ONCE)):
-            bar.update(len(chunk))
-            unreadable += [result.error for result, _ in chunk if result.error]
-            outcomes += scorer.score([(result, label) for result, label in chunk if not result.error])
+    outcomes, unreadable = _score_all(fitted, photos, labels, reject, show)
     if {scored.label for scored in outcomes}.isdisjoint(fitted.classes):
         raise DataError(f"No test photo of the classifier's classes can be read. {unreadable[0]}")
 
@@ -248,10 +241,31 @@ def score_photos(
     return report
 
 
-def warn_if_fitted(fitted: FittedClassifier, tested: Iterable[ImageKeys]) -> None:
-    """Warn if test photos have the content of fitted ones. A `ScoreReport` says the same in its notes."""
-    if leak := find_leak({entry.key for entry in fitted.gallery.entries}, tested):
+def right_answers(
+    fitted: FittedClassifier, photos: Sequence[Photo], labels: Sequence[Label], reject: float | None
+) -> list[bool]:
+    """Say of each photo whether its answer is right. For a class that the classifier lacks, a rejection is right."""
+    outcomes, unreadable = _score_all(fitted, photos, as_classes(labels, fitted.classes), reject, show=False)
+    if unreadable:
+        raise unreadable[0]
+    if leak := Leak([scored.photo.name for scored in outcomes if scored.fitted], len(outcomes)):
         warnings.warn(_fitted_too(leak), ResultWarning, stacklevel=3)
+    known = set(fitted.classes)
+    return [scored.answer == (scored.label if scored.label in known else None) for scored in outcomes]
+
+
+def _score_all(
+    fitted: FittedClassifier, photos: Sequence[Photo], labels: Sequence[Label], reject: float | None, show: bool
+) -> tuple[list[ScoredPhoto], list[DataError]]:
+    scorer = _PhotoScorer(fitted)
+    outcomes, unreadable = [], []
+    remaining = zip(fitted.classify(photos, reject), labels, strict=True)
+    with progress_bar(len(photos), "scoring", "photo", show=show) as bar:
+        while chunk := list(islice(remaining, _PHOTOS_AT_ONCE)):
+            bar.update(len(chunk))
+            unreadable += [result.error for result, _ in chunk if result.error]
+            outcomes += scorer.score([(result, label) for result, label in chunk if not result.error])
+    return outcomes, unreadable
 
 
 def _fitted_too(leak: Leak) -> str:

@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="more photos to learn from, without labels and mostly of the same classes")  # fmt: skip
     add("--folds", type=int, metavar="N", help="the number of cross-validation folds, or 0 for none; default: 5")
     add("--quiet", action="store_true", help="no progress bar")
+    add("--split-file", metavar="FILE", help="a list such as train1.txt, or a folder of lists, that splits the images")
     add_reading_arguments(parser)
     model = parser.add_argument_group("model")
     model.add_argument(
@@ -60,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.add_to:
         refuse_model_arguments(arguments, arguments.add_to)
     out = arguments.out or arguments.add_to or "model.safetensors"
-    inputs = [arguments.folder, arguments.checkpoint, arguments.backbone]
+    inputs = [arguments.folder, arguments.checkpoint, arguments.backbone, arguments.split_file]
     check_outputs(Output(out, CLASSIFIER), inputs=inputs, announce=out != arguments.add_to)
     verbose: Any = False if arguments.quiet else "progress"  # the report is printed below, once the file is saved
     with locked(out):
@@ -71,7 +72,8 @@ def run(arguments: argparse.Namespace) -> None:
             classifier = ImageClassifier(head=arguments.head, device=arguments.device, verbose=verbose, **settings)
         if arguments.folds is not None:
             classifier.set_params(folds=arguments.folds)
-        photos, labels = labelled_photos(arguments.folder, None, "fit", show=True, reading=read_options(arguments))
+        reading, split_file = read_options(arguments), arguments.split_file
+        photos, labels = labelled_photos(arguments.folder, None, "fit", True, reading, split_file)
         if arguments.add_to:
             labels = as_classes(labels, classifier.classes_.tolist())
         classifier.partial_fit(photos, labels, unlabelled=arguments.unlabelled)

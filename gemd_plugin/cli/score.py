@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--html", metavar="FILE", help="also write one page with the confusion matrix, the mistakes and their photos")
     add("--fitted", metavar="DATA", help="where the page finds the fitted photos, if they have moved; default: in DATA")
     add("--corrections", metavar="FILE", help="a CSV saved from the page; its rows for test photos are applied first")
+    add("--split-file", metavar="FILE", help="a list such as train1.txt, or a folder of lists, that splits the images")
     add_reading_arguments(parser)
     add_device_argument(parser)
     add("--quiet", action="store_true", help="no progress bar")
@@ -38,24 +39,27 @@ def run(arguments: argparse.Namespace) -> int:
 
     model, data = arguments.paths
     reading = read_options(arguments)
-    check_outputs(Output(arguments.html, PAGE, "--html"), inputs=[model, data, arguments.corrections])
+    check_outputs(
+        Output(arguments.html, PAGE, "--html"), inputs=[model, data, arguments.corrections, arguments.split_file]
+    )
     classifier = load_model(arguments)
-    photos, labels = labelled_photos(data, None, "score", show=True, reading=reading)
+    photos, labels = labelled_photos(data, None, "score", show=True, reading=reading, split_file=arguments.split_file)
     report = classifier.score_report(photos, labels, arguments.corrections)
     say(report)
     if arguments.html:
         title = f"{user_path(model).name} on {user_path(data).absolute().name}"
-        report.save_page(arguments.html, title=title, fitted=_fitted_photos(arguments.fitted or data, reading))
+        fitted = _fitted_photos(arguments.fitted or data, reading, None if arguments.fitted else arguments.split_file)
+        report.save_page(arguments.html, title=title, fitted=fitted)
         note(f"Wrote {arguments.html}")
     return 1 if report.unreadable else 0
 
 
-def _fitted_photos(data: str, reading: ReadOptions) -> Iterator["Photo"]:
+def _fitted_photos(data: str, reading: ReadOptions, split_file: str | None) -> Iterator["Photo"]:
     """This is a generator, so that `data` is opened only if the page cannot find some fitted photos."""
     from gemd_plugin.classifier.labels import labelled_photos
 
     try:
-        photos, _ = labelled_photos(data, None, "fit", reading=reading)
+        photos, _ = labelled_photos(data, None, "fit", reading=reading, split_file=split_file)
     except ValueError as error:
         warnings.warn(str(error), DataWarning, stacklevel=2)
     else:

@@ -81,7 +81,7 @@ def from_hugging_face(dataset: Any, split: str, options: ReadOptions) -> ImageSe
     """Wrap all rows of a `datasets.Dataset`. `split` only appears in the results, and seeds the episodes."""
     if not is_hugging_face(dataset):
         raise ValueError(f"Give a path, a name or a datasets.Dataset to open, and not {type(dataset).__name__}.")
-    if options.split_column is not None or options.layout is not None:
+    if options.split_column not in (None, "none") or options.layout is not None:
         raise ValueError("A datasets.Dataset is used whole, so layout and split_column cannot apply. Use its filter().")
     if not image_columns(dataset):
         from gemd_plugin.data.torch_dataset import from_torch_dataset
@@ -92,8 +92,9 @@ def from_hugging_face(dataset: Any, split: str, options: ReadOptions) -> ImageSe
     origin = Path("the Dataset")
     names = {name: kind.names for name, kind in dataset.features.items() if hasattr(kind, "names")}
     image, label = pick_columns(origin, dataset.column_names, image_columns(dataset), list(names), options)
-    values = dataset.select_columns([label]).with_format("arrow")[:].column(0).to_pylist()
-    class_names, indices = class_indices(values, names.get(label), origin)
+    if options.split_column is None:
+        _refuse_several_splits(dataset, label)
+    class_names, indices = class_indices(_values(dataset, label), names.get(label), origin)
 
     images = _HuggingFaceSet(dataset, image, split)
     images.layout = f"a Hugging Face Dataset (column {label})"
@@ -102,6 +103,21 @@ def from_hugging_face(dataset: Any, split: str, options: ReadOptions) -> ImageSe
     spellings = one_spelling(class_names, origin)
     images.set_classes(rows_by_class([spellings[name] for name in class_names], indices, np.flatnonzero(indices >= 0)))
     return images
+
+
+def _values(dataset: Any, column: str) -> list[Any]:
+    return dataset.select_columns([column]).with_format("arrow")[:].column(0).to_pylist()
+
+
+def _refuse_several_splits(dataset: Any, label: str) -> None:
+    for column in Table(Path(), dataset.column_names, []).usual("split")[0]:
+        name = dataset.column_names[column]
+        values = {str(value).lower() for value in _values(dataset, name)}
+        if name != label and len(values) > 1 and (name.lower().startswith(("split", "is")) or "train" in values):
+            raise DataError(
+                f"The column {name} splits the Dataset, which would be used whole. Pick the rows of one split with its "
+                'filter(), or give split_column="none" to gp.open_dataset.'
+            )
 
 
 def pick_columns(
@@ -139,9 +155,11 @@ def pick_columns(
 
 def class_indices(values: Sequence[Any], names: Sequence[str] | None, origin: Path) -> tuple[list[str], np.ndarray]:
     """Return the class names in the order of their labels, and each row's index into them, or -1 if it has no label."""
+    values = [int(value) if isinstance(value, float) and value.is_integer() else value for value in values]
     if not all(value is None or isinstance(value, str | int) for value in values):
         raise DataError(f"The labels of {origin} are not one number or name per row. Pick another --label-column.")
-    labels = sorted(set(values) - {None, "", -1})
+    no_label = {None} if set(values) == {-1, 1} and names is None else {None, -1}
+    labels = sorted(value for value in set(values) - no_label if str(value).strip())
     if not labels:
         raise DataError(
             f"No row of {origin} has one number or name as its label. Give another split or --label-column."

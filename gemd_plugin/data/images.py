@@ -115,6 +115,15 @@ def is_plain_jpeg(content: bytes) -> bool:
     return picture.format == "JPEG" and picture.mode == "RGB" and _exif_turn(picture) is None
 
 
+def is_image_file(content: bytes) -> bool:
+    """Whether these bytes begin as an image does. No pixels are decoded."""
+    try:
+        _open(content)
+    except Exception as error:  # as in `load_image`
+        return isinstance(error, ImportError | Image.DecompressionBombError)
+    return True
+
+
 def white_of(arrays: Iterable[Any]) -> int:
     """Guess whether white is 1 or 255 in these arrays.
 

@@ -5,20 +5,22 @@ resized or compressed again is not found here; `gemd data` lists those as look-a
 """
 
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count, islice
 from typing import NamedTuple
 
+from gemd_plugin.data.features import FeatureSet
 from gemd_plugin.data.photo import Content
 from gemd_plugin.data.source import ImageId, ImageSet, photo_of
 from gemd_plugin.errors import DataError, DataWarning, ResultWarning, a_few
 
 # Of each set, only so much is compared, which keeps the check to a few seconds.
-_MAX_IMAGES = 20_000
+_MAX_IMAGES = 100_000
 _MAX_READ_BYTES = 2**30
 _MAX_DECODED_PIXELS = 50_000_000
 _MAX_DECODED_IMAGES = 2_000
+_PRIME = 2**31 - 1  # steps of this length visit each position of a class once
 
 
 class Leak(NamedTuple):
@@ -42,18 +44,14 @@ class ImageKeys(NamedTuple):
     keys: tuple[str, ...]
 
 
-def find_leak(seen_keys: Collection[str], tested: Iterable[ImageKeys]) -> Leak:
-    """Compare test images with the keys of the images that a model has learned from, or is tuned on."""
-    tested = list(tested)
-    return Leak([image.name for image in tested if any(key in seen_keys for key in image.keys)], len(tested))
-
-
-def leak_between(seen: Iterable[ImageKeys], tested: Iterable[ImageKeys]) -> Leak:
-    return find_leak({key for image in seen for key in image.keys}, tested)
+def leak_between(seen: Iterable[ImageKeys], tested: Sequence[ImageKeys]) -> Leak:
+    """Compare test images with the images that a model learns from, or is tuned on."""
+    seen_keys = {key for image in seen for key in image.keys}
+    return Leak([image.name for image in tested if not seen_keys.isdisjoint(image.keys)], len(tested))
 
 
 def image_keys(images: ImageSet, *, decode: bool = True) -> list[ImageKeys]:
-    """Hash the images of a set. Of a large set, the first images of every class are taken.
+    """Hash the images of a set. Of a large set, a sample that is spread over every class is taken.
 
     Args:
         decode: Whether to hash pixels too, which finds a copy in another format.
@@ -62,13 +60,15 @@ def image_keys(images: ImageSet, *, decode: bool = True) -> list[ImageKeys]:
     read_bytes = decoded_pixels = 0
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)  # an odd image is named when it is used
-        for number, image in enumerate(islice(_in_turns(images), _MAX_IMAGES)):
+        for number, image in enumerate(
+            islice(_in_turns(images), None if isinstance(images, FeatureSet) else _MAX_IMAGES)
+        ):
             photo = photo_of(images, image)._replace(as_stored=False)
             with suppress(DataError):  # an unreadable image matters only to the work that uses it
                 content = photo.read()
                 keys = [photo.key(content)]
-                has_time = decode and number < _MAX_DECODED_IMAGES and decoded_pixels < _MAX_DECODED_PIXELS
-                if isinstance(content, bytes) and has_time:
+                may_decode = decode and number < _MAX_DECODED_IMAGES and decoded_pixels < _MAX_DECODED_PIXELS
+                if isinstance(content, bytes) and may_decode:
                     picture = photo.decode(content)
                     keys.append(photo.key(picture))
                     decoded_pixels += picture.width * picture.height
@@ -93,7 +93,7 @@ def warn_of_leaks(seen_sets: Iterable[ImageSet], tested_sets: Iterable[ImageSet]
         seen_keys = image_keys(seen, decode=decode)
         for images, tested_keys in tested:
             if leak := leak_between(seen_keys, tested_keys):
-                remedy = "A model that learns from those scores too high on these. `gemd data` lists the copies."
+                remedy = "After training on that data, the accuracy on these is too high. `gemd data` lists the copies."
                 warnings.warn(f"{describe(leak, seen, images)} {remedy}", ResultWarning, stacklevel=2)
 
 
@@ -102,13 +102,13 @@ def _title(images: ImageSet) -> str:
 
 
 def _in_turns(images: ImageSet) -> Iterator[ImageId]:
-    """Yield the first image of every class, then the second of every class, and so on."""
+    """Yield one image of every class, then a second of every class, and so on, from all over each class."""
     labels = list(range(len(images.class_sizes)))
     for position in count():
         labels = [label for label in labels if position < images.class_sizes[label]]
         if not labels:
             return
-        yield from (ImageId(label, position) for label in labels)
+        yield from (ImageId(label, position * _PRIME % int(images.class_sizes[label])) for label in labels)
 
 
 def _size(content: Content) -> int:

@@ -23,10 +23,18 @@ def has_sixteen_bits(picture: Image.Image) -> bool:
 
 def find_loss(picture: Image.Image, is_sixteen_bits: bool) -> str | None:
     """Say what the loaded picture loses, in words that continue a sentence that begins with its name."""
+    with suppress(Exception):  # the first page is still usable if the list of pages is broken
+        if picture.format in ("TIFF", "GIF", "PNG", "WEBP") and getattr(picture, "is_animated", False):
+            pages = (
+                f"{picture.n_frames} pages" if isinstance(picture, TiffImagePlugin.TiffImageFile) else "several frames"
+            )
+            return f"has {pages}, and only the first is read. Save the one that you mean alone."
+    if picture.mode in ("I", "F"):
+        values = np.asarray(picture)
+        if (values < -0.05 * np.abs(values).max()).mean() > 0.01:
+            return "has negative values, which are read as black. Scale its values to 0 to 1."
+        is_sixteen_bits = is_sixteen_bits or (picture.mode == "I" and values.max() > 255)
     if isinstance(picture, TiffImagePlugin.TiffImageFile):
-        with suppress(Exception):  # the first page is still usable if the list of pages is broken
-            if picture.n_frames > 1:
-                return f"has {picture.n_frames} pages, and only the first is read. Save the one that you mean alone."
         bands = picture.tag_v2.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
         if bands > len(set(picture.getbands()) - {"X"}):
             return f"has {bands} bands, and only the first ones are read. Save those that you mean as RGB."
@@ -54,7 +62,7 @@ def unreadable_bands(content: bytes) -> str | None:
 
 
 def warn_of_loss(name: str, loss: str) -> None:
-    """All such images of a dataset get the same message, which names the first. Python then shows it only once."""
+    """All such images of a folder get the same message, which names the first. Python then shows it only once."""
     path = PurePath(name)
-    first = _first_images.setdefault((path.parent.parent, loss), name) if len(path.parts) > 2 else name
+    first = _first_images.setdefault((path.parent, loss), name) if len(path.parts) > 1 else name
     warnings.warn(f"{first} {loss} `gemd data` lists all such images.", DataWarning, stacklevel=3)

@@ -1,4 +1,4 @@
-"""What a user says about how her data is to be read."""
+"""The options for reading a dataset."""
 
 from dataclasses import dataclass, fields
 from numbers import Integral

@@ -24,10 +24,10 @@ USUAL_NAMES = {
         rf"({_PICTURE})?(id|idcode|name|url)s?",
     ),
     "label": (
-        "(label|class|category|target)(e?s)?(name)?s?",
+        "(label|class|category|target)(e?s)?(name)?s?|choices?",
         "(label|class|category|categorie|target)s?(id|idx|index|no|num|number|code|text|str|int)?s?",
         "(?!pred|prev|old|model|auto|num|has).+(label|class|category|target)(e?s)?(name|id)?s?"
-        "|species|breed|genus|family|variety|diagnosis|dx|wnid|synset|groundtruth|truth|classification|choices?",
+        "|species|breed|genus|family|variety|diagnosis|dx|wnid|synset|groundtruth|truth|classification",
     ),
     "split": ("(data|image)?(split|set|subset|partition|phase|usage|stage)(name)?s?|is(val|valid|test|train.*)",),
 }
@@ -197,7 +197,9 @@ def _delimiter(text: str) -> str:
     top_lines = islice(filter(column_key, io.StringIO(text)), _TOP_ROWS)  # the lines with a letter or a digit
     lines = [line for line in top_lines if any_delimiter.search(line)]
     if not lines:
-        return ","
+        words = [line.split() for line in islice(filter(column_key, io.StringIO(text)), _TOP_ROWS)]
+        is_header_and_rows = len(set(map(len, words))) == 1 and _usual_name_count(words[0]) > 1
+        return " " if is_header_and_rows else ","
     header = next((line for line in lines if _usual_name_count(any_delimiter.split(line)) > 1), "")
     sample = header or lines[-1]
     sample = re.sub(r'"[^"]*"|\'', "", sample[:4096])  # without quoted cells and apostrophes

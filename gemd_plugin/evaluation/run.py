@@ -234,7 +234,7 @@ def _open_datasets(
             validation[dataset] = (for_tuning(validation_set_of(source, dataset.whole, sampling)),)
 
     for source, images in zip(sources, sets, strict=True):
-        if sum(images.class_sizes) <= _MAX_IMAGES_TO_COMPARE:
+        if isinstance(images, FeatureSet) or sum(images.class_sizes) <= _MAX_IMAGES_TO_COMPARE:
             training = open_other_split(source, images, "train", sampling.split_file, sampling.reading)
             warn_of_leaks(training, [images] if training else [], decode=False)
     for dataset in dict.fromkeys(chain(tested, *validation.values())):
