@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gemd_plugin.files import user_path
 from gemd_plugin.plugins import hookimpl
 
 if TYPE_CHECKING:
@@ -21,6 +22,10 @@ def gemd_open_dataset(location: str, split: str, split_file: Path | None, option
 
 @hookimpl(trylast=True)
 def gemd_write_records(source: str, destination: Path, options: dict[str, Any]) -> str:
+    if "meta_dataset" in options:
+        from gemd_plugin.adapters.meta_dataset.official.conversion import convert_download
+
+        return convert_download(options["meta_dataset"], user_path(source), destination, options["workers"])
     from gemd_plugin.adapters.meta_dataset.convert import convert
 
     return convert(source, destination, **options)

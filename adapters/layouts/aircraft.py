@@ -45,11 +45,11 @@ def read(root: Folder) -> Catalogue | None:
     lists = sorted(root.path.glob("images_variant_*.txt"))
     if not lists:
         return None
-    variants = {f"images/{image}.jpg": variant for path in lists for image, variant in _keyed_lines(path)}
+    variants = {f"images/{image}.jpg": variant for path in lists for image, variant in keyed_lines(path)}
     boxes = {}
     path = root.path / "images_box.txt"
     if path.exists():
-        for image, box in _keyed_lines(path):
+        for image, box in keyed_lines(path):
             if not re.fullmatch(r"\d+(\s+\d+){3}", box):
                 raise DataError(f"{path} gives image {image} the box {box!r}, not four whole numbers.")
             left, top, right, bottom = map(int, box.split())
@@ -58,7 +58,7 @@ def read(root: Folder) -> Catalogue | None:
     return Catalogue(parts, "FGVC-Aircraft", benchmark_root=root, make_set=partial(_CroppedSet, boxes))
 
 
-def _keyed_lines(path: Path) -> list[tuple[str, str]]:
+def keyed_lines(path: Path) -> list[tuple[str, str]]:
     """Cut each line into the image's number and the rest."""
     lines = [line.strip().split(maxsplit=1) for line in read_text(path).split("\n")]
     if short := [number for number, words in enumerate(lines, 1) if len(words) == 1]:

@@ -3,30 +3,30 @@
 import io
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from PIL import Image, ImageOps
 
 from gemd_plugin.adapters.layouts.omniglot import OmniglotSet
+from gemd_plugin.adapters.meta_dataset.destination import locked_folder
 from gemd_plugin.adapters.meta_dataset.example import serialise_example
+from gemd_plugin.adapters.meta_dataset.official.classes import departure_from_official
 from gemd_plugin.adapters.meta_dataset.record_file import framed
 from gemd_plugin.adapters.meta_dataset.records import RecordSet
-from gemd_plugin.adapters.meta_dataset.spec import FILE_PATTERN, SPEC_NAME, spec_content
+from gemd_plugin.adapters.meta_dataset.spec import FILE_PATTERN, SPEC_NAME, read_spec, spec_content
 from gemd_plugin.adapters.names import SPLITS
 from gemd_plugin.data.images import is_plain_jpeg
 from gemd_plugin.data.read_options import NO_OPTIONS, ReadOptions
 from gemd_plugin.data.source import EmptySplitError, ImageId, ImageSet
-from gemd_plugin.errors import check_integer
-from gemd_plugin.files import PathLike, check_writable, write_text
+from gemd_plugin.errors import ResultWarning, check_integer
+from gemd_plugin.files import PathLike, write_text
 from gemd_plugin.opening import as_image_set
 from gemd_plugin.printing import note
 from gemd_plugin.progress import progress_bar
 
-# This file locks the destination while it is written. After a kill, it shows that the files there may be replaced.
-_UNFINISHED = ".unfinished-conversion"
+_OFFICIAL_NAMES = {"CUB-200-2011": "cu_birds", "FGVC-Aircraft": "aircraft", "Oxford Flowers": "vgg_flower"}
 _MAX_JPEG_SIDE = 65500
 
 
@@ -60,7 +60,7 @@ def convert(
             alphabet_sizes[split] = list(zip(images.alphabets, map(len, images.hierarchy.groups), strict=True))
     total = sum(int(images.class_sizes[label]) for images, label in classes_by_id)
 
-    with _locked_folder(destination), progress_bar(total, "converting", "image") as bar:
+    with locked_folder(destination), progress_bar(total, "converting", "image") as bar:
         for class_id, (images, label) in enumerate(classes_by_id):
             ids = (ImageId(label, position) for position in range(images.class_sizes[label]))
             encoded = (_encode(images, image, resize, lossless) for image in ids)
@@ -68,11 +68,23 @@ def convert(
         spec = spec_content(destination.resolve(), class_sizes, alphabet_sizes)
         write_text(destination / SPEC_NAME, json.dumps(spec, indent=2) + "\n")
 
+    _warn_if_mistaken_for_official(destination, next(iter(sets.values())))
     counts = ", ".join(f"{len(class_sizes.get(split, ()))} {split}" for split in SPLITS)
     used_split_file = next(iter(sets.values())).split_file
     if used_split_file and not all_test:
         counts += f", by {used_split_file}"
     return f"Wrote {total:,} images to {destination}. Classes: {counts}."
+
+
+def _warn_if_mistaken_for_official(destination: Path, images: ImageSet) -> None:
+    message = departure_from_official(read_spec(destination / SPEC_NAME), destination)
+    for layout, name in _OFFICIAL_NAMES.items():
+        if message is None and images.layout.startswith(layout) and not images.split_file:
+            message = (
+                f"These records of {layout} do not have Meta-Dataset's split. For that, add --meta-dataset {name}."
+            )
+    if message:
+        warnings.warn(message, ResultWarning, stacklevel=3)
 
 
 def _open_splits(
@@ -136,46 +148,3 @@ def _write_class(folder: Path, class_id: int, images: Iterable[bytes], on_writte
             on_written()
         file.flush()
         os.fsync(file.fileno())  # the spec must not reach the disk before the records do
-
-
-@contextmanager
-def _locked_folder(folder: Path) -> Iterator[None]:
-    """Lock the destination while it is written. If the conversion fails, its records are removed."""
-    if not _is_free(folder):
-        raise ValueError(
-            f"{folder} exists and is not an empty folder. Give a new folder for this dataset alone, such as "
-            "records/NAME, or remove the old one."
-        )
-    existed = folder.exists()
-    marker = folder / _UNFINISHED
-    check_writable(marker)
-    lock = FileLock(marker, timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise ValueError(f"Another conversion is writing {folder}. Wait for it, or choose another folder.") from None
-    try:
-        _remove_unfinished_records(folder)
-        yield
-    finally:
-        _remove_unfinished_records(folder)
-        lock.release()
-        marker.unlink(missing_ok=True)
-        if not existed and not any(folder.iterdir()):
-            folder.rmdir()
-
-
-def _is_free(folder: Path) -> bool:
-    """Whether the folder is new, is empty, or holds a conversion that did not finish."""
-    if not folder.exists():
-        return True
-    if not folder.is_dir() or (folder / SPEC_NAME).exists():
-        return False
-    return not any(folder.iterdir()) or (folder / _UNFINISHED).exists()
-
-
-def _remove_unfinished_records(folder: Path) -> None:
-    if not (folder / SPEC_NAME).exists():
-        for path in folder.glob(FILE_PATTERN.format("*")):
-            if path.stem.isdecimal():
-                path.unlink()

@@ -53,8 +53,9 @@ def _example_class_for_writing() -> Any:
     return _private_example_class()
 
 
-def serialise_example(image: bytes, label: int) -> bytes:
-    example = _example_class_for_writing()()
+def serialise_example(image: bytes, label: int, *, private: bool = False) -> bytes:
+    """With `private`, the schema above is used. The bytes are the same, and `tfrecord` does not import torch."""
+    example = (_private_example_class() if private else _example_class_for_writing())()
     example.features.feature["image"].bytes_list.value.append(image)
     example.features.feature["label"].int64_list.value.append(label)
     # Without `deterministic`, the order of the two keys changes from run to run, and so does the file.

@@ -1,16 +1,18 @@
 """One dataset of Meta-Dataset's records, as an image set."""
 
+import warnings
 from functools import partial
 from pathlib import Path
 
 from gemd_plugin.adapters.meta_dataset.example import parse_example
+from gemd_plugin.adapters.meta_dataset.official.classes import departure_from_official
 from gemd_plugin.adapters.meta_dataset.record_file import checksum, damaged, read_record
 from gemd_plugin.adapters.meta_dataset.spec import FILE_PATTERN, SPEC_NAME, read_spec
 from gemd_plugin.adapters.names import SPLITS
 from gemd_plugin.adapters.splits import empty_split, nonempty_splits
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.source import Hierarchy, ImageId, ImageSet
-from gemd_plugin.errors import DataError, a_few
+from gemd_plugin.errors import DataError, ResultWarning, a_few
 from gemd_plugin.files import digest
 
 
@@ -40,6 +42,10 @@ class RecordSet(ImageSet):
             id_groups = [group for name in splits for group in spec.groups[name]]
             label_groups = [tuple(label_of[class_id] for class_id in group) for group in id_groups]
             self.hierarchy = Hierarchy(spec.hierarchy, tuple(label_groups))
+
+        if departure := departure_from_official(spec, folder):
+            self.unofficial_split = True
+            warnings.warn(departure, ResultWarning, stacklevel=2)
 
         paths = [self._path(label) for label in range(len(self.class_ids))]
         missing = [path.name for path in paths if not path.is_file()]

@@ -89,19 +89,24 @@ def _parse_hierarchical(content: Mapping[str, Any], names: list[str]) -> Dataset
     for split in SPLITS:
         children = {node["wn_id"]: node["children_ids"] for node in content["split_subgraphs"][split.upper()]}
         try:
-            children_first = list(TopologicalSorter(children).static_order())
+            leaves = _leaves(children)
         except CycleError:
             raise ValueError(f"its {split} ontology has a cycle.") from None
-        leaves: dict[str, set[int]] = {}  # sets, because several paths may lead to one leaf
-        for node in children_first:
-            below = [leaves[child] for child in children[node]]
-            leaves[node] = set().union(*below) if below else {id_of[node]}
         class_ids[split] = sorted(id_of[node] for node in children if not children[node])
-        groups[split] = [sorted(leaves[node]) for node in sorted(children) if children[node]]
+        groups[split] = [sorted(id_of[leaf] for leaf in leaves[node]) for node in sorted(children) if children[node]]
         for class_id in class_ids[split]:
             size_of[class_id] = content["images_per_class"][split.upper()][names[class_id]]
     sizes = [size_of[class_id] for class_id in sorted(size_of)]
     return DatasetSpec(content["name"], names, sizes, class_ids, "dag", groups)
+
+
+def _leaves(children: Mapping[str, list[str]]) -> dict[str, set[str]]:
+    """Return the leaves below each node, as sets, because several paths may lead to one leaf."""
+    leaves: dict[str, set[str]] = {}
+    for node in TopologicalSorter(children).static_order():
+        below = [leaves[child] for child in children[node]]
+        leaves[node] = set().union(*below) if below else {node}
+    return leaves
 
 
 def _in_id_order(by_id: Mapping[str, Any]) -> list[Any]:
@@ -150,6 +155,36 @@ def spec_content(
         "path": str(folder),
         "file_pattern": FILE_PATTERN,
     }
+
+
+def hierarchical_spec_content(
+    folder: Path,
+    classes: Mapping[str, Sequence[tuple[str, int]]],
+    children: Mapping[str, Mapping[str, list[str]]],
+    words: Mapping[str, str],
+) -> dict[str, Any]:
+    """Return a spec with an ontology, which also counts the images below each inner node.
+
+    Args:
+        children: For each split, the WordNet ids of each node's children.
+        words: The words for each id.
+    """
+    graphs, counts = {}, {}
+    for split in SPLITS:
+        size_of = dict(classes[split])
+        parents: dict[str, list[str]] = {node: [] for node in children[split]}
+        for node, below in children[split].items():
+            for child in below:
+                parents[child].append(node)
+        graphs[split.upper()] = [
+            {"wn_id": node, "words": words[node], "children_ids": below, "parents_ids": parents[node]}
+            for node, below in children[split].items()
+        ]
+        leaves = _leaves(children[split])
+        counts[split.upper()] = {node: sum(size_of[leaf] for leaf in leaves[node]) for node in children[split]}
+    flat = spec_content(folder, classes, alphabets={})
+    del flat["classes_per_split"]
+    return flat | {"__class__": _HIERARCHICAL, "split_subgraphs": graphs, "images_per_class": counts}
 
 
 def _numbered(items: Mapping[str, Sequence[tuple[str, int]]]) -> tuple[dict[str, int], dict[int, str], dict[int, int]]:

@@ -30,7 +30,7 @@ _COMMANDS = {
     "suggest": ("suggest", "choose the unlabelled photos most worth labelling next"),
     "export": ("export", "write a classifier as one ONNX file"),
     "explain": ("explain", "draw patch matches and heat maps"),
-    "convert": ("convert", "write class folders as Meta-Dataset records"),
+    "convert": ("convert", "write Meta-Dataset's records, from its downloads or from any dataset"),
     "pretrain": ("train", "train a backbone under a softmax classifier"),
     "distill": ("train", "improve a trained model by self-distillation"),
     "metatrain": ("train", "train a backbone through a head's fit on episodes"),

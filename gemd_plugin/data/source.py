@@ -62,6 +62,7 @@ class ImageSet(ABC):
         image_splits: The splits of the source that share their classes and hold different images of them. This is
             empty for a few-shot benchmark, whose splits hold different classes.
         skipped_rows: The number of bad rows that `skip_bad_rows` has left out.
+        unofficial_split: Whether these are records with the name of a dataset of Meta-Dataset, but another split.
 
     Examples:
         >>> from PIL import Image
@@ -93,6 +94,7 @@ class ImageSet(ABC):
     splits: tuple[str, ...] = ()
     image_splits: tuple[str, ...] = ()
     skipped_rows: int = 0
+    unofficial_split: bool = False
 
     @abstractmethod
     def read(self, image: ImageId) -> bytes | Image.Image:

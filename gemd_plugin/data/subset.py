@@ -20,6 +20,7 @@ class _LimitedSet(ImageSet):
         self.hierarchy, self.official = whole.hierarchy, whole.official
         self.unsplit, self.split_file, self.skipped_rows = whole.unsplit, whole.split_file, whole.skipped_rows
         self.layout, self.splits, self.image_splits = whole.layout, whole.splits, whole.image_splits
+        self.unofficial_split = whole.unofficial_split
         self.class_sizes = [len(kept) for kept in positions]
 
     def _original(self, image: ImageId) -> ImageId:

@@ -1,0 +1,1 @@
+"""The thirteen official datasets: their classes, and their conversion from the downloads."""
