@@ -39,6 +39,7 @@ nav:
   - Guides:
       - learn2learn.md
       - start.md
+      - meta-dataset.md
       - classifier.md
       - export.md
       - training.md

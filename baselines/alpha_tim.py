@@ -30,7 +30,7 @@ _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8  # torch's defaults for Adam
     metatrainable=False,
     batches=True,
     exportable=False,
-    tunable={"centre": (False, True), "scale": (4.0, 8.0, 15.0, 30.0), "alpha": (None, 3.0, 5.0, 10.0)},
+    tunable={"centre": (False, True), "scale": (4.0, 8.0, 15.0, 30.0), "alpha": (1.1, 2.0, None, 3.0, 5.0, 10.0)},
     shortcuts=("steps=200,lr=5e-4",),
 )
 def alpha_tim(

@@ -61,7 +61,7 @@ def coco(root: Path, names: list[str], count: int) -> None:
     ]
     categories = [{"id": number, "name": name} for number, name in enumerate(names)]
     (root / "instances_train2017.json").write_text(
-        json.dumps(dict(images=images, annotations=boxes, categories=categories))
+        json.dumps({"images": images, "annotations": boxes, "categories": categories})
     )
 
 

@@ -17,7 +17,8 @@ from torch import nn
 
 from gemd_plugin.backbones.backbone import Backbone
 from gemd_plugin.backbones.create import DEFAULT_BACKBONE, create_backbone
-from gemd_plugin.backbones.names import has_weights
+from gemd_plugin.backbones.names import has_weights, is_function
+from gemd_plugin.backbones.stock_networks import is_stock_name
 from gemd_plugin.contract import Head
 from gemd_plugin.errors import ModelWarning, a_few
 from gemd_plugin.files import PathLike
@@ -70,6 +71,7 @@ def load_backbone(
 
     Args:
         backbone: A name, a path or a module. With a checkpoint that holds only weights, it names their architecture.
+            A checkpoint of the user's own network needs the "package.module:function" that makes it.
         trained_head: A head that was trained with `backbone`.
         training: Whether the backbone is about to be trained. A bare name such as "resnet18" then means random
             weights from torch's generator. Otherwise it means timm's default weights, where there are any.
@@ -79,27 +81,28 @@ def load_backbone(
     missing_head = None
     if checkpoint is None:
         backbone = default if backbone is None else copy.deepcopy(backbone)
-    elif backbone is not None:
+    elif backbone is not None and not (is_function(backbone) and file_kind(checkpoint_file(checkpoint))):
         file = checkpoint_file(checkpoint)
-        # A timm name may stand beside a file of plain weights. Our own files say what kind they are.
+        # A name may stand beside a file of plain weights. Our own files say what kind they are.
         if not isinstance(backbone, str) or file_kind(file):
             raise ValueError("Give a backbone or a checkpoint, not both: a checkpoint holds its own backbone.")
         options |= {"checkpoint_path": os.fspath(file), "pretrained": True}
     else:
         file = checkpoint_file(checkpoint)
+        function = None if backbone is None else str(backbone)
         if trained_head is not None:
             warnings.warn("`trained` is ignored, because the checkpoint decides the head.", ModelWarning, stacklevel=3)
         try:
-            model = load_checkpoint(file)
+            model = load_checkpoint(file, backbone=function)
             backbone, metadata = model.backbone, model.metadata
             # A file from timm holds no head, so the one that `load_checkpoint` adds is not trained.
             trained_head = None if metadata.get("source") == "timm" else model.head
         except MissingHeadError as error:
-            backbone, metadata = load_backbone_alone(file)
+            backbone, metadata = load_backbone_alone(file, function)
             trained_head, missing_head = None, str(error)
 
     if isinstance(backbone, str) and not training and options.get("pretrained") is None:
-        options["pretrained"] = has_weights(backbone)
+        options["pretrained"] = has_weights(backbone) and not is_stock_name(backbone)
         if not options["pretrained"]:
             message = f"{backbone} has no pretrained weights, so its features are random. Give a checkpoint."
             warnings.warn(message, ModelWarning, stacklevel=2)

@@ -39,6 +39,10 @@ class NotFittedError(GemdError, ValueError, RuntimeError):
     """
 
 
+class BusyError(GemdError, ValueError):
+    """Another process is writing the same output."""
+
+
 class NonFiniteError(GemdError, ValueError):
     """Feature maps hold NaN or infinite values, as they do after training has diverged."""
 

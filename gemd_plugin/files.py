@@ -4,16 +4,18 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from gemd_plugin.errors import DataError
 from gemd_plugin.printing import encodable, note
 
 PathLike = str | os.PathLike[str]
+
+_announcements: dict[str, Callable[[], object]] = {}
 
 
 def user_path(path: PathLike) -> Path:
@@ -21,12 +23,21 @@ def user_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on a name such as ~draft.png)
 
 
+def lock_for(path: PathLike) -> BaseFileLock:
+    target = Path(os.path.realpath(user_path(path)))
+    check_writable(target)
+    return FileLock(target.with_name(f".{digest(target.name)[:8]}.lock"))
+
+
+def say_when_replaced(path: PathLike, announce: Callable[[], object]) -> None:
+    """Have `announce` called when `atomic_path` replaces this file. A command that fails before that says nothing."""
+    _announcements[os.path.realpath(user_path(path))] = announce
+
+
 @contextmanager
 def locked(path: PathLike) -> Iterator[None]:
     """Lock `path` while it is read, changed and written again. Another process that wants the lock waits."""
-    target = Path(os.path.realpath(user_path(path)))
-    check_writable(target)
-    lock = FileLock(target.with_name(f".{digest(target.name)[:8]}.lock"))
+    lock = lock_for(path)
     try:
         lock.acquire(timeout=0)
     except Timeout:
@@ -52,6 +63,8 @@ def atomic_path(path: PathLike, *, durable: bool = True) -> Iterator[Path]:
         if durable:
             with scratch.open("r+b") as written:
                 os.fsync(written.fileno())
+        if (announce := _announcements.pop(str(target), None)) and target.exists():
+            announce()
         scratch.replace(target)
     except OSError as error:
         if error.errno and error.filename in (None, str(scratch)):  # name the user's file, not the scratch file

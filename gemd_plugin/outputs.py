@@ -5,10 +5,11 @@ import re
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from gemd_plugin.errors import GemdWarning
-from gemd_plugin.files import PathLike, check_writable, user_path
+from gemd_plugin.files import PathLike, check_writable, say_when_replaced, user_path
 from gemd_plugin.printing import note
 
 _START_BYTES = 2**16
@@ -77,7 +78,7 @@ def check_outputs(*outputs: Output, inputs: Iterable[PathLike | None] = (), anno
     Args:
         inputs: The files that the command reads. A file that it updates on purpose, as `gemd fit --add-to` does,
             counts only as an output.
-        announce: Whether to print a note when an output replaces a file of its own kind.
+        announce: Whether to print a note at the moment when an output replaces a file of its own kind.
     """
     taken = {_identity(user_path(path)): "one of the inputs" for path in inputs if path}
     wanted = [(user_path(output.path), output) for output in outputs if output.path is not None]
@@ -100,9 +101,11 @@ def check_outputs(*outputs: Output, inputs: Iterable[PathLike | None] = (), anno
         check_writable(path)
         if path in guessed:
             message = f"Replacing {path}. It lacks gemd's mark, but looks like {output.kind.name} of the first release."
-            warnings.warn(message, GemdWarning, stacklevel=2)
+            say_when_replaced(path, partial(warnings.warn, message, GemdWarning))
         elif path in recognised and announce:
-            note(f"gemd: note: Replacing {path}, which is {output.kind.name} already.")
+            say_when_replaced(
+                path, partial(note, f"gemd: note: Replacing {path}, which is {output.kind.name} already.")
+            )
 
 
 def _has_content(path: Path) -> bool:

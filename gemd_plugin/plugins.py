@@ -247,6 +247,11 @@ def _dataset_hook(layout: str | None) -> Any:
     return _registry().manager.subset_hook_caller("gemd_open_dataset", unaware)
 
 
+def plugin_versions() -> dict[str, str]:
+    """The version of each installed package that registers a plugin. gemd-plugin is one of them."""
+    return {entry.dist.name: entry.dist.version for entry in entry_points(group=_GROUP) if entry.dist}
+
+
 def split_name(split: str) -> str:
     """Turn any usual spelling of a split into "train", "valid", "test" or "all"."""
     key = str(split).strip().lower()

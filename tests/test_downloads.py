@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import shlex
 import shutil
 import subprocess
 import sys
@@ -18,11 +19,13 @@ from gemd_plugin.adapters.meta_dataset.official.conversion import convert_downlo
 from gemd_plugin.adapters.meta_dataset.official.sources import Crops, Synset
 from gemd_plugin.data.source import ImageId
 from gemd_plugin.errors import DataWarning, ResultWarning
+from gemd_plugin.evaluation.results import read_results
 from gemd_plugin.reporting.grid import META_DATASET
 from tests.data_helpers import encoded, make_folders, noise
 from tests.download_helpers import official_spec, write_downloads, write_tar
+from tests.training_helpers import flags
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*Check the download")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*Check the download")]
 
 
 @pytest.fixture(scope="module")
@@ -150,3 +153,32 @@ def test_an_official_name_with_another_split_is_flagged(downloads, tmp_path, gem
     assert "0/0/5 classes for train, valid and test, and not 33/7/7" in said
     with pytest.warns(ResultWarning, match="named like Meta-Dataset's dtd"):
         gp.open_dataset(tmp_path / "dtd")
+
+
+def test_the_way_from_the_downloads_to_the_papers_table(downloads, records, tmp_path, gemd, monkeypatch):
+    """The steps of docs/meta-dataset.md, with a tiny network."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(records, "records", ignore=shutil.ignore_patterns("mscoco"))
+    # One class of this miniature has a single box, and an episode needs two.
+    (boxes,) = shutil.copytree(downloads / "mscoco", tmp_path / "mscoco").rglob("instances_train2017.json")
+    content = json.loads(boxes.read_text())
+    boxes.write_text(json.dumps(content | {"annotations": content["annotations"] * 2}))
+    assert gemd("convert", "mscoco", "records/mscoco", "--meta-dataset", "mscoco", "--workers", 1)[0] == 0
+
+    evaluation = ["eval", "--experiment", "gemd-table-1", "--only", "GEMD-T", "--episodes", 2, "--quiet"]
+    status, _, said = gemd(*evaluation)
+    assert status == 1
+    training = next(shlex.split(line)[1:] for line in said.splitlines() if "gemd pretrain" in line)
+    status, _, said = gemd(*training, *flags(steps=4, milestones=[2], validation_shots=1, validation_queries=1))
+    assert status == 0, said
+
+    status, _, said = gemd(*evaluation)
+    assert status == 0, said
+    rows = read_results("results.json")
+    assert [row.dataset for row in rows] == list(META_DATASET)
+    assert gemd("report", "results.json", "--out", "table.tex")[0] == 0
+    lines = (tmp_path / "table.tex").read_text().splitlines()
+    flowers = next(line for line in lines if line.startswith("VGG Flower"))
+    assert f"{rows[7].mean:.2f}" in flowers.split("&")[1] and "94.8" in flowers
+    assert any("GEMD-T (published)" in line for line in lines)
+    assert "13 of 13 rows have the accuracies" in gemd("eval", "--experiment", "results.json", "--quiet")[1]

@@ -39,6 +39,7 @@ def rows(text):
 
 
 @pytest.mark.exports
+@pytest.mark.slow
 def test_the_script_gives_the_commands_table_without_torch(tmp_path, monkeypatch, gemd):
     monkeypatch.chdir(tmp_path)
     class_folders(tmp_path / "photos", count=4)

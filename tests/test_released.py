@@ -49,7 +49,11 @@ def assert_calls_still_bind(function, before):
             continue
         _, new_kind, new_default = now[place] if kind != "KEYWORD_ONLY" else {each[0]: each for each in now}[argument]
         assert kind == "KEYWORD_ONLY" or now[place][:2] == [argument, kind]
-        assert new_kind in (kind, "POSITIONAL_OR_KEYWORD") and default in ("required", new_default), argument
+        assert new_kind in (kind, "POSITIONAL_OR_KEYWORD"), argument
+        if argument == "revision":  # its default is the newest; 3 corrects only the models of transformers
+            assert (default, new_default) == ("2", "3")
+        else:
+            assert default in ("required", new_default), argument
     required = [
         [each[0] for each in listed if each[2] == "required" and "VAR" not in each[1]] for listed in (now, before)
     ]

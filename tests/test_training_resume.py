@@ -95,6 +95,7 @@ def before_step(monkeypatch, stage, step, action):
     monkeypatch.setattr(TrainingLoop, "step", step_after_action)
 
 
+@pytest.mark.slow
 def test_kill_9_loses_nothing(assert_resumes, data, tmp_path):
     words = ["pretrain", data, "--out", tmp_path / "run", *SETTINGS]
     threads = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
@@ -189,6 +190,7 @@ def test_another_run_does_not_overwrite_this_one(train, unbroken, gemd, tmp_path
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.slow
 def test_two_processes_give_one_processs_gradients_and_results(device, gemd, data, tmp_path):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("one GPU")

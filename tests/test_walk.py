@@ -36,6 +36,7 @@ def lay_out(source):
 
 @pytest.mark.skipif(not find_spec("onnxscript"), reason="needs the extra onnx")
 @pytest.mark.exports
+@pytest.mark.slow
 def test_fit_score_correct_and_export(real_images, gemd, capsys, tmp_path, monkeypatch):
     try:
         gp.create_backbone("resnet18.a1_in1k")

@@ -18,16 +18,18 @@ from gemd_plugin.backbones.stages import Outputs, returned_stages
 from gemd_plugin.backbones.timm_models import is_timm_model, run_timm_model, sized_for
 from gemd_plugin.backbones.tracing import trace_user_module
 from gemd_plugin.backbones.training_inputs import TrainingInputs
+from gemd_plugin.backbones.transformers_models import run_transformers_model, vision_part
 from gemd_plugin.backbones.user_modules import run_user_module
 from gemd_plugin.contract import evaluating
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.errors import ModelWarning
 
-REVISION = 2
+REVISION = 3
 """Which maps a network gives. A file keeps the revision that wrote it, so that its descriptions stay comparable.
 
 Revision 1 stops before a timm model's final convolution, takes what a user's module returns as it is, resizes
-DINOv2's position embeddings with antialiasing, and ignores timm's `crop_mode`.
+DINOv2's position embeddings with antialiasing, and ignores timm's `crop_mode`. Revision 3 differs from 2 only for the
+models of transformers, which 2 takes for any user's module. All other networks therefore stay at revision 2.
 """
 
 _USUAL_SIZES = (28, 32, 224)
@@ -54,6 +56,8 @@ class Backbone(nn.Module):
     Attributes:
         network: The model that was built from a name, or the module that the user passed.
         config: The arguments with which `create_backbone` rebuilds it. It is `None` for a module that was passed.
+        function: The "package.module:function" that made the network, with its options, if one did.
+        pretrained_weights: The name of the published weights that it was made with, if it is known.
         layer: The name of the sub-module whose output is taken, if the user has chosen one.
         size_is_default: Whether nobody chose `preprocessing.size`, so that it may change if the network fails on it.
         mean_replaces_vector: Whether the mean of the maps stands in when a user's module cannot compute its vector.
@@ -76,7 +80,9 @@ class Backbone(nn.Module):
         self.network = network
         self.config = config
         self.name = name or type(network).__name__
-        self.revision = revision
+        self.revision = revision if vision_part(network) is network else min(revision, 2)
+        self.function: str | None = None
+        self.pretrained_weights: str | None = None
         self.layer: str | None = None
         self.size_is_default = size_is_default
         self.mean_replaces_vector = False
@@ -250,13 +256,15 @@ class Backbone(nn.Module):
     @property
     def _is_watched(self) -> bool:
         """Whether the maps have to be found by watching the network, because nothing says where they are."""
-        return self.layer is None and self.revision > 1 and not is_timm_model(self.network)
+        return self.layer is None and self.revision == 2 and not is_timm_model(self.network)
 
     def _run(self, images: Tensor) -> Outputs:
         if self.layer is not None:
             return run_to_layer(sized_for(self.network, images), self.layer, images)
         if self._is_watched:
             return self._with_old_mean(run_user_module(self.network, images))
+        if self.revision > 2:
+            return Outputs(run_transformers_model(self.network, images))
         if is_timm_model(self.network):
             return Outputs(run_timm_model(self.network, images, final_layers=self.revision > 1))
         return Outputs(returned_stages(self.network(images)))
@@ -336,9 +344,9 @@ class Backbone(nn.Module):
             # so that of the maps stands in. A pooled head without weights takes any width.
             widths["vector"] = widths[-1]
         grid = tuple(outputs.stages[-1].shape[2:])
-        # Maps of 1x1 are real maps if a vector was found after them, or if they are a stage of a timm model.
-        is_timm_stage = is_timm_model(self.network) and self.layer is None
-        has_maps = grid != (1, 1) or "vector" in widths or is_timm_stage
+        # Maps of 1x1 are real maps if a vector was found after them, or if they are a stage of a known model.
+        is_known_stage = (is_timm_model(self.network) or self.revision > 2) and self.layer is None
+        has_maps = grid != (1, 1) or "vector" in widths or is_known_stage
         return _Probe(channels, widths, grid, has_maps, origin, outputs.caveats, outputs.vector_error)
 
     def _run_blank(self, shape: tuple[int, ...]) -> Outputs:

@@ -10,18 +10,21 @@ import torch
 from timm.models import ResNet, VisionTransformer
 from torch import nn
 
-from gemd_plugin.backbones import dinov2, resnets
+from gemd_plugin.backbones import dinov2, resnets, transformers_models
 from gemd_plugin.backbones.backbone import REVISION, Backbone
+from gemd_plugin.backbones.functions import call_function, function_spec
 from gemd_plugin.backbones.names import (
     DINOV2_ARCHITECTURES,
     HUB_PREFIXES,
     check_name,
     has_weights,
+    is_function,
+    is_transformers_name,
     local_path,
     names_weights,
 )
 from gemd_plugin.backbones.timm_models import fixed_size, is_timm_model
-from gemd_plugin.backbones.weight_files import LocalWeights, load_strictly, open_weights
+from gemd_plugin.backbones.weight_files import LocalWeights, load_strictly, open_weights, read_weights
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.errors import DownloadError, check_choice, check_integer
 from gemd_plugin.files import PathLike, user_path
@@ -42,9 +45,10 @@ def create_backbone(
     """Make a module that turns images into their last feature maps.
 
     Args:
-        name: One of three things. A name: any of timm's, "resnet12", "resnet18_meta_dataset" or
-            "facebook/dinov2-small". A path: a folder or file of timm's weights. Or your own module, which may end by
-            pooling, flattening or classifying, and is not changed.
+        name: One of four things. A name: any of timm's, "resnet12", "resnet18_meta_dataset", or that of a model on the
+            Hugging Face hub, such as "google/siglip-base-patch16-224". A path: a folder or file of such weights. Your
+            own module, which may end by pooling, flattening or classifying, and is not changed. Or
+            "package.module:function", which is imported and returns such a module.
         pretrained: Whether to load trained weights. By default they are loaded if the name stands for some, as
             "resnet18.a1_in1k" and a path do, and "resnet18" does not.
         image_size: The side of the input in pixels, if it is not the network's own.
@@ -54,7 +58,8 @@ def create_backbone(
         layer: The name of a sub-module, as `named_modules()` lists it, such as "layer3" or "features.3". Its output
             is taken as the maps, and the layers after it do not run.
         revision: With 1, the maps and preprocessing are those that files of the first release were made with.
-        **timm_options: Options for `timm.create_model`. `checkpoint_path` is a weights file for the architecture.
+            With 2, a model of transformers is taken for a module of your own. The default is the newest.
+        **timm_options: Options for `timm.create_model`, or for your function. `checkpoint_path` is a weights file.
 
     Returns:
         A module with `preprocessing`, which turns a PIL image into the input that the weights expect, and
@@ -81,13 +86,25 @@ def create_backbone(
         backbone = _from_module(name, image_size, revision)
     else:
         text = os.fspath(name) if isinstance(name, os.PathLike) else name
-        backbone = _from_name(text, pretrained, image_size, downsample, revision, timm_options)
+        is_stored_model = text == transformers_models.NAME_IN_FILES and "model_config" in timm_options
+        if not is_stored_model:
+            check_name(text)
+        if is_function(text):
+            backbone = _from_function(text, image_size, downsample, revision, timm_options)
+        elif is_stored_model or is_transformers_name(text):
+            backbone = _from_transformers(text, pretrained, image_size, downsample, timm_options)
+        else:
+            backbone = _from_name(text, pretrained, image_size, downsample, revision, timm_options)
     return backbone if layer is None else backbone.with_layer(layer)
 
 
 def _from_module(module: nn.Module, image_size: int | None, revision: int) -> Backbone:
     if isinstance(module, Backbone):
         backbone = module
+    elif revision > 2 and (encoder := transformers_models.vision_part(module)) is not None:
+        published = getattr(module, "name_or_path", "")
+        backbone = Backbone(encoder, transformers_models.preprocessing_of(encoder, published), name=published or None)
+        backbone.pretrained_weights = published or None
     else:
         preprocessing = _preprocessing(module, {}, revision)
         if is_timm_model(module) and (size := fixed_size(module)):
@@ -98,6 +115,44 @@ def _from_module(module: nn.Module, image_size: int | None, revision: int) -> Ba
     return backbone.with_preprocessing(replace(backbone.preprocessing, size=image_size))
 
 
+def _from_function(
+    name: str, image_size: int | None, downsample: str | None, revision: int, options: dict[str, Any]
+) -> Backbone:
+    if downsample:
+        raise ValueError(f"downsample applies to timm's ResNets, and not to {name}. Leave it out.")
+    file = options.pop("checkpoint_path", None)
+    spec = function_spec(name, options)
+    network = call_function(spec)
+    if file:
+        module = network.network if isinstance(network, Backbone) else network
+        load_strictly(module, read_weights(user_path(file))[1], file)
+    backbone = _from_module(network, image_size, revision)
+    backbone.function, backbone.name = str(spec), spec.name
+    return backbone
+
+
+def _from_transformers(
+    name: str, pretrained: bool | None, image_size: int | None, downsample: str | None, options: dict[str, Any]
+) -> Backbone:
+    if downsample not in (None, "keep") or options.keys() - {"model_config"}:
+        raise ValueError(f"downsample, a file of weights and timm's options do not apply to {name}. Leave them out.")
+    if "model_config" in options:
+        network: Any = transformers_models.build_model(options["model_config"])
+        location, name = "", network.config.model_type
+    else:
+        location = os.fspath(local_path(name) or name)
+        network = transformers_models.load_model(location, pretrained is not False).train()
+    preprocessing = transformers_models.preprocessing_of(network, location)
+    config = {
+        "name": transformers_models.NAME_IN_FILES,
+        "image_size": image_size,
+        "model_config": transformers_models.stored_config(network.config),
+    }
+    backbone = Backbone(network, replace(preprocessing, size=image_size or preprocessing.size), config, name=name)
+    backbone.pretrained_weights = name if location and pretrained is not False else None
+    return backbone
+
+
 def _from_name(
     name: str,
     pretrained: bool | None,
@@ -106,7 +161,6 @@ def _from_name(
     revision: int,
     timm_options: dict[str, Any],
 ) -> Backbone:
-    check_name(name)
     file = timm_options.pop("checkpoint_path", None) or timm_options.get("pretrained_cfg_overlay", {}).get("file")
     local: LocalWeights | None
     if file:
@@ -147,7 +201,11 @@ def _from_name(
         model_name = network.pretrained_cfg["architecture"]
     kept = {key: value for key, value in timm_options.items() if not key.startswith(("pretrained", "cache_dir"))}
     config = {"name": model_name, "image_size": image_size, "downsample": downsample, **kept}
-    return Backbone(network, preprocessing, config, name=name, revision=revision)
+    backbone = Backbone(network, preprocessing, config, name=name, revision=revision)
+    if pretrained and local is None:  # for a bare name, timm knows the tag of the weights that it took
+        tag = None if names_weights(name) else network.pretrained_cfg.get("tag")
+        backbone.pretrained_weights = f"{name}.{tag}" if tag else name
+    return backbone
 
 
 def _options_of(local: LocalWeights) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from timm.layers import resample_abs_pos_embed
 from timm.models import VisionTransformer
 from torch import Tensor
 
-from gemd_plugin.backbones.names import DINOV2_ARCHITECTURES
+from gemd_plugin.backbones.names import DINOV2_ARCHITECTURES, DINOV2_WIDTHS
 
-NAMES_BY_WIDTH = dict(zip((384, 768, 1024), DINOV2_ARCHITECTURES, strict=True))
+NAMES_BY_WIDTH = dict(zip(DINOV2_WIDTHS, DINOV2_ARCHITECTURES, strict=True))
 
 # timm's default size for them is 518 px, but DINOv2's makers evaluate on the central 224 px of 256.
 SETTINGS = {"input_size": (3, 224, 224), "crop_pct": 0.875}

@@ -1,9 +1,12 @@
-"""What a backbone's name means: a model of timm, a repository on the Hugging Face Hub, or a path.
+"""What a backbone's name means: a model of timm, a repository on the Hugging Face Hub, a path, or a user's function.
 
 timm is imported only where it is needed, so that `gemd pretrain --help` does not wait for torch.
 """
 
+import json
 import os
+import re
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -12,14 +15,38 @@ from gemd_plugin.files import user_path
 HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".tar", ".ckpt")
 DINOV2_ARCHITECTURES = {f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")}
+DINOV2_WIDTHS = (384, 768, 1024)
 _PATH_PREFIX = "local-dir:"
+
+
+def is_function(name: object) -> bool:
+    """Whether the name is "package.module:function", which options may follow after a second colon."""
+    if not isinstance(name, str) or name.startswith(HUB_PREFIXES):
+        return False
+    matches = re.fullmatch(r"[^\W\d][\w.]*:[^\W\d][\w.]*(:.*)?", name, re.DOTALL)
+    return matches is not None and not os.path.exists(name)  # noqa: PTH110
+
+
+def is_transformers_name(name: str) -> bool:
+    """Whether the name is "owner/model" on the hub, or a folder that transformers wrote. timm runs DINOv2 itself."""
+    path = local_path(name)
+    if path is None:
+        is_repository = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
+        return is_repository and not _is_model(name) and not Path(name).parent.is_dir()
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        config = json.loads((path / "config.json").read_bytes())
+        return config["model_type"] != "dinov2" or config["hidden_size"] not in DINOV2_WIDTHS
+    return False
 
 
 def names_weights(name: str) -> bool:
     """Whether the name stands for trained weights, and not only for an architecture such as "resnet18".
 
-    It does if it has a tag ("resnet18.a1_in1k"), names a repository ("facebook/dinov2-small"), or is a path.
+    It does if it has a tag ("resnet18.a1_in1k"), names a repository ("facebook/dinov2-small"), or is a path. Nothing
+    is known of the weights that a user's function gives.
     """
+    if is_function(name):
+        return False
     return any(mark in name for mark in "./\\:") or local_path(name) is not None
 
 
@@ -28,7 +55,7 @@ def has_weights(name: str) -> bool:
     import timm
 
     check_name(name)
-    if local_path(name) or "/" in name:
+    if local_path(name) or "/" in name or is_function(name):
         return True
     settings = timm.models.get_pretrained_cfg(name)
     return settings is not None and bool(settings.has_weights)
@@ -48,7 +75,7 @@ def check_name(name: object) -> None:
 
     if not isinstance(name, str):
         raise ValueError(f"backbone must be a name, a path or a torch.nn.Module, not {type(name).__name__}.")
-    if _is_model(name) or local_path(name):
+    if _is_model(name) or local_path(name) or is_function(name) or is_transformers_name(name):
         return
     nearest = get_close_matches(name, [*timm.list_models(), *timm.list_pretrained(), *DINOV2_ARCHITECTURES])
     hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""

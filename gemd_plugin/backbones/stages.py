@@ -32,6 +32,11 @@ def numbered(maps: Sequence[Tensor]) -> dict[Stage, Tensor]:
     return dict(enumerate(last, start=-len(last)))
 
 
+def last_blocks(depth: int) -> list[int]:
+    """A plain ViT keeps one resolution, so its stages end after one third, two thirds and all of its blocks."""
+    return sorted({max(depth * part // MAX_STAGES - 1, 0) for part in range(1, MAX_STAGES + 1)})
+
+
 def returned_stages(output: object) -> dict[Stage, Tensor]:
     """Read what a module returned: maps, vectors, or a list or dictionary of those from first to last."""
     if isinstance(output, Mapping):

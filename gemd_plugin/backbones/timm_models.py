@@ -11,7 +11,7 @@ from timm.models.hieradet_sam2 import HieraDet
 from torch import Tensor, nn
 
 from gemd_plugin.abilities import Stage
-from gemd_plugin.backbones.stages import MAX_STAGES, numbered, returned_stages
+from gemd_plugin.backbones.stages import MAX_STAGES, last_blocks, numbered, returned_stages
 from gemd_plugin.backbones.user_modules import run_user_module
 
 
@@ -95,9 +95,7 @@ def _pyramid_stages(network: Any, images: Tensor, final_layers: bool, **options:
 
 
 def _transformer_stages(network: Any, images: Tensor, **options: Any) -> dict[Stage, Tensor]:
-    """A plain ViT keeps one resolution, so its stages end after one third, two thirds and all of its blocks."""
-    depth = len(network.blocks)
-    blocks = sorted({max(depth * part // MAX_STAGES - 1, 0) for part in range(1, MAX_STAGES + 1)})
+    blocks = last_blocks(len(network.blocks))
     if getattr(network, "cls_token", None) is None:
         return numbered(network.forward_intermediates(images, blocks, **options))
     outputs = network.forward_intermediates(images, blocks, return_prefix_tokens=True, **options)

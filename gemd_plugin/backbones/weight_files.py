@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from gemd_plugin.backbones import dinov2
+from gemd_plugin.backbones import dinov2, transformers_models
 from gemd_plugin.backbones.names import DINOV2_ARCHITECTURES, WEIGHTS_SUFFIXES
-from gemd_plugin.errors import DataError, ModelWarning
+from gemd_plugin.errors import DataError, ModelWarning, check_choice
 
 Weights = dict[str, Tensor]
 
@@ -90,6 +90,9 @@ def weights_file(path: Path) -> Path | None:
 
 def check_self_contained(name: str, options: Mapping[str, Any]) -> None:
     """Refuse a description, read from a file, that would send timm to other files or to the network."""
+    if name == transformers_models.NAME_IN_FILES:
+        check_choice("model type", options["model_config"]["model_type"], transformers_models.MODEL_TYPES)
+        return
     is_timm_name = not any(mark in name for mark in ":/\\") and timm.is_model(name)
     if not is_timm_name and name not in DINOV2_ARCHITECTURES:
         raise ValueError(f"the backbone {name!r} is unknown to timm, or would be fetched from elsewhere")

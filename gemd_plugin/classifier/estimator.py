@@ -517,7 +517,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         *,
         device: str | torch.device = "auto",
         verbose: bool | Literal["progress"] = True,
-        backbone: nn.Module | None = None,
+        backbone: nn.Module | str | None = None,
         head: Head | None = None,
     ) -> "ImageClassifier":
         """Read a classifier that `save` or `gemd fit` wrote, in this release or an earlier one.
@@ -526,7 +526,8 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             path: The .safetensors file.
             device: As in `ImageClassifier`.
             verbose: As in `ImageClassifier`.
-            backbone: If the backbone was a module that you wrote, a module like it. It gets the saved weights.
+            backbone: If the backbone was a module that you wrote, a module like it, or the "package.module:function"
+                that makes one. It gets the saved weights.
             head: The same for the head.
 
         Returns:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gemd_plugin.backbones.names import is_function
 from gemd_plugin.classifier.decision import Decision
 from gemd_plugin.classifier.fitted import FittedClassifier
 from gemd_plugin.classifier.gallery import Gallery, PhotoEntry
@@ -18,6 +19,7 @@ from gemd_plugin.files import PathLike
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.schemas import without_numpy
 from gemd_plugin.storage.checkpoints import model_from_parts, model_to_parts
+from gemd_plugin.storage.description import OwnBackbone
 from gemd_plugin.storage.tensor_files import read_tensor_file, tensor_file_kind, write_tensor_file
 
 KIND = "classifier"
@@ -61,7 +63,7 @@ def _stored_setting(value: Any) -> Any:
 
 
 def read_classifier(
-    path: PathLike, device: torch.device, backbone: nn.Module | None, head: Head | None
+    path: PathLike, device: torch.device, backbone: OwnBackbone, head: Head | None
 ) -> tuple[FittedClassifier, dict[str, Any]]:
     """Read the classifier and the settings that `write_classifier` wrote. Nothing is downloaded, embedded or fitted."""
     tensors, metadata = read_tensor_file(path, KIND, FORMAT_VERSION)
@@ -72,6 +74,8 @@ def read_classifier(
         settings = {"crop": True, **metadata["settings"]}  # the first release always cropped, and stored no "crop"
         for name in metadata["modules"] if "modules" in metadata else _modules_of_older_file(model, settings):
             settings[name] = {"backbone": model.backbone, "head": model.head}[name]
+        if is_function(settings.get("backbone")):  # a later `fit` must not import what the file names
+            settings["backbone"] = model.backbone
         return _restore(model, tensors, metadata, device), settings
     except (KeyError, TypeError, ValueError, IndexError, RuntimeError) as error:
         raise DataError(

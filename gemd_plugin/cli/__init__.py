@@ -56,6 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. GEMD_TRACEBACK=1 shows where an error came from."""
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = build_parser(words).parse_args(words)
+    arguments.words = words
     with warnings.catch_warnings():
         show_once = functools.cache(note)  # data is opened once for each split, and would repeat its warnings
         warnings.showwarning = lambda message, *_, **__: show_once(f"gemd: warning: {message}")

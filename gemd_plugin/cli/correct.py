@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from gemd_plugin.cli.fit import add_device_argument
+from gemd_plugin.cli.fit import add_device_argument, add_own_backbone_argument
 from gemd_plugin.errors import a_few
 from gemd_plugin.files import locked
 from gemd_plugin.outputs import Output, check_outputs
@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--merge", nargs="+", action="append", default=[], metavar="CLASS", help="merge classes into the last one")
     add("--drop", nargs="+", action="extend", default=[], metavar="CLASS", help="classes to forget")
     add("--out", metavar="FILE", help="the classifier to write; default: MODEL itself")
+    add_own_backbone_argument(parser)
     add_device_argument(parser)
     add("--quiet", action="store_true", help="no progress bar")
 
@@ -40,7 +41,9 @@ def run(arguments: argparse.Namespace) -> None:
         check_outputs(Output(out, CLASSIFIER), inputs=[arguments.table], announce=out != arguments.model)
     verbose: Any = False if arguments.quiet else "progress"  # the report is printed below, once the file is saved
     with locked(out):
-        classifier = ImageClassifier.load(arguments.model, device=arguments.device, verbose=verbose)
+        classifier = ImageClassifier.load(
+            arguments.model, device=arguments.device, verbose=verbose, backbone=arguments.backbone
+        )
         before = fitted_state(classifier)
         classifier.correct(corrections)
         classifier.save(out)

@@ -2,13 +2,15 @@
 
 import argparse
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from itertools import product, takewhile
 from typing import Any
 
 from gemd_plugin.cli.data_options import add_reading_arguments
+from gemd_plugin.cli.fit import BACKBONE_HELP
 from gemd_plugin.data.read_options import OPTION_NAMES
 from gemd_plugin.describing.disk_cache import DEFAULT_DISK_GB, DEFAULT_MEMORY_GB
+from gemd_plugin.errors import BusyError
 from gemd_plugin.printing import note, say
 from gemd_plugin.specs import parse_spec
 
@@ -16,16 +18,12 @@ _PROTOCOL_FLAGS = ("ways", "queries", "sampler", "min_class_size")
 _SAME_IN_EVALUATE = (
     *("backbone", "checkpoint", "image_size", "downsample", "decoding", "finetune", "views"),
     *("split", "split_file", *OPTION_NAMES, "images_per_class", "episodes", "seed"),
-    *("device", "batch_size", "cache", "disk_gb", "memory_gb", "out", "predictions"),
 )
+MACHINE_FLAGS = ("device", "batch_size", "cache", "disk_gb", "memory_gb")
 
 
 class _Shots(argparse.Action):
     """Takes the numbers after --shots. Any words after them are DATA, as in `gemd eval --shots 1 photos`."""
-
-    def __init__(self, *arguments: Any, data: argparse.Action, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._data = data
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         numbers = list(takewhile(lambda word: word.lstrip("+-").isdecimal(), values))
@@ -34,24 +32,31 @@ class _Shots(argparse.Action):
         namespace.shots = [int(word) for word in numbers]
         if rest := values[len(numbers) :]:
             namespace.data = [*(namespace.data or []), *rest]
-            self._data.required = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    data = add(
+    add(
         "data",
         nargs="+",
         action="extend",
         metavar="DATA",
         help="a folder, a table, an .npz or .safetensors file, hf://OWNER/NAME, or the built-in 'digits'",
+    ).required = False  # --shots may take the words, and --experiment needs none
+    add(
+        "--experiment",
+        metavar="FILE",
+        help="a YAML file of several runs; a results file to run again and compare; or gemd-table-1, gemd-table-2 or "
+        "small-benchmarks. Other flags override it",
     )
+    add("--only", nargs="+", metavar="NAME", help="run only the experiment's rows of these names")
     add("--out", default="results.json", metavar="FILE", help="the results file; default: %(default)s")
     add("--predictions", metavar="FILE", help="also write every query's answer, as CSV")
     add("--quiet", action="store_true", help="no progress bars")
+    parser.set_defaults(usage_error=parser.error)
     add_reading_arguments(parser)
     _add_model_arguments(parser.add_argument_group("model").add_argument)
-    _add_episode_arguments(parser.add_argument_group("episodes").add_argument, data)
+    _add_episode_arguments(parser.add_argument_group("episodes").add_argument)
     _add_tuning_arguments(parser.add_argument_group("tuning").add_argument)
     _add_machine_arguments(parser.add_argument_group("machine").add_argument)
 
@@ -64,9 +69,11 @@ def _add_model_arguments(add: Callable[..., object]) -> None:
         metavar="NAME",
         help="NAME or NAME:option=value,... (see `gemd heads`); default: the checkpoint's, or gemd_t",
     )
-    add("--backbone", metavar="NAME", help="a timm name, or a local folder or weights file; default: resnet18.a1_in1k")
+    add("--backbone", metavar="NAME", help=f"{BACKBONE_HELP}; default: resnet18.a1_in1k")
     add(
-        "--checkpoint", metavar="FILE", help="trained weights or a run's folder; bare timm weights also need --backbone"
+        "--checkpoint",
+        metavar="FILE",
+        help="trained weights or a run's folder; bare weights, and your own network, also need --backbone",
     )
     add(
         "--image-size",
@@ -103,7 +110,7 @@ def _add_model_arguments(add: Callable[..., object]) -> None:
     )
 
 
-def _add_episode_arguments(add: Callable[..., object], data: argparse.Action) -> None:
+def _add_episode_arguments(add: Callable[..., object]) -> None:
     add("--split", default="test", help="train, valid, test (default) or all")
     add("--split-file", metavar="FILE", help="a file with the class names of each split")
     add("--ways", type=int, metavar="N", help="classes per episode; default with the fixed sampler: 5")
@@ -111,7 +118,6 @@ def _add_episode_arguments(add: Callable[..., object], data: argparse.Action) ->
         "--shots",
         nargs="+",
         action=_Shots,
-        data=data,
         metavar="K",
         help="support images per class; each number gives a run; default with the fixed sampler: 5",
     )
@@ -177,7 +183,12 @@ def concentration(word: str) -> float | None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if not arguments.data and not arguments.experiment:
+        arguments.usage_error("the following arguments are required: DATA")
+    if arguments.only and not arguments.experiment:
+        arguments.usage_error("--only applies to --experiment")
     from gemd_plugin.devices import is_distributed, launch
+    from gemd_plugin.evaluation.invocation import command_words
     from gemd_plugin.evaluation.run import evaluate
     from gemd_plugin.reporting.table import format_results
 
@@ -185,38 +196,56 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.devices != 1 or arguments.nodes != 1 or is_distributed():
         fabric = launch(arguments.device, arguments.devices, arguments.nodes)
     is_first_process = fabric is None or fabric.is_global_zero
-    tuning = _without_none(on=arguments.tune_on, trials=arguments.tune_trials, episodes=arguments.tune_episodes)
+    machine = {name: getattr(arguments, name) for name in MACHINE_FLAGS}
+    machine |= {"fabric": fabric, "progress": "notes" if arguments.quiet else True}
     started = time.time()
+    token = command_words.set(["gemd", *arguments.words])
     try:
-        results = evaluate(
-            arguments.data,
-            arguments.head,
-            protocol=_protocols(arguments),
-            tune=tuning or arguments.tune,
-            fabric=fabric,
-            progress="notes" if arguments.quiet else True,
-            **{name: getattr(arguments, name) for name in _SAME_IN_EVALUATE},
-        )
+        if arguments.experiment:
+            from gemd_plugin.cli import experiment
+
+            experiment.run(arguments, machine, is_first_process)
+        else:
+            outputs = {"out": arguments.out, "predictions": arguments.predictions}
+            results = evaluate(arguments.data, **evaluation_arguments(arguments), **machine, **outputs)
+            if is_first_process:
+                say(format_results([results]))
     except BaseException as stop:
-        if is_first_process:
+        if is_first_process and not isinstance(stop, BusyError):
             # After an error, an earlier run's episodes are of no interest. File times may be a second behind.
             _show_unfinished(arguments.out, since=0 if isinstance(stop, KeyboardInterrupt) else started - 1)
         raise
+    finally:
+        command_words.reset(token)
     if is_first_process:
-        say(format_results([results]))
         note(f"Wrote {arguments.out}")
+
+
+def evaluation_arguments(arguments: argparse.Namespace, only: Collection[str] | None = None) -> dict[str, Any]:
+    """Turn the flags into the arguments of `evaluate` that decide its results. `only` names the flags to take."""
+    flags = {name: value for name, value in vars(arguments).items() if only is None or name in only}
+    result = {name: flags[name] for name in _SAME_IN_EVALUATE if name in flags}
+    if "head" in flags:
+        result["heads"] = flags["head"]
+    if flags.keys() & {*_PROTOCOL_FLAGS, "shots", "dirichlet", "sampler_options"}:
+        result["protocol"] = _protocols(flags)
+    tuning = _without_none(**{name: flags.get(f"tune_{name}") for name in ("on", "trials", "episodes")})
+    if tuning or "tune" in flags:
+        result["tune"] = tuning or flags["tune"]
+    return result
 
 
 def _without_none(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _protocols(arguments: argparse.Namespace) -> Sequence[dict[str, Any]]:
+def _protocols(flags: dict[str, Any]) -> list[dict[str, Any]]:
     """One protocol for each pair of --dirichlet and --shots."""
-    common = parse_spec(f"sampler:{arguments.sampler_options}").options
-    common |= _without_none(**{name: getattr(arguments, name) for name in _PROTOCOL_FLAGS})
-    pairs = product(arguments.dirichlet or [None], arguments.shots or [None])
-    return [common | _without_none(shots=shots, dirichlet=alpha) for alpha, shots in pairs]
+    common = parse_spec(f"sampler:{flags.get('sampler_options', '')}").options
+    common |= _without_none(**{name: flags.get(name) for name in _PROTOCOL_FLAGS})
+    pairs = product(flags.get("dirichlet") or [None], flags.get("shots") or [None])
+    even = {"dirichlet": None} if flags.get("dirichlet") else {}  # a typed "even" overrides an experiment's value
+    return [even | common | _without_none(shots=shots, dirichlet=alpha) for alpha, shots in pairs]
 
 
 def _show_unfinished(out: str, since: float) -> None:

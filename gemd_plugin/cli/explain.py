@@ -82,7 +82,7 @@ def _painters(arguments: argparse.Namespace) -> Iterator[Callable[["Photo"], lis
             yield partial(explain, classifier, title=head)
     elif support.suffix == ".safetensors" or (support.is_file() and CLASSIFIER.holds(support)):
         refuse_model_arguments(arguments, arguments.support)
-        classifier = ImageClassifier.load(support, device=arguments.device)
+        classifier = ImageClassifier.load(support, device=arguments.device, backbone=arguments.backbone)
         yield partial(explain, classifier, title=None)
     else:
         if arguments.label is not None or arguments.draw in ("heat", "both"):

@@ -8,17 +8,23 @@ from gemd_plugin.files import locked
 from gemd_plugin.outputs import Output, check_outputs
 from gemd_plugin.printing import note, say
 
+BACKBONE_HELP = "a name of timm or Hugging Face, a folder or file of weights, or package.module:function"
 MODEL_SETTINGS = ("backbone", "checkpoint", "image_size", "crop")
 
 
 def add_model_arguments(group: Any) -> None:
     """Add a flag for each of `MODEL_SETTINGS`, and --device."""
     add = group.add_argument
-    add("--backbone", metavar="NAME", help="a timm name, a folder or a file of weights; default: facebook/dinov2-small")
+    add("--backbone", metavar="NAME", help=f"{BACKBONE_HELP}; default: facebook/dinov2-small")
     add("--checkpoint", metavar="FILE", help="trained weights or a run's folder, instead of --backbone")
     add("--image-size", type=int, metavar="N", help="the side in pixels; smaller is faster; default: the backbone's")
     add("--crop", action="store_true", help="use a square from the centre of each photo, and not the whole photo")
     add_device_argument(group)
+
+
+def add_own_backbone_argument(group: Any) -> None:
+    text = "package.module:function, if the classifier was fitted on your own network"
+    group.add_argument("--backbone", metavar="FUNCTION", help=text)
 
 
 def add_device_argument(group: Any) -> None:
@@ -28,7 +34,7 @@ def add_device_argument(group: Any) -> None:
 def refuse_model_arguments(arguments: argparse.Namespace, file: str) -> None:
     """Raise a ValueError if a flag chooses a model, although the model comes from the classifier in `file`."""
     for name in ("head", *MODEL_SETTINGS):
-        if getattr(arguments, name) not in (None, False):
+        if getattr(arguments, name) not in (None, False) and name != "backbone":  # loading checks that one
             raise ValueError(f"{file} holds its own model, so --{name.replace('_', '-')} cannot apply. Leave it out.")
 
 
@@ -66,7 +72,9 @@ def run(arguments: argparse.Namespace) -> None:
     verbose: Any = False if arguments.quiet else "progress"  # the report is printed below, once the file is saved
     with locked(out):
         if arguments.add_to:
-            classifier = ImageClassifier.load(arguments.add_to, device=arguments.device, verbose=verbose)
+            classifier = ImageClassifier.load(
+                arguments.add_to, device=arguments.device, verbose=verbose, backbone=arguments.backbone
+            )
         else:
             settings = {name: getattr(arguments, name) for name in MODEL_SETTINGS}
             classifier = ImageClassifier(head=arguments.head, device=arguments.device, verbose=verbose, **settings)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TextIO
 
-from gemd_plugin.cli.fit import add_device_argument
+from gemd_plugin.cli.fit import add_device_argument, add_own_backbone_argument
 from gemd_plugin.errors import check_integer
 from gemd_plugin.files import atomic_path, user_path
 from gemd_plugin.outputs import Kind, Output, check_outputs, starts_like
@@ -59,6 +59,7 @@ def add_model_and_data(
     add("--reject", action=_RejectAction, nargs="?", const=0.05, metavar="RATE",
         help="answer 'none of these' for photos that are unlike every class; RATE is the share of photos of known "
         "classes that may be lost; default: 0.05")  # fmt: skip
+    add_own_backbone_argument(parser)
     parser.set_defaults(usage_error=parser.error)
 
 
@@ -67,7 +68,9 @@ def load_model(arguments: argparse.Namespace) -> "ImageClassifier":
     from gemd_plugin.classifier.estimator import ImageClassifier
     from gemd_plugin.classifier.labels import NONE_OF_THESE
 
-    classifier = ImageClassifier.load(arguments.paths[0], device=arguments.device, verbose=not arguments.quiet)
+    classifier = ImageClassifier.load(
+        arguments.paths[0], device=arguments.device, verbose=not arguments.quiet, backbone=arguments.backbone
+    )
     if arguments.reject is not None:
         classifier.set_params(reject=arguments.reject)
     if classifier.reject is not None and NONE_OF_THESE in classifier.classes_.tolist():

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         choices=list(published_tables()),
-        help="show a paper's accuracies beside yours; may be repeated: %(choices)s",
+        help="show a paper's accuracies beside yours; may be repeated: %(choices)s; default: the experiment's",
     )
     parser.add_argument(
         "--baseline", metavar="HEAD", help="the head that the others are compared with; default: the first"
@@ -64,7 +64,8 @@ def run(arguments: argparse.Namespace) -> None:
     papers = arguments.layout == "papers"
     if arguments.layout == "auto" and format != "csv":
         papers = suits_papers(results)
-    grid, tables, notes = Report(papers, arguments.published, arguments.baseline, arguments.in_domain).build(results)
+    published = arguments.published or [name for result in results for name in result.published]
+    grid, tables, notes = Report(papers, published, arguments.baseline, arguments.in_domain).build(results)
     if plot:
         save_plot(grid, notes, plot)
     text = render(tables, notes, format)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from gemd_plugin.cli.fit import add_device_argument
+from gemd_plugin.cli.fit import add_device_argument, add_own_backbone_argument
 from gemd_plugin.cli.predict import csv_writer
 from gemd_plugin.errors import DataError
 from gemd_plugin.outputs import Kind, Output, check_outputs, starts_like
@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("paths", nargs="+", metavar="PATH", help="unlabelled photos, or folders of them")
     add("--count", type=int, default=10, metavar="N", help="how many photos to choose; default: %(default)s")
     add("--out", metavar="FILE", help="write the CSV here; fill in its labels, and give it to gemd correct")
+    add_own_backbone_argument(parser)
     add_device_argument(parser)
     add("--quiet", action="store_true", help="no progress bar")
 
@@ -31,7 +32,9 @@ def run(arguments: argparse.Namespace) -> None:
     from gemd_plugin.classifier.estimator import ImageClassifier
 
     check_outputs(Output(arguments.out, SUGGESTIONS), inputs=[arguments.model, *arguments.paths])
-    classifier = ImageClassifier.load(arguments.model, device=arguments.device, verbose=not arguments.quiet)
+    classifier = ImageClassifier.load(
+        arguments.model, device=arguments.device, verbose=not arguments.quiet, backbone=arguments.backbone
+    )
     suggestions = classifier.suggest(arguments.paths, arguments.count)
     if not suggestions:
         raise DataError("There is nothing to suggest: each photo is unreadable or labelled already.")

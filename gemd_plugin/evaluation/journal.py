@@ -30,10 +30,13 @@ class EpisodeResult:
 
 
 class Journal:
-    """A folder with a file of JSON lines for each job and process, and a results file for each finished job."""
+    """A folder with a file of JSON lines for each job and process, and a results file for each finished job.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    The runs of an experiment share the folder, and the files of each start with its own `prefix`.
+    """
+
+    def __init__(self, folder: Path, prefix: str = "") -> None:
+        self.folder, self.prefix = folder, prefix
         self._writer = uuid.uuid4().hex
         self._job_keys: set[str] = set()
 
@@ -41,7 +44,7 @@ class Journal:
         """Read a job's episodes. An episode occurs more than once if its images changed between runs."""
         self._job_keys.add(job_key)
         results = []
-        for file in self.folder.glob(f"{job_key}-*.jsonl"):
+        for file in self.folder.glob(f"{self.prefix}{job_key}-*.jsonl"):
             for line in file.read_bytes().splitlines():
                 with suppress(ValueError, TypeError):  # a killed process may have written half a line
                     results.append(EpisodeResult(**json.loads(line)))
@@ -49,16 +52,16 @@ class Journal:
 
     def append(self, job_key: str, result: EpisodeResult) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / f"{job_key}-{self._writer}.jsonl").open("a") as file:
+        with (self.folder / f"{self.prefix}{job_key}-{self._writer}.jsonl").open("a") as file:
             file.write(json.dumps(vars(result)) + "\n")
 
     def row_path(self, job_key: str) -> Path:
-        return self.folder / f"{job_key}-row.json"
+        return self.folder / f"{self.prefix}{job_key}-row.json"
 
     def discard(self) -> None:
         """Remove the files of this run's jobs, once the results are written. Those of other runs stay."""
         for job_key in self._job_keys:
-            for file in self.folder.glob(f"{job_key}-*"):
+            for file in self.folder.glob(f"{self.prefix}{job_key}-*"):
                 file.unlink(missing_ok=True)
         with suppress(OSError):
             self.folder.rmdir()

@@ -27,6 +27,7 @@ def backbone_record(loaded: LoadedBackbone, checkpoint: PathLike | None) -> Back
         backbone_config=loaded.backbone.config,
         weights=weights_fingerprint(loaded.backbone),
         checkpoint=None if checkpoint is None else metadata,
+        pretrained_weights=loaded.backbone.pretrained_weights,
         image_size=loaded.backbone.preprocessing.size,
     )
 
@@ -55,6 +56,11 @@ class Recorder:
             for dataset in dict.fromkeys(job.dataset for job in jobs)
         }
 
+    @property
+    def data_fingerprints(self) -> dict[tuple[str, str], str]:
+        """The fingerprint of each (dataset, split)."""
+        return {(each.images.name, each.images.split): hashes[0] for each, hashes in self._fingerprints.items()}
+
     def add_row(self, job: EvaluationJob, results: Sequence[EpisodeResult], tuning: TuningRecord | None) -> None:
         accuracies = [result.accuracy for result in results]
         mean, interval = mean_and_interval(accuracies)
@@ -66,6 +72,8 @@ class Recorder:
             stated_mean=mean,
             ci95=interval,
             skipped_rows=images.skipped_rows,
+            unofficial_split=images.unofficial_split,
+            classes_fingerprint=digest(list(images.class_names), list(map(int, images.class_sizes))),
             untrained_weights=list(job.head.untrained_weights),
             tuning_record=tuning,
             data_fingerprint=fingerprint,

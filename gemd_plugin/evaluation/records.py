@@ -46,12 +46,14 @@ class BackboneRecord:
     Attributes:
         weights: A hash of the backbone's weights.
         checkpoint: The checkpoint's metadata, if there was a checkpoint.
+        pretrained_weights: The full name of the published weights that were loaded, such as "resnet18.a1_in1k".
     """
 
     backbone: str | None = None
     backbone_config: dict[str, Any] | None = None
     weights: str | None = None
     checkpoint: dict[str, Any] | None = None
+    pretrained_weights: str | None = None
     image_size: _Count | None = None
 
     def __post_init__(self) -> None:
@@ -104,6 +106,8 @@ class ResultRow:
     Attributes:
         stated_mean: The file's "mean". A report computes every statistic from `accuracies` instead.
         skipped_rows: The number of bad rows of the dataset's table that were left out.
+        unofficial_split: Whether the records bear the name of a dataset of Meta-Dataset, but have another split.
+        classes_fingerprint: A hash of the classes' names and sizes, which the features of any model share.
         untrained_weights: The names of the head's weights that no checkpoint had trained.
         former_episodes_fingerprint: What the first release stored as `episodes_fingerprint` for these episodes.
         episode_keys: A short hash of each episode's images, joined together.
@@ -118,6 +122,8 @@ class ResultRow:
     split: str = "test"
     split_file: str | None = None
     skipped_rows: _Count = 0
+    unofficial_split: StrictBool = False
+    classes_fingerprint: str | None = None
     protocol: _StoredProtocol | None = None
     preprocessing: dict[str, Any] | None = None
     options: dict[str, Any] | None = None
@@ -141,9 +147,21 @@ class Result(ResultRow, RunRecord, BackboneRecord):
 
     Attributes:
         origin: The name of the file.
+        name, published: The row's display name in an experiment, and that experiment's published tables.
+        arguments, unrecorded, command, versions: See `invocation`.
+        training_run, seed_means: Only a report sets these: the hash of one training seed's weights, and in a row that
+            pools several, the mean accuracy for each such hash.
     """
 
     origin: str
+    name: str | None = None
+    published: list[str] = field(default_factory=list)
+    arguments: dict[str, Any] | None = None
+    unrecorded: list[str] = field(default_factory=list)
+    command: str | None = None
+    versions: dict[str, str] | None = None
+    training_run: str | None = None
+    seed_means: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def read(cls, row: Mapping[str, Any], settings: Mapping[str, Any], origin: str) -> "Result":

@@ -4,13 +4,17 @@ import json
 import math
 import statistics
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from gemd_plugin.errors import DataError, ResultWarning
+from filelock import Timeout
+
+from gemd_plugin.errors import BusyError, DataError, ResultWarning
+from gemd_plugin.evaluation.journal import Journal
 from gemd_plugin.evaluation.records import Result
-from gemd_plugin.files import PathLike, check_format_version, user_path, write_text
+from gemd_plugin.files import PathLike, check_format_version, lock_for, user_path, write_text
 from gemd_plugin.outputs import Kind
 from gemd_plugin.schemas import validated
 
@@ -77,6 +81,34 @@ def parse_results(content: object, origin: str) -> list[Result]:
 def partial_folder(path: PathLike) -> Path:
     """The folder in which the run that will write `path` keeps its finished episodes and rows."""
     return Path(f"{user_path(path)}.partial")
+
+
+@contextmanager
+def claimed(path: PathLike | None) -> Iterator[None]:
+    """Hold `path` for one run. A second run into it is refused, since one would replace the other's rows."""
+    if path is None:
+        yield
+        return
+    lock = lock_for(path)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise BusyError(f"Another run is writing {path}. Wait for it, or choose another --out.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
+
+
+def drop_rows_of_other_data(journal: Journal, fingerprints: Mapping[tuple[str, str], str]) -> None:
+    """Remove the finished rows of an unfinished run whose data has changed. `fingerprints` is by (dataset, split)."""
+    for file in journal.folder.glob(journal.row_path("*").name):
+        with suppress(DataError):
+            for row in _read_file(file):
+                if fingerprints.get((row.dataset, row.split), row.data_fingerprint) != row.data_fingerprint:
+                    file.unlink(missing_ok=True)
 
 
 def finished_rows(folder: Path) -> list[Path]:

@@ -19,12 +19,20 @@ from gemd_plugin.devices import choose_device
 from gemd_plugin.errors import ModelWarning
 from gemd_plugin.evaluation.evaluated_sets import Embedders, EvaluatedSet
 from gemd_plugin.evaluation.first_episodes import Workload, forecast_evaluation
+from gemd_plugin.evaluation.invocation import invocation
 from gemd_plugin.evaluation.jobs import Entrant, EvaluationJob, make_entrants
 from gemd_plugin.evaluation.journal import Journal
 from gemd_plugin.evaluation.predictions import PREDICTIONS, HeadPredictions, write_predictions
 from gemd_plugin.evaluation.recorder import Recorder, backbone_record
 from gemd_plugin.evaluation.records import BackboneRecord
-from gemd_plugin.evaluation.results import RESULTS, partial_folder, results_content, write_results
+from gemd_plugin.evaluation.results import (
+    RESULTS,
+    claimed,
+    drop_rows_of_other_data,
+    partial_folder,
+    results_content,
+    write_results,
+)
 from gemd_plugin.evaluation.runner import Runner
 from gemd_plugin.evaluation.seeding import restoring_generators
 from gemd_plugin.evaluation.sets import is_location, listed, open_other_split, open_sets
@@ -75,7 +83,7 @@ def evaluate(
     cache: bool = True,
     disk_gb: float = DEFAULT_DISK_GB,
     memory_gb: float = DEFAULT_MEMORY_GB,
-    out: PathLike | None = None,
+    out: PathLike | Journal | None = None,
     predictions: PathLike | None = None,
     progress: bool | Literal["notes"] = True,
 ) -> dict[str, Any]:
@@ -140,6 +148,9 @@ def evaluate(
         >>> [(row["head"], row["mean"]) for row in results["results"]]
         [('protonet', 100.0), ('rfs', 100.0)]
     """
+    arguments = dict(locals())
+    journal = out if isinstance(out, Journal) else None  # an experiment writes the results itself
+    out = None if isinstance(out, Journal) else out
     sampling = Sampling(
         split=split,
         split_file=split_file,
@@ -178,10 +189,10 @@ def evaluate(
         inputs=[path for path in inputs if is_location(path)],
         announce=machine.notes,
     )
-    runner = Runner(machine, None if out is None else Journal(partial_folder(out)))
+    runner = Runner(machine, journal if out is None else Journal(partial_folder(out)))
     embedders = Embedders(partial(load_backbone, trained_head=trained, **model_arguments), decoding, machine)
 
-    with restoring_generators(machine.device):
+    with claimed(out if is_first_process else None), restoring_generators(machine.device):
         tested, validation = _open_datasets(sources, sampling, tuning, embedders, runner)
         pictures = [dataset.whole for dataset in tested if not isinstance(dataset.whole, FeatureSet)]
         if pictures:
@@ -199,18 +210,20 @@ def evaluate(
         jobs = _make_jobs(make_entrants(heads, finetune, listed(views), trained_head), tested, sampling.episodes)
         searches = {} if tuning is None else _make_searches(jobs, validation, tuning, runner)
         recorder = Recorder(jobs, recorded_backbone, sampling, machine.device)
+        recorder.settings |= invocation(arguments)
+        if runner.journal is not None and is_first_process:
+            drop_rows_of_other_data(runner.journal, recorder.data_fingerprints)
         for dataset in tested:
             dataset.search_for_copies()
         if machine.notes:
             forecast_evaluation(runner, _workloads(jobs, searches, sampling, tuning))
         predicted = _run_jobs(runner, recorder, jobs, searches, sampling.episodes, keep=predictions is not None)
 
-    if is_first_process:
-        if out is not None:
+        if is_first_process and out is not None:
             write_results(out, recorder.settings, recorder.rows)
-        if predictions is not None:
+        if is_first_process and predictions is not None:
             write_predictions(predictions, predicted, with_protocol=len(sampling.protocols) > 1)
-        if runner.journal is not None:
+        if is_first_process and out is not None and runner.journal is not None:
             runner.journal.discard()
     return results_content(recorder.settings, recorder.rows)
 

@@ -92,6 +92,8 @@ class Runner:
                 unchanged[result.index] = result
         if stored:
             changed = len({result.index for result in stored}) - len(unchanged)
+            if changed:
+                self.journal.row_path(job.key).unlink(missing_ok=True)
             remark = f"; {changed} more had finished, but their images have changed" if changed else ""
             self.say(f"{job.title}: resuming after {len(unchanged)} of {len(share)} episodes{remark}")
         return unchanged

@@ -19,6 +19,8 @@ class Provenance:
         data_fingerprints: A hash of the content of each of those datasets.
         softmax_data: The datasets whose classes are the rows of a stored softmax layer, in order.
         omniglot_strokes: "black" or "white", if the model was trained on Omniglot.
+        pretrained_weights: The name of the published weights that the first training started from.
+        stage_recipes: For each stage of training so far, a hash of its recipe without the seed.
     """
 
     training_data: list[str] = field(default_factory=list)
@@ -26,6 +28,8 @@ class Provenance:
     data_fingerprints: dict[str, str] = field(default_factory=dict)
     softmax_data: list[str] = field(default_factory=list)
     omniglot_strokes: str | None = None
+    pretrained_weights: str | None = None
+    stage_recipes: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, metadata: Mapping[str, Any]) -> "Provenance":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from gemd_plugin.evaluation.results import mean_and_interval
-from gemd_plugin.reporting.grid import Estimate, Method, Task
+from gemd_plugin.reporting.grid import Estimate, Method, Task, mean_by_seed
 
 
 def average(estimates: Sequence[Estimate | None], *, interval: bool = False) -> Estimate | None:
@@ -17,7 +17,8 @@ def average(estimates: Sequence[Estimate | None], *, interval: bool = False) -> 
     if not estimates or len(present) < len(estimates):
         return None
     ci95 = math.hypot(*(estimate.ci95 or 0 for estimate in present)) / len(present) if interval else None
-    return Estimate(fmean(estimate.mean for estimate in present), ci95, present[0].digits)
+    seed_means = mean_by_seed([estimate.seed_means for estimate in present])
+    return Estimate(fmean(estimate.mean for estimate in present), ci95, present[0].digits, seed_means=seed_means)
 
 
 def ranks(estimates: Sequence[Estimate]) -> list[float]:

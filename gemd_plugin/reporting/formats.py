@@ -22,6 +22,14 @@ REPORT = Kind("a report", starts_like(f"({_LATEX_START})?{TITLE}|{','.join(_CSV_
 # Shows box 0, shrunk to the width of the text if it is wider and the document has loaded graphicx.
 _FITTED_BOX = r"\ifdefined\resizebox\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi\usebox0"
 
+_NAMES_IN_PAPERS = {
+    **{"ilsvrc_2012": "ImageNet", "omniglot": "Omniglot", "aircraft": "Aircraft", "cu_birds": "Birds"},
+    **{"dtd": "Textures", "quickdraw": "Quick Draw", "fungi": "Fungi", "vgg_flower": "VGG Flower"},
+    **{"traffic_sign": "Traffic Signs", "mscoco": "MSCOCO", "mnist": "MNIST", "cifar10": "CIFAR-10"},
+    **{"cifar100": "CIFAR-100", "mini-imagenet": "miniImageNet", "tiered-imagenet": "tieredImageNet"},
+    "CUB_200_2011": "CUB",
+}
+
 _Block = list[list[str]]
 """Rows of cells, between two horizontal rules."""
 
@@ -72,10 +80,12 @@ class _Style(NamedTuple):
     plus_minus: str
     dash: str
     bold: str
+    minus: str
+    dataset: Callable[[str], str]
 
 
-_MARKDOWN = _Style(markdown_text, "±", "-", "**{}**")
-_LATEX = _Style(latex_text, r"$\pm$", "--", r"\textbf{{{}}}")
+_MARKDOWN = _Style(markdown_text, "±", "-", "**{}**", "-", str)
+_LATEX = _Style(latex_text, r"$\pm$", "--", r"\textbf{{{}}}", "$-$", lambda name: _NAMES_IN_PAPERS.get(name, name))
 
 
 def render(tables: Sequence[ReportTable], notes: Sequence[str], format: str) -> str:
@@ -104,12 +114,14 @@ def _cells(table: ReportTable, series: Series, style: _Style) -> list[str]:
         if estimate is None:
             cells.append(style.dash)
             continue
-        text = f"{estimate.mean:{sign}.{estimate.digits}f}"
+        text = f"{estimate.mean:{sign}.{estimate.digits}f}".replace("-", style.minus)
         rivals = means_by_kind.get(method.kind, [])
         if table.bold and len(rivals) > 1 and math.isclose(estimate.mean, series.best(rivals)):
             text = style.bold.format(text)
         if estimate.ci95 is not None:
             text += f" {style.plus_minus} {estimate.ci95:.{estimate.digits}f}"
+        if estimate.spread is not None:
+            text += f" (sd {estimate.spread:.{estimate.digits}f})"
         cells.append(text)
     return cells
 
@@ -119,10 +131,14 @@ def _blocks(table: ReportTable, style: _Style) -> list[_Block]:
     escape = style.escape
     if not table.papers:
         header = ["Dataset", *(escape(method.label) for method in table.methods)]
-        rows = [[escape(series.label), *_cells(table, series, style)] for series in table.all_series]
+        rows = [[escape(style.dataset(series.label)), *_cells(table, series, style)] for series in table.all_series]
         return [[header], rows[: len(table.body)], rows[len(table.body) :]]
 
-    header = ["Head", "Backbone", *(escape(f"{series.name} {series.shots}".strip()) for series in table.all_series)]
+    header = [
+        "Head",
+        "Backbone",
+        *(escape(f"{style.dataset(series.name)} {series.shots}".strip()) for series in table.all_series),
+    ]
     columns = [_cells(table, series, style) for series in table.all_series]
     rows_by_kind: dict[str, _Block] = {}
     for method, *cells in zip(table.methods, *columns, strict=True):
@@ -152,11 +168,7 @@ def _latex(table: ReportTable, notes: Sequence[str]) -> str:
     lines = [r"\begin{table}", r"\centering"]
     if table.title:
         lines.append(rf"\caption{{{latex_text(table.title)}}}")
-    tabular = _latex_tabular(table)
-    if table.papers:
-        lines += [r"\sbox0{\small%", tabular + "}%", _FITTED_BOX]
-    else:
-        lines.append(tabular)
+    lines += [r"\sbox0{\small%", _latex_tabular(table) + "}%", _FITTED_BOX]
     lines += [rf"\par{{\raggedright\footnotesize {latex_text(note)}\par}}" for note in notes]
     return "\n".join([*lines, r"\end{table}"])
 
@@ -165,7 +177,7 @@ def _latex_tabular(table: ReportTable) -> str:
     header, *blocks = _blocks(table, _LATEX)
     if table.papers and any(series.shots for series in table.all_series):  # a dataset's name spans its shot counts
         names = [
-            rf"\multicolumn{{{len(list(columns))}}}{{c}}{{{latex_text(name)}}}"
+            rf"\multicolumn{{{len(list(columns))}}}{{c}}{{{latex_text(_LATEX.dataset(name))}}}"
             for name, columns in groupby(series.name for series in table.all_series)
         ]
         shots = [latex_text(series.shots) for series in table.all_series]
@@ -181,7 +193,9 @@ def _latex_tabular(table: ReportTable) -> str:
 
 def _csv(tables: Sequence[ReportTable]) -> str:
     text = io.StringIO()
-    writer = csv.DictWriter(text, _CSV_COLUMNS, lineterminator="\n")
+    estimates = [estimate for table in tables for series in table.all_series for estimate in series.estimates]
+    has_spread = any(estimate is not None and estimate.spread is not None for estimate in estimates)
+    writer = csv.DictWriter(text, _CSV_COLUMNS + ("training_seeds", "sd") * has_spread, lineterminator="\n")
     writer.writeheader()
     for table in tables:
         for series in table.all_series:
@@ -204,4 +218,6 @@ def _csv_row(table: ReportTable, series: Series, method: Method, estimate: Estim
         row["mean"] = f"{estimate.mean:.{estimate.digits}f}"
         row["ci95"] = "" if estimate.ci95 is None else f"{estimate.ci95:.{estimate.digits}f}"
         row["episodes"] = str(estimate.episodes or "")
+        if estimate.spread is not None:
+            row |= {"training_seeds": str(len(estimate.seed_means)), "sd": f"{estimate.spread:.{estimate.digits}f}"}
     return row

@@ -4,8 +4,11 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import fmean, stdev
 
 from gemd_plugin.evaluation.results import Result, mean_and_interval
+from gemd_plugin.reporting.pooling import prepared
+from gemd_plugin.reporting.training_data import IMAGENET, training_data
 
 META_DATASET = (
     *("ilsvrc_2012", "omniglot", "aircraft", "cu_birds", "dtd", "quickdraw", "fungi", "vgg_flower"),
@@ -41,6 +44,7 @@ class Estimate:
         ci95: The half-width of its 95% confidence interval, if it has one.
         digits: The number of decimals to print.
         runs: For a measured accuracy, the results that it comes from, one for each seed.
+        seed_means: If several training seeds are pooled, the value for each of them.
     """
 
     mean: float
@@ -48,12 +52,26 @@ class Estimate:
     digits: int = 2
     episodes: int | None = None
     runs: tuple[Result, ...] = ()
+    seed_means: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def spread(self) -> float | None:
+        """The standard deviation between the training seeds."""
+        return stdev(self.seed_means.values()) if len(self.seed_means) > 1 else None
 
     @classmethod
     def of(cls, *runs: Result) -> "Estimate":
         """Pool the episodes of the runs."""
         accuracies = [accuracy for run in runs for accuracy in run.accuracies]
-        return cls(*mean_and_interval(accuracies), episodes=len(accuracies), runs=runs)
+        seed_means = mean_by_seed([run.seed_means for run in runs])
+        return cls(*mean_and_interval(accuracies), episodes=len(accuracies), runs=runs, seed_means=seed_means)
+
+
+def mean_by_seed(values: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Average each training seed's values, if every one of `values` is from the same seeds."""
+    if any(each.keys() != values[0].keys() for each in values):
+        return {}
+    return {seed: fmean(each[seed] for each in values) for seed in values[0]}
 
 
 @dataclass(frozen=True)
@@ -74,6 +92,7 @@ class Task:
     protocol: str
     family: str
     shots: str
+    is_unofficial: bool = False
 
 
 @dataclass(eq=False)
@@ -132,16 +151,21 @@ def arrange(runs: Sequence[Result], *, pool_seeds: bool = False) -> Grid:
     """
     if not runs:
         raise ValueError("There are no results to report: the files hold no finished evaluation.")
-    runs = _with_current_fingerprints(runs)
+    runs = prepared(_with_current_fingerprints(runs))
+    changed_by_tuning = {run.head for run in runs if run.tuning_record and run.tuning_record.chosen}
     task_traits = _distinguishing_traits(runs, [run.dataset for run in runs], TASK_TRAITS)
     method_traits = _distinguishing_traits(runs, [(run.head, run.transductive) for run in runs], _METHOD_TRAITS)
 
     shot_ranges: dict[Task, tuple[int, int] | None] = {}
     methods_by_label: dict[str, list[Method]] = {}
     for run, traits_of_task, traits in zip(runs, task_traits, method_traits, strict=True):
+        if run.unofficial_split:
+            traits_of_task["unofficial"] = "unofficial split"
         task = _new_task(run, traits_of_task)
         shot_ranges[task] = run.protocol.shot_range if run.protocol else None
-        # These two marks are shown even if no other result has to be told apart from this one.
+        # These marks are shown even if no other result has to be told apart from this one.
+        if run.tuning and run.head in changed_by_tuning:
+            traits["tuning"] = "tuned"
         if run.transductive:
             traits["kind"] = "transductive"
         if run.untrained_weights:
@@ -155,6 +179,12 @@ def arrange(runs: Sequence[Result], *, pool_seeds: bool = False) -> Grid:
         shot_ranges, key=lambda task: (dataset_order.index(known_name(task.dataset)), shot_ranges[task] or ())
     )
     methods = [method for namesakes in methods_by_label.values() for method in namesakes]
+    for method in methods:
+        if seen := list(dict.fromkeys(name for run in method.runs for name in training_data(run))):
+            method.training_data = ", ".join(seen)
+            # ImageNet-21k holds the classes of ImageNet-1k, and ImageNet-12k most of them.
+            names = ["ilsvrc_2012" if name == IMAGENET or name.startswith("ImageNet-") else name for name in seen]
+            method.in_domain = frozenset(map(known_name, names))
     return Grid(tasks, sorted(methods, key=lambda method: method.kind))
 
 
@@ -218,25 +248,20 @@ def _new_task(run: Result, traits: dict[str, str]) -> Task:
         protocol=protocol,
         family=protocol.replace(shots[0], "") if shots else protocol,
         shots=shots[1] if shots else "",
+        is_unofficial=run.unofficial_split,
     )
 
 
 def _new_method(run: Result, task: Task, traits: dict[str, str], number: int) -> Method:
     """Start a method with one run. `number` counts the methods that would otherwise have the same label."""
     backbone = _METHOD_TRAITS["backbone"](run)
-    if run.training_data:
-        training_data, in_domain = ", ".join(run.training_data), frozenset(map(known_name, run.training_data))
-    elif re.search(r"\..*in1k", backbone):  # timm's tag for ImageNet-1k
-        training_data, in_domain = "all of ImageNet-1k", frozenset({"ilsvrc_2012"})
-    else:
-        training_data, in_domain = "unrecorded data", None
     suffix = f" (run {number})" if number > 1 else ""
     return Method(
         label=_label(run.head, traits) + suffix,
         name=_label(run.head, traits, without="backbone") + suffix,
         backbone=backbone,
-        training_data=training_data,
-        in_domain=in_domain,
+        training_data="unrecorded data",
+        in_domain=None,
         kind="transductive" if run.transductive else "inductive",
         cells={task: Estimate.of(run)},
     )

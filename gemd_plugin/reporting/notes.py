@@ -63,7 +63,8 @@ def _on_tasks(grid: Grid, papers: bool) -> Iterator[str]:
 
 def _on_one_task(grid: Grid, task: Task) -> Iterator[str]:
     runs = grid.runs([task])
-    differing = varying(runs, ["preprocessing"])
+    comparable = [run for run in runs if run.preprocessing or not run.classes_fingerprint]  # features have none
+    differing = varying(comparable, ["preprocessing"])
     seeds_of_cells = {frozenset(run.seed for run in cell.runs) for cell in grid.cells([task])}
     if len(seeds_of_cells) > 1:
         differing.append("seed")
@@ -72,13 +73,16 @@ def _on_one_task(grid: Grid, task: Task) -> Iterator[str]:
         differing.append("episodes")
     if differing:
         yield f"Results on {task.label} differ in {' and '.join(differing)}."
+    if task.is_unofficial:
+        yield f"{task.dataset} does not have Meta-Dataset's split, so it cannot be compared with published figures."
     if copies := max(run.copied_queries for run in runs):
         yield f"On {task.label}, {copies:,} queries were copies of a support image, which inflates the accuracy."
 
 
 def _on_heads(grid: Grid, papers: bool) -> Iterator[str]:
     runs = grid.runs()
-    if varying(runs, ("backbone", "weights")):
+    models = [{tuple(sorted(run.seed_means)) or run.training_run for run in grid.runs([task])} for task in grid.tasks]
+    if varying(runs, ("backbone", "weights")) or any(len(of_task) > 1 for of_task in models):
         yield f"The {'rows' if papers else 'columns'} differ in backbone or weights, not only in head."
     for head in dict.fromkeys(run.head for run in runs):
         untuned = [run for run in runs if run.head == head and not run.tuning]
@@ -105,6 +109,16 @@ def _on_episodes(grid: Grid) -> Iterator[str]:
     if pooled_seeds := {str(run.seed) for cell in cells if len(cell.runs) > 1 for run in cell.runs}:
         seeds = ", ".join(sorted(pooled_seeds))
         yield f"Runs that differ in seed alone are pooled, episode by episode (seeds {seeds})."
+    for method in grid.methods:
+        if any(run.seed_means for run in method.runs):
+            seed_counts = sorted({len(run.seed_means) or 1 for run in method.runs})
+            yield (
+                f"{method.label} is the mean of {' or '.join(map(str, seed_counts))} training seeds. Its interval is "
+                "that of the episodes, and sd is the standard deviation between the seeds."
+            )
+        unofficial = [(run.checkpoint or {}).get("unofficial_splits") for run in method.runs]
+        if names := {str(name) for each in unofficial if isinstance(each, list) for name in each}:
+            yield f"{method.label} was trained on {', '.join(sorted(names))} without Meta-Dataset's split."
     if len({cell.episodes for cell in cells}) > 1:
         counts = [f"{method.label}: {_episode_counts(method)}" for method in grid.methods if not method.published]
         yield f"The numbers of episodes differ ({'; '.join(counts)})."

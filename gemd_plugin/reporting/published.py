@@ -28,7 +28,7 @@ def published_methods(name: str, tasks: list[Task], tag: str) -> tuple[list[Meth
         method = Method(label, label, entry["backbone"], entry["training_data"], in_domain, "published")
         for task in tasks:
             printed = entry["accuracies"].get(task.protocol, {}).get(known_name(task.dataset))
-            if printed and task.split == "test":
+            if printed and task.split == "test" and not task.is_unofficial:
                 mean, ci95 = printed.split(" ± ")
                 method.cells[task] = Estimate(float(mean), float(ci95), digits=len(mean.partition(".")[2]))
         if method.cells:

@@ -72,7 +72,7 @@ class Report:
         for name in set(map(known_name, self.in_domain or ())) - set(META_DATASET):
             check_choice("--in-domain dataset", name, [known_name(task.dataset) for task in grid.tasks])
         for name in dict.fromkeys(self.published):
-            tag = f"published, {name}" if len(self.published) > 1 else "published"
+            tag = f"published, {name}" if len(set(self.published)) > 1 else "published"
             methods, source_notes = published_methods(name, grid.tasks, tag)
             grid.methods += methods
             self._notes += source_notes

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gemd_plugin.backbones.backbone import Backbone
 from gemd_plugin.backbones.weight_files import load_strictly, weights_file
@@ -18,7 +18,7 @@ from gemd_plugin.files import PathLike, user_path
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.models.provenance import Provenance
 from gemd_plugin.outputs import Output, check_outputs
-from gemd_plugin.storage.description import ModelDescription
+from gemd_plugin.storage.description import ModelDescription, OwnBackbone
 from gemd_plugin.storage.foreign import is_from_known_program, load_foreign
 from gemd_plugin.storage.tensor_files import file_kind, read_tensor_file, tensor_file_kind, write_tensor_file
 
@@ -73,13 +73,14 @@ def save_checkpoint(
         model.backbone.warn_of_unknown_inputs()
 
 
-def load_checkpoint(path: PathLike, *, backbone: nn.Module | None = None, head: Head | None = None) -> FewShotModel:
+def load_checkpoint(path: PathLike, *, backbone: OwnBackbone = None, head: Head | None = None) -> FewShotModel:
     """Load a model. Nothing is downloaded, and no code in the file is run.
 
     Args:
         path: One of our checkpoints or a run's folder; or a file of DeepBDC, DeepEMD, RFS, URL, learn2learn's
             ResNet-12 or timm.
-        backbone: If the model was made of your own backbone, a new one of the same class. It receives the weights.
+        backbone: If the model was made of your own backbone, a new one of the same class, or the
+            "package.module:function" that makes one. It receives the weights. learn2learn's networks need neither.
         head: The same, for a head of your own that has no name.
 
     Returns:
@@ -103,12 +104,12 @@ def load_checkpoint(path: PathLike, *, backbone: nn.Module | None = None, head: 
     return load_foreign(file)
 
 
-def load_backbone_alone(file: Path) -> tuple[Backbone, dict[str, Any]]:
+def load_backbone_alone(file: Path, own: OwnBackbone = None) -> tuple[Backbone, dict[str, Any]]:
     """Load the backbone and the metadata of one of our checkpoints, without its head."""
     tensors, entries = read_tensor_file(file, KIND, FORMAT_VERSION)
     description = ModelDescription.parse(entries, file)
     with torch.random.fork_rng(devices=[]):
-        backbone = description.build_backbone(file)
+        backbone = description.build_backbone(file, own)
     if _is_float64(tensors):
         backbone.double()
     weights = {name.removeprefix("backbone."): value for name, value in tensors.items() if name.startswith("backbone.")}
@@ -146,7 +147,7 @@ def model_from_parts(
     entries: Mapping[str, Any],
     origin: PathLike = "The file",
     *,
-    backbone: nn.Module | None = None,
+    backbone: OwnBackbone = None,
     head: Head | None = None,
 ) -> FewShotModel:
     """The inverse of `model_to_parts`. Other tensors and entries are ignored. Errors name `origin`."""
@@ -159,9 +160,9 @@ def model_from_parts(
     return model.eval()
 
 
-def untrained_model(entries: Mapping[str, Any], origin: PathLike) -> FewShotModel:
+def untrained_model(entries: Mapping[str, Any], origin: PathLike, backbone: OwnBackbone = None) -> FewShotModel:
     """Make the model that a file describes, with new weights from torch's generator."""
-    return ModelDescription.parse(entries, origin).build(origin)
+    return ModelDescription.parse(entries, origin).build(origin, backbone)
 
 
 def _is_float64(tensors: Mapping[str, Tensor]) -> bool:

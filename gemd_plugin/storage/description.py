@@ -9,7 +9,11 @@ from torch import nn
 
 from gemd_plugin.backbones.backbone import Backbone
 from gemd_plugin.backbones.create import create_backbone
+from gemd_plugin.backbones.functions import call_function, function_spec
+from gemd_plugin.backbones.names import is_function
+from gemd_plugin.backbones.stock_networks import is_stock_name, stock_name
 from gemd_plugin.backbones.training_inputs import TrainingInputs
+from gemd_plugin.backbones.transformers_models import vision_part
 from gemd_plugin.backbones.weight_files import check_self_contained
 from gemd_plugin.contract import Head
 from gemd_plugin.data.preprocessing import Preprocessing
@@ -22,6 +26,9 @@ from gemd_plugin.models.provenance import Provenance
 from gemd_plugin.plugins import list_heads
 from gemd_plugin.schemas import validated, whole
 from gemd_plugin.specs import Spec
+
+OwnBackbone = nn.Module | str | None
+"""The user's module that gets a file's weights, or the "package.module:function" that she has typed for it."""
 
 
 class MissingHeadError(DataError):
@@ -49,6 +56,7 @@ class ModelDescription:
 
     Attributes:
         backbone: The arguments of `create_backbone`, or `None` for a user's module.
+        function: The function that made a user's module. It is only shown, unless it is one of learn2learn's networks.
         revision, layer, mean_replaces_vector, unknown_inputs: See `Backbone`.
     """
 
@@ -58,19 +66,22 @@ class ModelDescription:
     metadata: dict[str, Any]
     revision: Annotated[int, whole(1)] = 1
     layer: str | None = None
+    function: str | None = None
     mean_replaces_vector: bool = True
     unknown_inputs: list[Annotated[int, whole(1)]] = field(default_factory=list)
 
     @classmethod
     def of(cls, model: FewShotModel) -> "ModelDescription":
         backbone, head = model.backbone, model.head
+        pretrained = {"pretrained_weights": backbone.pretrained_weights} if backbone.pretrained_weights else {}
         return cls(
             backbone=backbone.config,
             head=HeadDescription(head.name, head.options | {"stages": list(head.stages)}, has_alignment(head)),
             preprocessing=model.preprocessing,
-            metadata={"training_data": [], **model.metadata},
+            metadata={"training_data": [], **pretrained, **model.metadata},
             revision=backbone.revision,
             layer=backbone.layer,
+            function=stock_name(backbone.network) or backbone.function,
             mean_replaces_vector=backbone.mean_replaces_vector,
             unknown_inputs=sorted(backbone.unknown_inputs),
         )
@@ -92,7 +103,7 @@ class ModelDescription:
     def provenance(self) -> Provenance:
         return Provenance.parse(self.metadata)
 
-    def build(self, origin: PathLike, backbone: nn.Module | None = None, head: Head | None = None) -> FewShotModel:
+    def build(self, origin: PathLike, backbone: OwnBackbone = None, head: Head | None = None) -> FewShotModel:
         """Make the model, with new weights from torch's generator. A user's own modules must be passed again."""
         if head is None:
             self._check_head_is_installed(origin)
@@ -106,18 +117,19 @@ class ModelDescription:
         model.metadata = dict(self.metadata)
         return model
 
-    def build_backbone(self, origin: PathLike, module: nn.Module | None = None) -> Backbone:
+    def build_backbone(self, origin: PathLike, module: OwnBackbone = None) -> Backbone:
+        module = self._own_module(origin, module)
         with _blaming(origin):
             if module is not None:
                 backbone = create_backbone(module, revision=self.revision)
-            elif self.backbone is not None:
+            else:
+                assert self.backbone is not None
                 # The layer is set below, because checking it needs the stored image size.
                 arguments = {name: value for name, value in self.backbone.items() if name != "layer"}
                 backbone = create_backbone(**arguments, pretrained=False, revision=self.revision)
-            else:
-                raise ValueError("its backbone is a module of your own. Pass it: load_checkpoint(path, backbone=...)")
             backbone = backbone.with_preprocessing(self.preprocessing)
-            backbone.revision = self.revision
+            backbone.revision, backbone.function = self.revision, self.function
+            backbone.pretrained_weights = None  # the file's metadata says what its weights have seen
             backbone.mean_replaces_vector = self.mean_replaces_vector and backbone.config is None
             backbone.training_inputs = TrainingInputs(set(self.unknown_inputs))
             if self.layer is not None:
@@ -125,6 +137,24 @@ class ModelDescription:
             if backbone.layer is not None:
                 raise ValueError(f"it was made without layer={backbone.layer!r}. Pass the backbone without a layer")
             return backbone
+
+    def _own_module(self, origin: PathLike, given: OwnBackbone) -> nn.Module | None:
+        """Return the user's module that gets the weights, or `None` if the file says how to build the network."""
+        if isinstance(given, str) and (not is_function(given) or (self.backbone is not None and self.function is None)):
+            raise ValueError(f"{origin} holds its own backbone, so --backbone {given} cannot apply. Leave it out.")
+        if self.backbone is not None and not isinstance(given, nn.Module):
+            return None
+        if given is None and self.function is not None and is_stock_name(self.function):
+            given = self.function
+        if given is None:
+            raise DataError(
+                f"{origin} describes a model that cannot be built: its backbone is a module of your own, and no code "
+                f"that a file names is run. Give --backbone {self.function or 'package.module:function'}, or pass the "
+                "module in Python: load_checkpoint(path, backbone=...)."
+            )
+        module = call_function(function_spec(given)) if isinstance(given, str) else given
+        encoder = vision_part(module) if self.revision > 2 else None
+        return module if encoder is None else Backbone(encoder, self.preprocessing)  # so that nothing is downloaded
 
     def _check_head_is_installed(self, origin: PathLike) -> None:
         if self.head.name is None:

@@ -9,6 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gemd_plugin.backbones.functions import function_spec
+from gemd_plugin.backbones.names import is_function
+from gemd_plugin.backbones.stock_networks import is_stock_name
+from gemd_plugin.data.features import FeatureSet
 from gemd_plugin.data.leaks import warn_of_leaks
 from gemd_plugin.data.read_options import OPTION_NAMES, ReadOptions
 from gemd_plugin.data.source import EmptySplitError, ImageSet
@@ -17,7 +21,7 @@ from gemd_plugin.errors import DataError, DataWarning, ResultWarning
 from gemd_plugin.evaluation.forecast import Forecast
 from gemd_plugin.evaluation.seeding import derived_seed, restoring_generators
 from gemd_plugin.evaluation.sets import listed, open_other_split, open_sets, open_validation_split
-from gemd_plugin.files import PathLike, user_path
+from gemd_plugin.files import PathLike, digest, user_path
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.printing import note, plain_text
 from gemd_plugin.storage.checkpoints import FINAL_FILE, LATEST_FILE, checkpoint_file, model_from_parts, untrained_model
@@ -54,6 +58,7 @@ class TrainingCommand:
 
     Attributes:
         recipes: The recipe of each kind of stage that the command runs.
+        function: The "package.module:function" that makes the user's own network, if she has named one.
         start: What the checkpoint holds, if there is one.
         sets: The data to train on.
         validation_sets: The data to validate on.
@@ -81,6 +86,7 @@ class TrainingCommand:
         self.checkpoint = None if checkpoint is None else checkpoint_file(checkpoint)
         chosen_recipe = recipe or (None if checkpoint else default_recipe(settings))
         self.recipes = _stage_recipes(name, chosen_recipe, settings)
+        self.function = _typed_function(self.recipes[name], settings.get("backbone"), recipe)
         backbone_path = self.recipes[name].backbone.removeprefix("local-dir:")
         self._input_files = [self.checkpoint, recipe, split_file, backbone_path]
 
@@ -91,6 +97,9 @@ class TrainingCommand:
             starting_model.warn_of_overruled_settings(self.start, settings, overruled)
 
         self.sets = [] if data is None else open_sets(data, "train", split_file, reading)
+        for images in self.sets:
+            if isinstance(images, FeatureSet):
+                raise DataError(f"{images.name} holds ready features, but training needs pictures. Give the images.")
         has_tasks = name == "metatrain" and data is None
         if not self.sets and not has_tasks:
             raise ValueError("Give at least one dataset to train on.")
@@ -127,10 +136,12 @@ class TrainingCommand:
     def first_model(self, recipe: Recipe) -> tuple[FewShotModel, ModelToBeat | None]:
         """Return the model to train. If its backbone is trained already, also return it as `gemd eval` would use it."""
         if self.run.resumed is not None:  # follow the saved description, even if a name has changed its meaning since
-            return untrained_model(self.run.resumed.description, self.run.folder / LATEST_FILE), None
+            return untrained_model(self.run.resumed.description, self.run.folder / LATEST_FILE, self.function), None
         if self.start is None:
             loaded = starting_model.new_backbone(recipe)
             origin = "its pretrained weights" if recipe.pretrained else "random weights"
+            if self.function is not None:
+                origin = "the weights that the function gives"
         else:
             loaded = self.start
             origin = f"the weights in {self.checkpoint}"
@@ -171,7 +182,8 @@ class TrainingCommand:
         run.finish_stage(stage)
 
     def result(self) -> FewShotModel:
-        return model_from_parts(*self.run.read(FINAL_FILE))
+        tensors, description = self.run.read(FINAL_FILE)
+        return model_from_parts(tensors, description, backbone=self.function)
 
     def _announce(self, line: str) -> None:
         if self._announces:
@@ -254,11 +266,26 @@ class TrainingCommand:
             "data_fingerprints": {**earlier.data_fingerprints, **fingerprints},
             "skipped_rows": {images.name: images.skipped_rows for images in self.sets if images.skipped_rows},
             "omniglot_strokes": strokes[0] if strokes else earlier.omniglot_strokes,
+            "pretrained_weights": earlier.pretrained_weights or model.backbone.pretrained_weights,
+            "unofficial_splits": [images.name for images in self.sets if images.unofficial_split],
             "softmax_data": [] if stage == "metatrain" else list(fingerprints),
+            "stage_recipes": {**earlier.stage_recipes, stage: digest(asdict(recipe) | {"seed": None})},
             "stage": stage,
             "recipe": asdict(recipe),
             "version": __version__,
         }
+
+
+def _typed_function(recipe: Recipe, typed: str | None, recipe_file: PathLike | None) -> str | None:
+    """Return the recipe's backbone with its options, if it is a function. A file alone cannot have it imported."""
+    if not is_function(recipe.backbone) or (typed is None and is_stock_name(recipe.backbone)):
+        return None
+    if typed is None:
+        raise ValueError(
+            f"The recipe {recipe_file} names the function {recipe.backbone}, and no code that a file names is run. To "
+            f"run it, add --backbone {recipe.backbone}."
+        )
+    return str(function_spec(typed, recipe.backbone_options))
 
 
 def _stage_recipes(

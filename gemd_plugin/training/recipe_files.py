@@ -10,7 +10,8 @@ from gemd_plugin.backbones.names import names_weights
 from gemd_plugin.errors import DataError, unknown
 from gemd_plugin.files import PathLike, check_format_version, user_path
 from gemd_plugin.training.recipe import BACKBONE_SETTINGS, Recipe
-from gemd_plugin.training.values import checked_settings, read_yaml
+from gemd_plugin.training.values import checked_settings
+from gemd_plugin.yaml_text import read_yaml
 
 FORMAT_VERSION = 1
 _FOLDER = Path(__file__).parent / "recipes"

@@ -179,8 +179,8 @@ def _train_student(command: TrainingCommand, generation: int, saved: CheckpointP
     scale = tensors[SOFTMAX_SCALE].item() if SOFTMAX_SCALE in tensors else None
     recipe = replace(command.recipes["distill"], standardise=SOFTMAX_STATISTICS in tensors, cosine_scale=scale)
     with seeded(derived_seed(recipe.seed, stage)):
-        student_model = untrained_model(saved.description, origin)
-        teacher_model = untrained_model(saved.description, origin)
+        student_model = untrained_model(saved.description, origin, command.function)
+        teacher_model = untrained_model(saved.description, origin, command.function)
         fix_gain(student_model, recipe)
         feed = command.class_feed(stage, student_model, recipe)
         student = SoftmaxObjective(student_model, recipe, feed.classes)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from gemd_plugin.assembly import LoadedBackbone, assemble, load_backbone
+from gemd_plugin.backbones.names import is_function
 from gemd_plugin.errors import ModelWarning
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.models.inheritance import inherits_reduction
@@ -18,8 +19,8 @@ from gemd_plugin.training.recipe import Recipe
 
 
 def load_start(checkpoint: Path, backbone: str | None) -> LoadedBackbone:
-    """Load a checkpoint. If it holds only weights, `backbone` names their architecture."""
-    if backbone is not None and holds_only_weights(checkpoint):
+    """Load a checkpoint. If it holds only weights, `backbone` names their architecture. A function is always used."""
+    if backbone is not None and (is_function(backbone) or holds_only_weights(checkpoint)):
         return load_backbone(backbone, checkpoint)
     return load_backbone(checkpoint=checkpoint)
 
@@ -35,6 +36,8 @@ def start_digest(start: LoadedBackbone, checkpoint: Path) -> str:
 def warn_of_overruled_settings(start: LoadedBackbone, settings: dict[str, Any], names: Sequence[str]) -> None:
     """Warn if the user has set one of `names`, which the checkpoint decides."""
     actual = {"backbone": start.backbone.name, "image_size": start.backbone.preprocessing.size}
+    if is_function(settings.get("backbone")):  # it has made the checkpoint's network
+        actual["backbone"] = settings["backbone"]
     ignored = [name for name in names if name in settings and settings[name] != actual.get(name)]
     if ignored:
         message = f"The checkpoint decides the model, so {', '.join(ignored)} changes nothing."

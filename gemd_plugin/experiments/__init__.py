@@ -1,0 +1,1 @@
+"""`gemd eval --experiment`: several evaluations from one file, into one results file."""
