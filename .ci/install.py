@@ -17,7 +17,8 @@ SHARED = REQUIRED + SETUP["options.extras_require"]["test"]
 
 def share_dependencies(work_dir: str) -> None:
     wanted = hashlib.sha256(SHARED.encode()).hexdigest()[:8]
-    shared = Path(work_dir) / f".shared-{sys.implementation.cache_tag}-{wanted}"
+    # dill, which datasets uses, knows an installed module by "site-packages" in its path.
+    shared = Path(work_dir) / f".site-packages-{sys.implementation.cache_tag}-{wanted}"
     if not shared.exists():
         scratch = shared.with_name(f"{shared.name}.{os.getpid()}")
         subprocess.run([*PIP, "--target", scratch, *SHARED.split()], check=True)
