@@ -5,6 +5,7 @@ value for the CPU and a large one for the GPU.
 """
 
 import math
+import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple, TypeVar
@@ -15,6 +16,11 @@ from gemd_plugin.errors import GemdError
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+
+
+def core_count() -> int:
+    """The cores that this process may use. A job on a cluster gets only some of the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Budget(NamedTuple):

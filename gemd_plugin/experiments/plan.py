@@ -69,8 +69,10 @@ class Experiment:
             own = [str(path) for path in run.arguments.get("datasets") or ()]
             if not typed:
                 datasets = list(map(self._locate, own))
+            elif own and stand_ins:
+                datasets = [stand_ins[path] for path in own if path in stand_ins]
             else:
-                datasets = [stand_ins[path] for path in own if path in stand_ins] if own and stand_ins else typed
+                datasets = typed
             if typed and not datasets:
                 note(plain_text(f"Leaving out the run{f' {run.name}' if run.name else ''} on {', '.join(own)}."))
             else:
@@ -148,9 +150,9 @@ class Experiment:
         for strategy in listed(run.arguments.get("finetune")):
             parse_finetuning(strategy)
         for spec in map(parse_spec, run.arguments.get("heads") or ()):
+            known = [*head_options(spec.name), "stages"]  # refuses an unknown head
             for option in spec.options:
-                check_choice(f"option of {spec.name}", option, [*head_options(spec.name), "stages"])
-            head_options(spec.name)
+                check_choice(f"option of {spec.name}", option, known)
 
 
 def method_of(arguments: dict[str, Any]) -> object:

@@ -1,7 +1,6 @@
 """Loading the batches that a feed has planned, in worker processes where that helps."""
 
 import math
-import os
 import pickle
 import shutil
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from gemd_plugin.budgets import core_count
 from gemd_plugin.errors import GemdError
 from gemd_plugin.training.batches import Feed, TrainingBatch
 from gemd_plugin.training.stopping import outlive_signals
@@ -24,8 +24,7 @@ def default_workers(device: torch.device) -> int:
     """Each GPU gets its share of the cores. On a CPU, workers would only take cores from the network."""
     if device.type != "cuda":
         return 0
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(_MAX_WORKERS, cores // torch.cuda.device_count())
+    return min(_MAX_WORKERS, core_count() // torch.cuda.device_count())
 
 
 def loader(

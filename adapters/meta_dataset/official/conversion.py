@@ -1,7 +1,6 @@
 """`gemd convert --meta-dataset`: one process for each core, and one class at a time in each."""
 
 import json
-import os
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -18,6 +17,7 @@ from gemd_plugin.adapters.meta_dataset.official.classes import OfficialClasses, 
 from gemd_plugin.adapters.meta_dataset.official.downloads import DOWNLOADS, find_sources
 from gemd_plugin.adapters.meta_dataset.official.sources import Source
 from gemd_plugin.adapters.meta_dataset.spec import FILE_PATTERN, SPEC_NAME
+from gemd_plugin.budgets import core_count
 from gemd_plugin.data.images import file_size
 from gemd_plugin.errors import DataError, DataWarning, GemdError, check_choice, check_integer
 from gemd_plugin.files import digest, write_text
@@ -40,7 +40,7 @@ class _FinishedClass(NamedTuple):
 def convert_download(dataset: str, download: Path, destination: Path, workers: int | None = None) -> str:
     """Write the official records of `dataset`, and return a summary. A conversion that was stopped goes on."""
     check_choice("--meta-dataset", dataset, DOWNLOADS)
-    workers = _core_count() if workers is None else workers
+    workers = core_count() if workers is None else workers
     check_integer("--workers", workers, 1, 1024)
     official = official_classes(dataset)
     assert official is not None
@@ -124,8 +124,3 @@ def _differences(official: OfficialClasses, sizes: list[int]) -> str:
         f"{official.dataset} has {sum(sizes):,} images here, and officially {sum(official.sizes):,}. The counts of "
         f"{len(differing):,} class(es) differ: {'; '.join(differing[:_SHOWN_CLASSES])}{more}. Check the download."
     )
-
-
-def _core_count() -> int:
-    """A job on a cluster may use only some of the machine's cores."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
