@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import yaml
 
 import gemd_plugin as gp
 from gemd_plugin.specs import parse_spec
@@ -206,3 +207,10 @@ def test_the_help_needs_no_torch():
     code += "; gemd_plugin.cli.main(['pretrain', '--help'])"
     shown = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert "--symmetries {1,4,8}" in shown and shown.endswith("False\n")
+
+
+def test_the_rankings_study_runs_every_row_of_its_experiment_once():
+    from benchmarks import rankings
+
+    names = {run["name"] for run in yaml.safe_load(rankings.EXPERIMENT.read_text())["runs"]}
+    assert sorted(row for family in rankings.DROPOUTS for row in rankings.rows_of(family)) == sorted(names)
