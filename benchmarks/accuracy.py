@@ -33,7 +33,7 @@ def describer(folder, classes, per_class):
     backbone = gp.create_backbone(BACKBONE, image_size=128).eval()
     backbone.place(torch.device("cpu"))
     photos = [images.photo(ImageId(label, index)) for label in labels for index in range(per_class)]
-    maps = all_maps(Embedder(backbone, cache=MapCache()), photos, (-2, -1))
+    maps = all_maps(Embedder(backbone, cache=MapCache()), photos, (-3, -2, -1))
 
     def describe(spec):
         head = assemble_head(spec, backbone).eval()

@@ -1,6 +1,5 @@
 """The measurements behind ImageClassifier: docs/classifier.md quotes them.
 
-    python -m benchmarks.classifier_quality defaults cub40 cifar100       # training classes
     python -m benchmarks.classifier_quality sharpness cub40 cifar100      # training classes
     python -m benchmarks.classifier_quality framing vgg_flower --split valid
     python -m benchmarks.classifier_quality quality cub40 dtd10 cifar100  # test classes
@@ -37,7 +36,7 @@ from gemd_plugin.classifier.decision import decide
 from gemd_plugin.classifier.estimator import ImageClassifier
 from gemd_plugin.classifier.gallery import PhotoEntry as Entry
 from gemd_plugin.classifier.labels import labelled_photos
-from gemd_plugin.classifier.model import PHOTO_BACKBONE, PHOTO_HEAD, photo_model
+from gemd_plugin.classifier.model import PHOTO_BACKBONE, PHOTO_BACKBONES, PHOTO_HEAD, photo_model
 from gemd_plugin.classifier.neighbours import sketches
 from gemd_plugin.classifier.report import fit_report
 from gemd_plugin.classifier.suggestion import doubts, most_useful
@@ -59,7 +58,6 @@ class Task(NamedTuple):
     targets: Tensor
     query: Tensor
     answers: Tensor
-    strangers: Tensor
 
 
 def descriptions_of(model: FewShotModel, photos: Sequence[Photo]) -> Tensor:
@@ -78,7 +76,7 @@ def sample(model: FewShotModel, location: str, split: str, scene: Callable | Non
 
 
 def tasks(pool: Tensor, ways: int, shots: int, count: int) -> Iterator[Task]:
-    """The same tasks for every head and backbone. `strangers` are photos of the classes left out."""
+    """The same tasks for every head and backbone."""
     generator = torch.Generator().manual_seed(0)
     for _ in range(count):
         classes = torch.randperm(CLASSES, generator=generator)[:, None]
@@ -88,7 +86,6 @@ def tasks(pool: Tensor, ways: int, shots: int, count: int) -> Iterator[Task]:
             torch.arange(ways).repeat_interleave(shots),
             pool[classes[:ways], places[:ways, shots:]].flatten(0, 1),
             torch.arange(ways).repeat_interleave(pool.shape[1] - shots),
-            pool[classes[ways:], places[ways:, :3]].flatten(0, 1),
         )
 
 
@@ -123,19 +120,11 @@ def row(*cells: object) -> None:
     print("|", " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
 
 
-def defaults(arguments: argparse.Namespace) -> None:
-    row("backbone", "head", "1 photo", "5 photos")
-    for model in models(arguments, ("resnet18.a1_in1k", PHOTO_BACKBONE), ("rfs", "gemd_t", PHOTO_HEAD)):
-        pools = [sample(model, location, "train") for location in arguments.data]
-        drawn = ((task for pool in pools for task in tasks(pool, CLASSES, n, arguments.tasks)) for n in (1, 5))
-        row(model.backbone.name, model.head.name, *(fmean(accuracy(model, *task[:4]) for task in own) for own in drawn))
-
-
 def sharpness(arguments: argparse.Namespace) -> None:
     """The sharpness with the least cross-entropy on five classes of one photo each."""
     candidates = torch.logspace(0, 3, 121, dtype=torch.float64)
     row("backbone", "head", "declared", *(Path(location).name for location in arguments.data))
-    for model in models(arguments, [PHOTO_BACKBONE], [PHOTO_HEAD]):
+    for model in models(arguments, [PHOTO_BACKBONES], [PHOTO_HEAD]):
         head, best = model.head, []
         for location in arguments.data:
             losses = torch.zeros_like(candidates)
@@ -167,14 +156,14 @@ def framing(arguments: argparse.Namespace) -> None:
                 pools = [sample(model, location, arguments.split, scene) for location in arguments.data]
                 for shots in (1, 5):
                     drawn = (task for pool in pools for task in tasks(pool, CLASSES, shots, arguments.tasks))
-                    figures.append(fmean(accuracy(model, *task[:4]) for task in drawn))
+                    figures.append(fmean(accuracy(model, *task) for task in drawn))
             row(backbone, way.resize, *figures)
 
 
 def quality(arguments: argparse.Namespace) -> None:
     row("head", "photos", "data", "accuracy", "ECE", "raw ECE", "range holds", "mislabelled first",
-        "known lost", "other classes kept", "other data kept")  # fmt: skip
-    for model in models(arguments, [PHOTO_BACKBONE], [PHOTO_HEAD]):
+        "other data kept")  # fmt: skip
+    for model in models(arguments, [PHOTO_BACKBONES], [PHOTO_HEAD]):
         pools = {Path(location).name: sample(model, location, arguments.split) for location in arguments.data}
         for shots in arguments.shots:
             lines = []
@@ -200,7 +189,7 @@ def pool_tasks(
 
 def unlabelled(arguments: argparse.Namespace) -> None:
     row("backbone", "photos", "accuracy", "with the pool", "gain", "ECE", "with the pool")
-    for model in models(arguments, [PHOTO_BACKBONE], [PHOTO_HEAD]):
+    for model in models(arguments, [PHOTO_BACKBONES], [PHOTO_HEAD]):
         pools = [sample(model, location, arguments.split) for location in arguments.data]
         for shots in arguments.shots:
             confidences, hits = ([], []), ([], [])  # type: ignore[var-annotated]
@@ -218,17 +207,19 @@ def unlabelled(arguments: argparse.Namespace) -> None:
 def labelling(arguments: argparse.Namespace) -> None:
     """The accuracy after labelling ten more photos, chosen at random, by doubt alone, or as `gemd suggest` does."""
     row("backbone", "photos", "before", "random", "most doubtful", "suggested", "gain over random")
-    for model in models(arguments, [PHOTO_BACKBONE], [PHOTO_HEAD]):
+    for model in models(arguments, [PHOTO_BACKBONES], [PHOTO_HEAD]):
         head, pools = model.head, [sample(model, location, arguments.split) for location in arguments.data]
         for shots in arguments.shots:
             generator, found = torch.Generator().manual_seed(0), defaultdict(list)
             for task, pool, labels in pool_tasks(arguments, pools, shots):
-                doubt = doubts(decide(head, task.support, task.targets, 5).probabilities(head, pool))
+                decision = decide(head, task.support, task.targets, 5)
+                doubt = doubts(decision.probabilities(head, pool))
+                candidates, labelled = (sketches(head, each, decision.novelty.weights) for each in (pool, task.support))
                 choices = {
                     "before": [],
                     "random": torch.randperm(len(pool), generator=generator)[:10],
                     "doubtful": doubt.topk(10).indices,
-                    "suggested": most_useful(sketches(head, pool), doubt, sketches(head, task.support), 10),
+                    "suggested": most_useful(candidates, doubt, labelled, 10),
                 }
                 for name, chosen in choices.items():
                     grown = torch.cat([task.support, pool[chosen]]), torch.cat([task.targets, labels[chosen]])
@@ -243,7 +234,7 @@ def large(arguments: argparse.Namespace) -> None:
     fitting, testing = (
         ([photos[k] for k in own], [labels[k] for k in own]) for own in (order[:MAX_SUPPORT], order[-2000:])
     )
-    settings = {"backbone": (arguments.backbone or [PHOTO_BACKBONE])[0], "image_size": arguments.image_size}
+    settings = {"backbone": (arguments.backbone or [PHOTO_BACKBONES])[0], "image_size": arguments.image_size}
     started = time.process_time()
     with tempfile.TemporaryDirectory() as folder:
         ImageClassifier(**settings, verbose=False).fit(*fitting).save(file := Path(folder, "model.safetensors"))
@@ -272,11 +263,9 @@ def judge(model: FewShotModel, drawn: Iterator[Task], foreign: list[Tensor]) -> 
         found["hits"].append(hits)
         found["calibrated"].append((decision.scale * logits).softmax(1).amax(1))
         found["raw"].append(logits.softmax(1).amax(1))
-        limit = decision.familiarity.limit(REJECT)
-        found["lost"].append(decision.distances(head, task.query) > limit)
-        for kind, photos in (("near", task.strangers), *(("far", other) for other in foreign)):
-            if len(photos):
-                found[kind].append(decision.distances(head, photos) <= limit)
+        limit = decision.novelty.limit(REJECT)
+        for photos in foreign:
+            found["far"].append(decision.distances(head, photos) <= limit)
         if interval := fit_report(entries(task.targets), classes, decision.held_out).interval:
             low, high = math.floor(100 * interval[0]), math.ceil(100 * interval[1])  # as printed
             found["holds"].append(torch.tensor([low <= percent(hits) <= high]))
@@ -288,7 +277,7 @@ def judge(model: FewShotModel, drawn: Iterator[Task], foreign: list[Tensor]) -> 
     return [
         percent(joined["hits"]),
         *(calibration_error(joined[name], joined["hits"]) for name in ("calibrated", "raw")),
-        *(percent(joined[name]) for name in ("holds", "first", "lost", "near", "far")),
+        *(percent(joined[name]) for name in ("holds", "first", "far")),
     ]
 
 
@@ -297,9 +286,7 @@ def entries(targets: Tensor) -> list[Entry]:
 
 
 def main() -> None:
-    measurements = {
-        measure.__name__: measure for measure in (defaults, sharpness, framing, quality, unlabelled, labelling, large)
-    }
+    measurements = {each.__name__: each for each in (sharpness, framing, quality, unlabelled, labelling, large)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("measurement", choices=measurements)
     parser.add_argument("data", nargs="+")

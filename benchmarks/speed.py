@@ -47,13 +47,14 @@ RIVALS = {
     "adm": [("plain", plain.adm, 10)],
     "gjsd:dim=128": [("plain", plain.gjsd, 20)],
 }
+MULTI_STAGES = (-3, -2, -1)
 COLUMNS = ("Head", "Code", "Seconds", "Peak MB", "Ours is faster by", "Same predictions", "Largest logit gap")
 
 
 def compare(spec, rivals, episode, device, title=None):
     """Table rows for one head, from maps to logits, and its (seconds, accuracy)."""
     support, targets, query, answers = episode
-    stages = (-2, -1) if spec == "gemd_multi" else (-1,)
+    stages = MULTI_STAGES if spec == "gemd_multi" else (-1,)
     head = make_head(spec, [support[stage].shape[1] for stage in stages], device)
     inputs = [[maps[stage] for stage in stages] if len(stages) > 1 else maps[-1] for maps in (support, query)]
     ours = measure(lambda: head.fit_(inputs[0], targets)(inputs[1]), device, 3)
@@ -79,7 +80,7 @@ def compare(spec, rivals, episode, device, title=None):
 
 def gemd(arguments, device):
     """GEMD's two heads alone, and the part of GEMD-T's time that goes to describing the images."""
-    episode = support, _, query, _ = real_episode(arguments.data, device, stages=(-2, -1))
+    episode = support, _, query, _ = real_episode(arguments.data, device, stages=MULTI_STAGES)
     specs, head = ("gemd_t", "gemd_m:refine_steps=0"), make_head("gemd_t", 512, device)
     rows = [row for spec in specs for row in compare(spec, RIVALS[spec][:1], episode, device)[0]]
     found = measure(lambda: [head.describe(maps[-1]) for maps in (support, query)], device)
@@ -87,7 +88,7 @@ def gemd(arguments, device):
 
 
 def heads(arguments, device):
-    episode, rows, points = real_episode(arguments.data, device, stages=(-2, -1)), [], {}
+    episode, rows, points = real_episode(arguments.data, device, stages=MULTI_STAGES), [], {}
     for spec, rivals in RIVALS.items():
         found, points[spec] = compare(spec, rivals, episode, device)
         rows += found
@@ -147,9 +148,9 @@ def described(arguments, device):
     """gemd_multi beside gemd_t once the images are described, fitting four episodes at a time."""
     rows = []
     for shots in (1, 5):
-        support, targets, query, _ = real_episode(arguments.data, device, 10, shots, 10, stages=(-2, -1))
+        support, targets, query, _ = real_episode(arguments.data, device, 10, shots, 10, stages=MULTI_STAGES)
         seconds = []
-        for spec, stages in (("gemd_multi", (-2, -1)), ("gemd_t", (-1,))):
+        for spec, stages in (("gemd_multi", MULTI_STAGES), ("gemd_t", (-1,))):
             head = make_head(spec, [support[stage].shape[1] for stage in stages], device)
             vectors, unseen = (head.describe([maps[stage] for stage in stages]) for maps in (support, query))
             seconds.append(measure(partial(_batch, head, Support(vectors, targets, 10), unseen), device, 1).seconds / 4)

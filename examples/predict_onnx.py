@@ -22,6 +22,7 @@ from PIL import Image, ImageCms, ImageOps
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "HEIF")
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 SUFFIXES += (".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif")
+OUTPUTS = ["probabilities", "none_of_these", "distance"]
 SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
 
@@ -39,8 +40,12 @@ class Classifier:
 
     def __call__(self, pictures: list[Image.Image]) -> tuple[np.ndarray, np.ndarray]:
         """Classify N RGB pictures. Return the probabilities [N, classes], and whether each is "none of these" [N]."""
+        return self.outputs(pictures, ["probabilities", "none_of_these"])
+
+    def outputs(self, pictures: list[Image.Image], names: list[str]) -> list[np.ndarray]:
+        """Return the arrays with these names, which are among `OUTPUTS`."""
         pixels = np.stack([resized(picture, self.preprocessing) for picture in pictures]).transpose(0, 3, 1, 2)
-        return self.session.run(["probabilities", "none_of_these"], {"pixels": pixels.astype(np.float32) / 255})
+        return self.session.run(names, {"pixels": pixels.astype(np.float32) / 255})
 
 
 def load(path: str) -> Image.Image:
@@ -120,6 +125,7 @@ def main() -> int:
     parser.add_argument("paths", metavar="PHOTO", nargs="+", help="photos, or folders of them")
     parser.add_argument("--reject", action="store_true", help="answer 'none of these', at the file's rate")
     parser.add_argument("--top", type=int, default=1, metavar="N", help="show the N likeliest classes")
+    parser.add_argument("--distance", action="store_true", help="show how unlike the known classes each photo is")
     arguments = parser.parse_intermixed_args()
     try:
         classifier = Classifier(arguments.model)
@@ -136,6 +142,8 @@ def main() -> int:
         header.append("likeliest")
     for rank in range(2, top + 1):
         header += [f"label_{rank}", f"probability_{rank}"]
+    if arguments.distance:
+        header.append("distance")
     writer.writerow(header)
 
     status = 0
@@ -146,7 +154,7 @@ def main() -> int:
             print(f"error: {path} cannot be read and has no row: {error}", file=sys.stderr)
             status = 1
             continue
-        [probabilities], [unknown] = classifier([picture])
+        [probabilities], [unknown], [distance] = classifier.outputs([picture], OUTPUTS)
         best, *others = (-probabilities).argsort(kind="stable")[:top]
         row = [path, names[best], f"{probabilities[best]:.4f}"]
         if rejecting and unknown:
@@ -155,6 +163,8 @@ def main() -> int:
             row.append(names[best])
         for column in others:
             row += [names[column], f"{probabilities[column]:.4f}"]
+        if arguments.distance:
+            row.append(f"{distance:.4f}")
         writer.writerow(map(text_cell, row))
     return status
 

@@ -1,17 +1,38 @@
 """What a head needs and what it can do. Other code reads this record, and never asks which head it holds."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-Stage = int | Literal["token", "vector"]
+Stage = int | str
 """One output of a backbone.
 
--1 is its last feature maps, and -2 is the maps before those. "token" is a ViT's class token. "vector" is what a
-user's module returns after its own pooling or flattening. Both of those are given as 1x1 maps.
+-1 is its last feature maps, and -2 is the maps before those. "middle" is the maps after half of a ViT's blocks; for
+other networks, a head that declares it gets -3. "token" is a ViT's class token. "vector" is what a user's module
+returns after its own pooling or flattening. Those two are given as 1x1 maps.
+
+Of several backbones, these are the stages of the first. Those of the second are "2:-1", "2:token" and so on.
 """
 
 _Factory = TypeVar("_Factory", bound=Callable[..., Any])
+
+
+def stage_of_backbone(number: int, stage: Stage) -> Stage:
+    """The name of a stage of one of several backbones, which are numbered from 1."""
+    return stage if number == 1 else f"{number}:{stage}"
+
+
+def backbone_number(stage: Stage) -> int:
+    """The number of the backbone that a stage belongs to."""
+    number, colon, _ = str(stage).partition(":")
+    return int(number) if colon else 1
+
+
+def offered_stages(declared: Iterable[Stage], offered: Collection[Stage], number: int = 1) -> list[Stage]:
+    """Those of the `declared` stages that backbone `number` has, by their names among all `offered` stages."""
+    has_middle = stage_of_backbone(number, "middle") in offered
+    names = (stage_of_backbone(number, -3 if stage == "middle" and not has_middle else stage) for stage in declared)
+    return [name for name in names if name in offered]
 
 
 @dataclass(frozen=True)
@@ -71,6 +92,10 @@ class Abilities:
             heads. Training may then make it trainable, and it passes from a checkpoint to other such heads.
         class_token: The head's function takes the option `class_token`. A model sets that option to whether the last
             of the stages is a ViT's class token.
+        several_backbones: The head reads its `stages` from each of a model's backbones. Its function takes the option
+            `further_backbones`, which a model sets to (number of stages, class token) for each but the first.
+        former_defaults: For options that were added in a later release, the values with which the head works as it
+            did before. A stored file that lacks such an option gets this value.
         standardised_training: The logits are too small, or too large, to train through. So while a model is trained,
             an episode's logits are scaled to a fixed spread. See `Head.score_for_training`.
         quick_training: Options to suggest in a user's training loop, if the head would take most of each step.
@@ -104,6 +129,8 @@ class Abilities:
     standardised_training: bool = False
     quick_training: QuickTraining | None = None
     training_caveat: str = ""
+    several_backbones: bool = False
+    former_defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
 def declares(**abilities: Any) -> Callable[[_Factory], _Factory]:

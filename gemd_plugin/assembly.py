@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from gemd_plugin.backbones.backbone import Backbone
-from gemd_plugin.backbones.create import DEFAULT_BACKBONE, create_backbone
+from gemd_plugin.backbones.create import DEFAULT_BACKBONE, create_backbone, joined_list
 from gemd_plugin.backbones.names import has_weights, is_function
 from gemd_plugin.backbones.stock_networks import is_learn2learn_network
 from gemd_plugin.contract import Head
@@ -79,6 +79,8 @@ def load_backbone(
     """
     metadata: dict[str, Any] = {}
     missing_head = None
+    if isinstance(backbone, list | tuple):
+        backbone = joined_list(backbone)
     file = None if checkpoint is None else checkpoint_file(checkpoint)
     if file is None:
         backbone = default if backbone is None else copy.deepcopy(backbone)

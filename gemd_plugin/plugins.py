@@ -18,6 +18,7 @@ from gemd_plugin.abilities import Abilities, Stage
 from gemd_plugin.data.read_options import Columns, ReadOptions
 from gemd_plugin.errors import DataError, PluginError, PluginWarning, check_integer, unknown
 from gemd_plugin.files import PathLike, user_path
+from gemd_plugin.specs import Spec
 
 if TYPE_CHECKING:
     import datasets
@@ -123,7 +124,8 @@ def create_head(name: str, in_channels: int | Sequence[int], **options: Any) -> 
     if hasattr(factory, "abilities") or hasattr(factory, "stages"):
         head.declared = abilities
     else:  # it may wrap another head, which keeps its abilities, except those that are about that head's options
-        head.declared = replace(head.declared, tunable={}, shortcuts=(), shared_reduction=False, class_token=False)
+        without_options: dict[str, Any] = {"shared_reduction": False, "class_token": False, "several_backbones": False}
+        head.declared = replace(head.declared, tunable={}, shortcuts=(), former_defaults={}, **without_options)
     if abilities.class_token and head.options.get("class_token"):
         head.stages = (*range(1 - len(widths), 0), "token")
     return head
@@ -165,6 +167,12 @@ def head_options(name: str) -> dict[str, Any]:
 def head_abilities(name: str) -> Abilities:
     """What the head's function declares. Options may change some of it; `Head.abilities` includes those."""
     return _declared(head_factory(name))
+
+
+def stored_spec(name: str, options: Mapping[str, Any]) -> Spec:
+    """The head that a file means. Options that are newer than the file get the values of its time."""
+    former = head_abilities(name).former_defaults if name in list_heads() else {}
+    return Spec(name, {**former, **options})
 
 
 def stages_in_use() -> set[Stage]:

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import TextIO
 
@@ -26,6 +27,16 @@ def terminal_text(text: object) -> str:
 
 def counted(count: int, singular: str, plural: str) -> str:
     return f"{count:,} {singular if count == 1 else plural}"
+
+
+def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    """Return a blank line and the table's lines. The first column is aligned left, and the others right."""
+    cells = [list(map(plain_text, row)) for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [""]
+    for name, *figures in cells:
+        lines.append("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
+    return lines
 
 
 def markdown_text(name: object) -> str:

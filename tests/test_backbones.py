@@ -62,7 +62,7 @@ def test_a_vits_tokens_are_normalised_and_kept_apart():
     tokens, stages = backbone.network.forward_features(images), backbone.stages(images)
     assert_close(stages["token"].flatten(1), tokens[:, 0])
     assert_close(stages[-1].flatten(2).mT, tokens[:, 3:])
-    assert gp.FewShotModel(backbone, "gemd_multi").head.stages == (-2, -1, "token")
+    assert gp.FewShotModel(backbone, "gemd_multi").head.stages == ("middle", -2, -1, "token")
     assert gp.FewShotModel(backbone, "rfs:stages=token").features(images).shape == (2, 64, 1, 1)
 
 

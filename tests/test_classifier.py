@@ -307,11 +307,11 @@ def test_damaged_newer_and_other_files_are_refused(fitted, tmp_path):
     path = tmp_path / "model.safetensors"
     fitted.save(path)
     whole = path.read_bytes()
-    tensors, description = read_tensor_file(path, "classifier", 2)
+    tensors, description = read_tensor_file(path, "classifier", 3)
     faults = [
         (lambda: path.write_bytes(whole[:-9]), "cut short"),
         (lambda: path.write_bytes(whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:]), "checksum"),
-        (lambda: write_tensor_file(path, "classifier", 3, tensors, description), "Upgrade"),
+        (lambda: write_tensor_file(path, "classifier", 4, tensors, description), "Upgrade"),
         (lambda: write_tensor_file(path, "classifier", 1, tensors, description | {"photos": []}), "Fit it again"),
         (lambda: path.unlink() or gp.save_checkpoint(fitted.model_, path), "holds a checkpoint"),
     ]

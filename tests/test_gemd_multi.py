@@ -11,6 +11,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics.pairwise import cosine_similarity
 
 import gemd_plugin as gp
+from gemd_plugin.contract import Support
 from gemd_plugin.maths import ridge, self_training
 from gemd_plugin.testing import check_head
 
@@ -24,8 +25,8 @@ def task(*counts, noise=2.6):
 
 
 def classifier(**options):
-    """The head's classifier, as it is shipped, for the descriptions of `task`."""
-    model = gp.create_head("gemd_multi", (8, 8), **options).classifier
+    """The head's classifier, for the three parts of `task`."""
+    model = gp.create_head("gemd_multi", (8, 8), details=False, **options).classifier
     model.sizes = [100] * 3
     return model
 
@@ -99,6 +100,80 @@ def test_weighting_steps_raise_scipys_marginal_likelihood_to_near_its_best():
     assert reached == sorted(reached)
     best = max(map(likelihood, np.linspace(0, 1, 101)))
     assert best - reached[-1] < 0.01 * (best - reached[0])
+
+
+def test_leave_one_out_equals_scikit_learns_fits_without_each_image_and_ignores_padding():
+    x, targets, penalty = torch.randn(9, 6).double(), torch.tensor([0, 0, 0, 0, 1, 1, 1, 2, 2]), 0.3
+    members = F.one_hot(targets).double()
+    alpha = penalty * x.var(0, correction=0).sum().item()
+    fits = [Ridge(alpha=alpha).fit(x[np.arange(9) != out], members[np.arange(9) != out]) for out in range(9)]
+    expected = np.concatenate([fit.predict(row[None]) for fit, row in zip(fits, x, strict=True)])
+    padded = F.pad(members, (0, 1, 0, 2))
+    kernel = ridge.centred(F.pad(x @ x.T, (0, 2, 0, 2)), padded.sum(1))
+    found = ridge.leave_one_out_logits(kernel, padded, penalty)
+    np.testing.assert_allclose(found, np.pad(expected, ((0, 2), (0, 1))), atol=1e-5)
+    loss = ridge.leave_one_out_loss(kernel, padded, penalty)
+    torch.testing.assert_close(loss, ridge.leave_one_out_loss(kernel[:9, :9], members, penalty))
+
+
+@pytest.mark.parametrize("shots", [[5] * 6, [8, 8], [1, 2, 3, 10, 10], [60] * 5])
+def test_the_weights_find_the_one_part_that_knows_the_classes(shots):
+    """The other parts show a strong pattern that has nothing to do with the classes, such as a background."""
+
+    def descriptions(targets):
+        useful = F.one_hot(targets, 100) + 0.12 * torch.randn(len(targets), 100)
+        others = F.pad(torch.randn(len(targets), 2, 20), (0, 80))
+        return F.normalize(torch.cat([others, 0.25 + useful[:, None]], 1), dim=2).flatten(1)
+
+    targets = torch.arange(len(shots)).repeat_interleave(torch.tensor(shots))
+    truth, found = torch.arange(len(shots)).repeat(40), []
+    for _ in range(5):
+        support, query = descriptions(targets), descriptions(truth)
+        models = classifier(weighting_steps=0), classifier()
+        states = [model.fit(support, targets, len(shots)) for model in models]
+        assert states[1]["part_weights"].argmax() == 2
+        found.append([accuracy(model.score(s, query), truth) for model, s in zip(models, states, strict=True)])
+    unweighted, weighted = np.mean(found, 0)
+    assert weighted >= max(unweighted, 0.95)
+
+
+def test_leave_one_out_moves_the_weights_further_on_more_evidence():
+    reached = []
+    for shots in (1, 2, 8):
+        members = F.one_hot(torch.arange(4 * shots) % 4).double()
+        parts = [F.normalize(members + 0.2 * torch.randn(4 * shots, 4)), F.normalize(torch.randn(4 * shots, 40))]
+        kernels = ridge.centred(torch.stack([part.double() @ part.double().T for part in parts]), members.sum(1))
+        start = torch.tensor([[0.01, 0.99]]).double()
+        reached.append(ridge.leave_one_out_weights(kernels[None], start, members[None], 0.05, 3)[0, 0].item())
+    assert reached == sorted(reached) and reached[0] < 0.5 < reached[-1]
+
+
+def test_episodes_of_unequal_size_get_the_same_fit_in_a_batch_and_alone():
+    model = classifier()
+    counts = [[1, 1, 1], [2, 5], [1, 3, 3, 4], [90, 90, 90, 1]]  # the last chooses its weights on a sample
+    episodes = [Support(*next(task(shots)), len(shots)) for shots in counts]
+    for together, episode in zip(model.fit_batch(episodes), episodes, strict=True):
+        torch.testing.assert_close(together, model.fit(*episode), atol=1e-4, rtol=1e-3)
+
+
+def test_gradients_pass_through_the_choice_of_the_weights():
+    (support, targets), (query, _) = task([3, 2, 2], [1, 1, 1])
+    model, direction = classifier(), torch.randn_like(support).double()
+
+    def logits(step):
+        return model.score(model.fit(support.double() + step * direction, targets, 3), query.double())
+
+    assert torch.autograd.gradcheck(logits, torch.zeros((), dtype=torch.float64, requires_grad=True))
+
+
+def test_the_details_see_the_centre_more_than_the_main_parts_do():
+    head, stages = gp.create_head("gemd_multi", (4, 4, 4)), list(torch.rand(3, 1, 4, 9, 9).double())
+    changed = [maps.clone() for maps in stages]
+    for maps in changed:
+        maps[:, 0, :2] += 1  # the two top rows
+    effects = [part.norm() for part in (head.describe(changed) - head.describe(stages)).split(head.descriptor.sizes, 1)]
+    wide_before_last, whole_last, _, wide_first, *narrow = effects
+    assert len(narrow) == 3 and 1.5 * max(narrow) < min(wide_before_last, whole_last, wide_first)
 
 
 def test_it_leans_on_the_earlier_stage_where_the_last_sees_little():

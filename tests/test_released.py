@@ -189,6 +189,13 @@ def test_stored_results_report_alike_and_come_out_again(stored, gemd):
 
 @pytest.mark.parametrize("release", ["fbe2b3e"])
 def test_stored_tuned_results_come_out_again(stored, gemd):
-    assert gemd("eval", *fbe2b3e.TUNED_EVALUATION, "--out", "now.json")[0] == 0
-    assert_same_rows(stored / "tuned.json", stored / "now.json")
+    first_form = "gemd_multi:stages=[-2,-1],details=false,leave_one_out=false"
+    words = [first_form if word == "gemd_multi" else word for word in fbe2b3e.TUNED_EVALUATION]
+    assert gemd("eval", *words, "--out", "now.json")[0] == 0
+    assert gemd("eval", "--experiment", "tuned.json", "--out", "again.json")[0] == 0
+    before, now, again = (
+        [row["accuracies"] for row in json.loads((stored / name).read_bytes())["results"]]
+        for name in ("tuned.json", "now.json", "again.json")
+    )
+    assert before == now == again
     assert gemd("report", "tuned.json", "now.json")[0] == 0

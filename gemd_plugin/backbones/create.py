@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +14,16 @@ from torch import nn
 from gemd_plugin.backbones import dinov2, resnets, transformers_models
 from gemd_plugin.backbones.backbone import REVISION, Backbone
 from gemd_plugin.backbones.functions import call_function, function_spec
+from gemd_plugin.backbones.joined import JoinedBackbone
 from gemd_plugin.backbones.names import (
     DINOV2_ARCHITECTURES,
     HUB_PREFIXES,
+    JOINED_NAME_IN_FILES,
     check_name,
     has_weights,
     is_function,
     is_transformers_name,
+    joined_names,
     local_path,
     names_weights,
 )
@@ -33,7 +37,7 @@ DEFAULT_BACKBONE = "resnet18.a1_in1k"
 
 
 def create_backbone(
-    name: PathLike | nn.Module,
+    name: PathLike | nn.Module | Sequence[str] | Sequence[Backbone],
     pretrained: bool | None = None,
     *,
     image_size: int | None = None,
@@ -49,6 +53,9 @@ def create_backbone(
             Hugging Face hub, such as "google/siglip-base-patch16-224". A path: a folder or file of such weights. Your
             own module, which may end by pooling, flattening or classifying, and is not changed. Or
             "package.module:function", which is imported and returns such a module.
+            Names and paths can be joined into one backbone, as in "facebook/dinov2-small+resnet18.a1_in1k@128". All
+            get the first one's input, and "@128" resizes it for one of them. A list of names means the same. In a
+            list of backbones from this function, each keeps its own image size.
         pretrained: Whether to load trained weights. By default they are loaded if the name stands for some, as
             "resnet18.a1_in1k" and a path do, and "resnet18" does not.
         image_size: The side of the input in pixels, if it is not the network's own.
@@ -80,12 +87,23 @@ def create_backbone(
     check_integer("revision (a higher one needs a newer gemd-plugin)", revision, 1, REVISION)
     if image_size is not None:
         image_size = int(Preprocessing(size=image_size).size)  # checks it before a model is built for it
-    if isinstance(name, nn.Module):
+    if isinstance(name, list | tuple):
+        name = joined_list(name)
+    if members := joined_names(name):
+        if downsample or timm_options:
+            raise ValueError(
+                f"downsample, a file of weights and timm's options cannot apply to {name}, which is several backbones. "
+                "Make each with create_backbone, and give the list of them."
+            )
+        backbone = _from_joined_names(str(name), members, pretrained, image_size)
+    elif name == JOINED_NAME_IN_FILES and "members" in timm_options:
+        backbone = _from_stored_members(timm_options["members"])
+    elif isinstance(name, nn.Module):
         if pretrained or downsample or timm_options:
             raise ValueError("pretrained, downsample and timm's options apply to a backbone's name, not to a module.")
         backbone = _from_module(name, image_size, revision)
     else:
-        text = os.fspath(name) if isinstance(name, os.PathLike) else name
+        text: Any = os.fspath(name) if isinstance(name, os.PathLike) else name  # `check_name` refuses other types
         is_stored_model = text == transformers_models.NAME_IN_FILES and "model_config" in timm_options
         if not is_stored_model:
             check_name(text)
@@ -96,6 +114,39 @@ def create_backbone(
         else:
             backbone = _from_name(text, pretrained, image_size, downsample, revision, timm_options)
     return backbone if layer is None else backbone.with_layer(layer)
+
+
+def joined_list(members: Sequence[object]) -> str | Backbone:
+    """Turn a list of names into their joined name, and a list of backbones into one backbone."""
+    if all(isinstance(member, str | os.PathLike) for member in members):
+        return "+".join(map(str, members))
+    backbones = [member for member in members if isinstance(member, Backbone)]
+    if len(backbones) < len(members):
+        raise ValueError("A list of backbones must hold only names, or only what create_backbone has made from names.")
+    return JoinedBackbone(backbones, [None, *(member.preprocessing.size for member in backbones[1:])])
+
+
+def _from_joined_names(
+    name: str, members: list[tuple[str, int | None]], pretrained: bool | None, image_size: int | None
+) -> Backbone:
+    backbones: list[Backbone] = []
+    for member, size in members:
+        if is_function(member):
+            raise ValueError(f"Only backbones that have a name or a path can be joined, and {member} is a function.")
+        backbones.append(create_backbone(member, pretrained, image_size=size or image_size))
+        image_size = image_size or backbones[0].preprocessing.size
+    joined = JoinedBackbone(backbones, [size for _, size in members], name)
+    return joined.with_preprocessing(replace(joined.preprocessing, size=image_size or joined.preprocessing.size))
+
+
+def _from_stored_members(members: list[dict[str, Any]]) -> Backbone:
+    """Rebuild a `JoinedBackbone` from its `config`, with random weights."""
+    backbones = []
+    for member in members:
+        backbone = create_backbone(**member["config"], pretrained=False, revision=member["revision"])
+        backbones.append(backbone.with_preprocessing(Preprocessing(**member["preprocessing"])))
+    sizes = [None if member["size"] is None else Preprocessing(size=member["size"]).size for member in members]
+    return JoinedBackbone(backbones, sizes)
 
 
 def _from_module(module: nn.Module, image_size: int | None, revision: int) -> Backbone:

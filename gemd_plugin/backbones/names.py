@@ -16,7 +16,25 @@ HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".tar", ".ckpt")
 DINOV2_ARCHITECTURES = {f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")}
 DINOV2_WIDTHS = (384, 768, 1024)
+JOINED_NAME_IN_FILES = "joined"
+"""What a stored file calls several backbones as one."""
+
 _PATH_PREFIX = "local-dir:"
+
+
+def joined_names(name: object) -> list[tuple[str, int | None]]:
+    """Read "first+second@128" as [("first", None), ("second", 128)]. The name of one backbone gives an empty list."""
+    if not isinstance(name, str) or "+" not in name or is_function(name):
+        return []
+    if os.path.exists(user_path(name.removeprefix(_PATH_PREFIX))):  # noqa: PTH110 (as in `local_path`)
+        return []
+    members: list[tuple[str, int | None]] = []
+    for member in name.split("+"):
+        own_name, at, size = member.strip().rpartition("@")
+        members.append((own_name, int(size)) if at and size.isdecimal() else (member.strip(), None))
+    if any(not own_name or size == 0 for own_name, size in members):
+        raise ValueError(f"The backbone {name!r} has an empty name or a size of 0. Write FIRST+SECOND@128.")
+    return members
 
 
 def is_function(name: object) -> bool:
@@ -53,10 +71,12 @@ def names_weights(name: str) -> bool:
 def has_weights(name: str) -> bool:
     """Whether trained weights exist: those that the name stands for, or timm's default ones for the architecture.
 
-    It is true for every path and function, since nothing is known of them.
+    It is true for every path and function, since nothing is known of them, and for joined names if it is for any.
     """
     import timm
 
+    if members := joined_names(name):
+        return any(has_weights(member) for member, _ in members)
     check_name(name)
     if local_path(name) or "/" in name or is_function(name):
         return True
@@ -80,6 +100,9 @@ def check_name(name: object) -> None:
         raise ValueError(f"backbone must be a name, a path or a torch.nn.Module, not {type(name).__name__}.")
     if _is_model(name) or local_path(name) or is_function(name) or is_transformers_name(name):
         return
+    own_name, _, size = name.rpartition("@")
+    if own_name and size.isdecimal():
+        raise ValueError(f"Only joined backbones take a size after @. Give {own_name} with the image size {size}.")
     nearest = get_close_matches(name, [*timm.list_models(), *timm.list_pretrained(), *DINOV2_ARCHITECTURES])
     hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
     raise ValueError(f"Unknown backbone {name!r}, and no such folder.{hint} timm.list_models() gives the names.")

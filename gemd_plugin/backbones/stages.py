@@ -32,9 +32,16 @@ def numbered(maps: Sequence[Tensor]) -> dict[Stage, Tensor]:
     return dict(enumerate(last, start=-len(last)))
 
 
-def last_blocks(depth: int) -> list[int]:
-    """A plain ViT keeps one resolution, so its stages end after one third, two thirds and all of its blocks."""
-    return sorted({max(depth * part // MAX_STAGES - 1, 0) for part in range(1, MAX_STAGES + 1)})
+def stage_blocks(depth: int) -> dict[Stage, int]:
+    """The index of the block with which each stage of a plain ViT ends.
+
+    It keeps one resolution, so its stages end after one third, two thirds and all of its blocks.
+    """
+    ends = sorted({max(depth * part // MAX_STAGES - 1, 0) for part in range(1, MAX_STAGES + 1)})
+    blocks: dict[Stage, int] = dict(enumerate(ends, start=-len(ends)))
+    if len(ends) == MAX_STAGES:
+        blocks["middle"] = depth // 2 - 1
+    return blocks
 
 
 def returned_stages(output: object) -> dict[Stage, Tensor]:

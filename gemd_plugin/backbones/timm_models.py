@@ -11,7 +11,7 @@ from timm.models.hieradet_sam2 import HieraDet
 from torch import Tensor, nn
 
 from gemd_plugin.abilities import Stage
-from gemd_plugin.backbones.stages import MAX_STAGES, last_blocks, numbered, returned_stages
+from gemd_plugin.backbones.stages import MAX_STAGES, numbered, returned_stages, stage_blocks
 from gemd_plugin.backbones.user_modules import run_user_module
 
 
@@ -95,12 +95,16 @@ def _pyramid_stages(network: Any, images: Tensor, final_layers: bool, **options:
 
 
 def _transformer_stages(network: Any, images: Tensor, **options: Any) -> dict[Stage, Tensor]:
-    blocks = last_blocks(len(network.blocks))
+    block_of = stage_blocks(len(network.blocks))
+    blocks = sorted(set(block_of.values()))
+    token: dict[Stage, Tensor] = {}
     if getattr(network, "cls_token", None) is None:
-        return numbered(network.forward_intermediates(images, blocks, **options))
-    outputs = network.forward_intermediates(images, blocks, return_prefix_tokens=True, **options)
-    _, last_prefix_tokens = outputs[-1]
-    return numbered([maps for maps, _ in outputs]) | {"token": last_prefix_tokens[:, 0, :, None, None]}
+        maps = network.forward_intermediates(images, blocks, **options)
+    else:
+        outputs = network.forward_intermediates(images, blocks, return_prefix_tokens=True, **options)
+        maps, prefix_tokens = zip(*outputs, strict=True)
+        token["token"] = prefix_tokens[-1][:, 0, :, None, None]
+    return {stage: maps[blocks.index(block)] for stage, block in block_of.items()} | token
 
 
 @cache

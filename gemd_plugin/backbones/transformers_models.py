@@ -14,7 +14,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, OPENAI_CLIP_M
 from torch import Tensor, nn
 
 from gemd_plugin.abilities import Stage
-from gemd_plugin.backbones.stages import last_blocks, numbered
+from gemd_plugin.backbones.stages import numbered, stage_blocks
 from gemd_plugin.data.preprocessing import Preprocessing
 from gemd_plugin.errors import DataError, DownloadError, ModelWarning, a_few
 
@@ -46,7 +46,7 @@ def vision_part(module: nn.Module) -> nn.Module | None:
 def run_transformers_model(network: Any, images: Tensor) -> dict[Stage, Tensor]:
     """Stage -1 is the model's `last_hidden_state` as maps, and "token" is its class token if it has one.
 
-    A transformer's earlier stages end after one third and two thirds of its blocks, and pass its final norm too.
+    A transformer's earlier stages end with the blocks of `stage_blocks`, and pass its final norm too.
     """
     can_interpolate = "interpolate_pos_encoding" in inspect.signature(network.forward).parameters
     options = {"interpolate_pos_encoding": True} if can_interpolate else {}
@@ -60,9 +60,10 @@ def run_transformers_model(network: Any, images: Tensor) -> dict[Stage, Tensor]:
         (getattr(network, name) for name in _FINAL_NORMS if hasattr(network, name) and not is_clip), nn.Identity()
     )
     after_blocks = output.hidden_states[1:]
-    tokens = [*(norm(after_blocks[block]) for block in last_blocks(len(after_blocks))[:-1]), last]
+    blocks = stage_blocks(len(after_blocks))
+    tokens = {stage: last if stage == -1 else norm(after_blocks[block]) for stage, block in blocks.items()}
     height, width = (side // network.config.patch_size for side in images.shape[2:])
-    stages = numbered([each[:, -height * width :].mT.unflatten(2, (height, width)) for each in tokens])
+    stages = {stage: each[:, -height * width :].mT.unflatten(2, (height, width)) for stage, each in tokens.items()}
     if last.shape[1] > height * width:
         stages["token"] = (output.pooler_output if is_clip else last[:, 0])[:, :, None, None]
     return stages

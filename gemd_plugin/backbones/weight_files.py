@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from gemd_plugin.backbones import dinov2, ready_features, transformers_models
-from gemd_plugin.backbones.names import DINOV2_ARCHITECTURES, WEIGHTS_SUFFIXES
+from gemd_plugin.backbones.names import DINOV2_ARCHITECTURES, JOINED_NAME_IN_FILES, WEIGHTS_SUFFIXES
 from gemd_plugin.errors import DataError, ModelWarning, check_choice
 
 Weights = dict[str, Tensor]
@@ -91,6 +91,10 @@ def weights_file(path: Path) -> Path | None:
 def check_self_contained(name: str, options: Mapping[str, Any]) -> None:
     """Refuse a description, read from a file, that would send timm to other files or to the network."""
     if name == ready_features.NAME_IN_FILES:
+        return
+    if name == JOINED_NAME_IN_FILES:
+        for member in options["members"]:
+            check_self_contained(member["config"]["name"], member["config"])
         return
     if name == transformers_models.NAME_IN_FILES:
         check_choice("model type", options["model_config"]["model_type"], transformers_models.MODEL_TYPES)

@@ -10,6 +10,7 @@ from gemd_plugin.classifier import partitions
 from gemd_plugin.classifier.calibration import finite_logits, fit_sharpness, support_lead
 from gemd_plugin.classifier.gallery import CHUNK, widened
 from gemd_plugin.classifier.novelty import Familiarity, fit_familiarity
+from gemd_plugin.classifier.novelty_process import ProcessFamiliarity, fit_process
 from gemd_plugin.contract import Head, State, check_support_size, evaluating
 from gemd_plugin.maths.precision import full_precision
 
@@ -23,12 +24,20 @@ class Decision:
         scale: The probabilities are softmax(scale * logits).
         held_out: [N, ways], each labelled photo's probabilities under fits that left it out. They are NaN for a
             photo that was never left out.
+        familiarity: The photos' cosines to their classes.
+        process: A better measure of distance, if there are enough photos for it.
     """
 
     state: State
     scale: float
     held_out: Tensor
     familiarity: Familiarity
+    process: ProcessFamiliarity | None = None
+
+    @property
+    def novelty(self) -> Familiarity | ProcessFamiliarity:
+        """What measures distances, and sets the limit for "none of these"."""
+        return self.process or self.familiarity
 
     def probabilities(self, head: Head, query: Tensor) -> Tensor:
         """Return [Q, ways], in float64 on the CPU."""
@@ -38,9 +47,9 @@ class Decision:
             return (self.scale * finite_logits(head, self.state, query)).softmax(1)
 
     def distances(self, head: Head, query: Tensor) -> Tensor:
-        """Return each query's distance from the nearest class, [Q], in float64 on the CPU."""
+        """Return each query's distance from the known classes, [Q], in float64 on the CPU."""
         with evaluating(head), full_precision(query.device):
-            return self.familiarity.distances(head, query).cpu().double()
+            return self.novelty.distances(head, query).cpu().double().clamp_min(0)
 
 
 def check_head_can_fit(head: Head, targets: Tensor, has_pool: bool) -> None:
@@ -69,16 +78,18 @@ def decide(head: Head, support: Tensor, targets: Tensor, folds: int, pool: Tenso
     ways = int(targets.max()) + 1
     fitter = _SubsetFitter(head, support, targets, ways, None if pool is None else widened(pool))
     with evaluating(head), full_precision(support.device):
-        familiarity = fit_familiarity(head, support, targets, ways)
         if ways == 1:
-            return Decision({}, 0.0, fitter.logit_table(torch.nan), familiarity)
+            return Decision({}, 0.0, fitter.logit_table(torch.nan), fit_familiarity(head, support, targets, ways))
         if _needs_shards(head, targets):
             state, lead, held_out_logits = _fit_in_shards(fitter, cross_validate=folds > 0)
         else:
             held_out_logits = _cross_validate(fitter, folds)
             state, lead = fitter.fit(slice(None))
+        weights = head.classifier.feature_weights(state)
+        familiarity = fit_familiarity(head, support, targets, ways, weights)
+        process = fit_process(head, support, targets, ways, weights)
     sharpness = fit_sharpness(held_out_logits, targets, head.abilities.sharpness)
-    return Decision(state, sharpness / lead, (sharpness * held_out_logits).softmax(1), familiarity)
+    return Decision(state, sharpness / lead, (sharpness * held_out_logits).softmax(1), familiarity, process)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ new `FittedClassifier` with `fit_classifier`, and `_set_fitted` then replaces th
 """
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -31,51 +32,29 @@ from gemd_plugin.classifier.labels import (
     plain_labels,
     with_one_spelling,
 )
-from gemd_plugin.classifier.model import photo_model
+from gemd_plugin.classifier.model import checked_views, photo_model
 from gemd_plugin.classifier.predicted_labels import PredictedLabels
-from gemd_plugin.classifier.report import fit_report
+from gemd_plugin.classifier.prediction import Prediction, predictions, raising_errors
+from gemd_plugin.classifier.report import FitReport, fit_report, unknown_classes
 from gemd_plugin.classifier.scoring import ScoreReport, right_answers, score_photos
 from gemd_plugin.classifier.storage import CLASSIFIER, read_classifier, write_classifier
-from gemd_plugin.classifier.suggestion import Suggestion, suggest
+from gemd_plugin.classifier.suggestion import Suggestions, suggest
 from gemd_plugin.contract import Head, check_support_size
 from gemd_plugin.data.given import expected_count, find_photos, picture_shapes
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.devices import choose_device
-from gemd_plugin.errors import DataError, ModelWarning, NotFittedError, check_integer, check_number
+from gemd_plugin.errors import ModelWarning, NotFittedError, check_integer, check_number
 from gemd_plugin.files import PathLike, user_path
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.outputs import Output, check_outputs
 from gemd_plugin.printing import say
 
-_MODEL_SETTINGS = ("backbone", "head", "checkpoint", "image_size", "crop")  # only `fit` follows a change of these
+_MODEL_SETTINGS = ("backbone", "head", "checkpoint", "image_size", "crop", "views")  # only `fit` follows their changes
 _SAVED_SETTINGS = (*_MODEL_SETTINGS, "reject", "folds")
 
 
 class _NotFittedError(NotFittedError, exceptions.NotFittedError):
     """Both our error and scikit-learn's, so that an `except` clause for either one catches it."""
-
-
-class Prediction(NamedTuple):
-    """The answer for one photo, from `ImageClassifier.stream`.
-
-    Attributes:
-        name: The photo's path, or a name such as "Photo 3".
-        label: The likeliest class. It is `None` if the photo was rejected or could not be read.
-        probabilities: One for each of `classes_`. They are NaN if the photo could not be read.
-        error: Why the photo could not be read.
-
-    Examples:
-        >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
-        >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
-        >>> (prediction,) = classifier.stream("photos/red/0.png")
-        >>> prediction.name, prediction.label, prediction.error
-        ('photos/red/0.png', 'red', None)
-    """
-
-    name: str
-    label: Label | None
-    probabilities: np.ndarray
-    error: DataError | None = None
 
 
 class ImageClassifier(ClassifierMixin, BaseEstimator):
@@ -89,12 +68,15 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
     whole numbers.
 
     Args:
-        backbone: A name or a module. The default is facebook/dinov2-small. A module is copied, and stays as it is.
+        backbone: A name or a module, as for `create_backbone`. A module is copied, and stays as it is. The default is
+            "facebook/dinov2-small+resnet18.a1_in1k@128", or only the first of those for a head that reads one backbone.
         head: A name, a name with options such as "gemd_t:dim=128", or a module. The default is the checkpoint's head,
             or else gemd_multi.
         checkpoint: A file of trained weights or a run's folder, instead of `backbone`.
         image_size: The side, in pixels, to which photos are resized. The default is the backbone's. Smaller is faster.
         crop: Whether the backbone sees only its usual square from the centre. By default it sees the whole photo.
+        views: Any of "mirror", "zoom", "shift" and "turn". Every photo, new ones too, is then described by the mean
+            over itself and 1, 2, 4 or 2 changed copies. Each copy takes as long as a photo.
         reject: If it is set, a photo that is unlike every class gets the label `None`, for "none of these". The value,
             such as 0.05, is the share of photos of the known classes that may be rejected by mistake. You can change it
             after fitting.
@@ -105,8 +87,8 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
 
     Attributes:
         classes_: The sorted labels. The columns of `predict_proba` are in this order.
-        report_: A `FitReport`, with the cross-validated `accuracy`, its `interval`, and the `suspects`: photos that
-            may be mislabelled.
+        report_: A `FitReport`, with the cross-validated `accuracy`, its `interval`, the `suspects` (photos that
+            may be mislabelled), and the share of an `unknown` class that `reject` would catch.
 
     Raises:
         NotFittedError: From every method but `fit`, `partial_fit` and `load`, if the classifier is not fitted.
@@ -116,6 +98,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         >>> classifier = gp.ImageClassifier(backbone).fit("photos")
         Fitted 3 classes on 18 photos.
         Cross-validated accuracy: 81% to 100% (95% interval; 18 of 18 held-out photos right).
+        Unknown classes: --reject 0.05 catches about 100% of their photos (18 of 18, with each class left out in turn).
         >>> classifier.predict(["photos/red/0.png", "photos/blue/0.png"]).tolist()
         ['red', 'blue']
     """
@@ -128,6 +111,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         checkpoint: PathLike | None = None,
         image_size: int | None = None,
         crop: bool = False,
+        views: str | Sequence[str] = (),
         reject: float | None = None,
         folds: int = 5,
         device: str | torch.device = "auto",
@@ -138,6 +122,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         self.checkpoint = checkpoint
         self.image_size = image_size
         self.crop = crop
+        self.views = views
         self.reject = reject
         self.folds = folds
         self.device = device
@@ -227,7 +212,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             >>> classifier.predict(["photos/red/0.png", torch.rand(3, 32, 32)]).tolist()
             ['red', None]
         """
-        labels: list[Any] = [prediction.label for prediction in _raising_errors(self.stream(X))]
+        labels: list[Any] = [prediction.label for prediction in raising_errors(self.stream(X))]
         if self.reject is None:
             return label_array(labels, self._fitted.classes)
         return PredictedLabels.of(labels, self._fitted.classes)
@@ -250,7 +235,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             >>> classifier.predict_proba("photos/green/0.png").round(1)
             array([[0., 1., 0.]])
         """
-        rows = [prediction.probabilities for prediction in _raising_errors(self.stream(X))]
+        rows = [prediction.probabilities for prediction in raising_errors(self.stream(X))]
         return np.array(rows).reshape(-1, len(self.classes_))
 
     def stream(self, X: Any) -> Iterator[Prediction]:
@@ -271,7 +256,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             red
         """
         fitted = fitted_state(self)
-        return _predictions(fitted, fitted.find_photos(X), self.reject)
+        return predictions(fitted, fitted.find_photos(X), self.reject)
 
     # Scoring.
 
@@ -332,7 +317,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             photos, labels = apply_test_corrections(photos, labels, changes)
         return score_photos(fitted, photos, labels, self.reject, show=bool(self.verbose))
 
-    def suggest(self, X: Any, count: int = 10) -> list[Suggestion]:
+    def suggest(self, X: Any, count: int = 10) -> Suggestions:
         """Choose the photos that are most worth labelling next: doubtful, typical, and unlike each other.
 
         Args:
@@ -340,7 +325,8 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             count: The most photos to choose, from 1 to 1,000.
 
         Returns:
-            One `Suggestion` for each chosen photo, the most useful first.
+            A list with one `Suggestion` for each chosen photo, the most useful first. Its attribute `new_classes` holds
+            groups of photos that look like a class that the classifier lacks.
 
         Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
@@ -545,6 +531,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         """
         fitted, saved = read_classifier(user_path(path), choose_device(device), backbone, head)
         settings = {name: saved[name] for name in _SAVED_SETTINGS if name in saved}
+        settings["views"] = fitted.views
         if backbone is not None:
             settings["backbone"] = backbone
         if head is not None:
@@ -554,8 +541,14 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         return classifier
 
     @property
+    def report_(self) -> FitReport:
+        """What the fit has measured. Its share of unknown classes follows the present value of `reject`."""
+        unknown = unknown_classes(fitted_state(self).decision, self.reject)
+        return replace(self._report, unknown=unknown)
+
+    @property
     def model_(self) -> FewShotModel:
-        """The fitted `FewShotModel`. Its labels are indices into `classes_`."""
+        """The fitted `FewShotModel`. Its labels are indices into `classes_`. It does not apply `views`."""
         return fitted_state(self).model
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -584,7 +577,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         check_support_size(len(photos))
         if earlier is None:
             model = photo_model(self.backbone, self.head, self.checkpoint, self.image_size, self.crop, self.device)
-            data = FitInput()
+            data = FitInput(views=checked_views(model, self.views))
         else:
             model = earlier.model
             data = FitInput.of(earlier)
@@ -623,7 +616,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         fitted.fit_head_()
         if new_model:
             self._model_settings = {name: getattr(self, name) for name in _MODEL_SETTINGS}
-        self.report_ = report
+        self._report = report
         self.classes_ = label_array(fitted.classes, fitted.classes)
         self._fitted = fitted
 
@@ -634,17 +627,3 @@ def fitted_state(classifier: ImageClassifier) -> FittedClassifier:
         raise _NotFittedError("The classifier is not fitted. Call fit(folder) or ImageClassifier.load(file).")
     classifier._check_settings()  # `set_params` may have changed them since the fit
     return classifier._fitted
-
-
-def _predictions(fitted: FittedClassifier, photos: Iterable[Photo], reject: float | None) -> Iterator[Prediction]:
-    classes = fitted.classes
-    for result in fitted.classify(photos, reject):
-        label = None if result.error or result.rejected else classes[result.probabilities.argmax()]
-        yield Prediction(result.photo.name, label, result.probabilities, result.error)
-
-
-def _raising_errors(predictions: Iterable[Prediction]) -> Iterator[Prediction]:
-    for prediction in predictions:
-        if prediction.error:
-            raise prediction.error
-        yield prediction

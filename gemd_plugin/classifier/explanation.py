@@ -5,7 +5,6 @@ from pathlib import Path
 
 from gemd_plugin.classifier.estimator import ImageClassifier, fitted_state
 from gemd_plugin.classifier.fitted import FittedClassifier
-from gemd_plugin.classifier.neighbours import Neighbours, sketches
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.errors import DataError, DataWarning, unknown
 from gemd_plugin.figures.drawing import Panel
@@ -61,8 +60,8 @@ def _nearest_photo(fitted: FittedClassifier, query: Photo, column: int) -> Photo
     require_flow(head)
     description = next(fitted.classify([query])).description
     assert description is not None
-    neighbours = Neighbours(head, fitted.gallery)
-    cosines = neighbours.cosines(sketches(head, description[None]))[0]
+    neighbours = fitted.neighbours()
+    cosines = neighbours.cosines(neighbours.sketch(description[None]))[0]
     for row in neighbours.nearest(cosines, label):
         if photo := fitted.gallery.entries[row].find():
             return photo

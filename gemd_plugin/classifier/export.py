@@ -15,7 +15,9 @@ from torch import Tensor, nn
 
 from gemd_plugin.classifier.fitted import FittedClassifier
 from gemd_plugin.classifier.labels import label_array
+from gemd_plugin.classifier.novelty import DEFAULT_REJECT
 from gemd_plugin.classifier.onnx_graph import trace_batched
+from gemd_plugin.describing.views import mean_description
 from gemd_plugin.errors import GemdError
 from gemd_plugin.files import PathLike, atomic_path
 from gemd_plugin.outputs import Kind, starts_like
@@ -23,7 +25,6 @@ from gemd_plugin.schemas import without_numpy
 from gemd_plugin.version import __version__
 
 FORMAT_VERSION = 1
-DEFAULT_REJECT = 0.05
 EXPORT = Kind("an exported classifier", starts_like(rb"\x08.\x12\x0bgemd-plugin"))  # the file's producer_name
 
 _MAX_TENSOR_BYTES = 2**31 - 2**26  # a protobuf message holds at most 2 GiB
@@ -37,23 +38,25 @@ class _ExportedModule(nn.Module):
 
     def __init__(self, fitted: FittedClassifier, rate: float) -> None:
         super().__init__()
-        decision, familiarity = fitted.decision, fitted.decision.familiarity
+        decision, novelty = fitted.decision, fitted.decision.novelty
         self.model = copy.deepcopy(fitted.model).cpu().eval().requires_grad_(False)
         self.state = {name: value.detach().cpu().clone() for name, value in decision.state.items()}
-        self.familiarity = replace(familiarity, centres=familiarity.centres.cpu().clone())
+        self.novelty_tensors = {name: value.cpu() for name, value in vars(novelty).items() if isinstance(value, Tensor)}
+        self.novelty = replace(novelty, **self.novelty_tensors)  # type: ignore[arg-type]
+        self.views = fitted.views
         self.scale = decision.scale
-        self.limit = familiarity.limit(rate)
+        self.limit = novelty.limit(rate)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Take pixels [3, S, S] from 0 to 1. Return the probabilities [ways], "none of these", and the distance."""
         images = self.model.backbone.with_its_channels(self.model.preprocessing.normalise(pixels[None]))
-        description = self.model.describe(images)
+        description = mean_description(self.model, images, self.views)
         logits = self.model.head.score(self.state, description)[0].double()
-        distance = self.familiarity.distances(self.model.head, description)[0].float()
+        distance = self.novelty.distances(self.model.head, description)[0].float().clamp_min(0)
         return (self.scale * logits).softmax(0).float(), distance > self.limit, distance
 
     def size_in_bytes(self) -> int:
-        tensors = [*self.model.state_dict().values(), *self.state.values(), self.familiarity.centres]
+        tensors = [*self.model.state_dict().values(), *self.state.values(), *self.novelty_tensors.values()]
         return sum(tensor.nbytes for tensor in tensors)
 
 

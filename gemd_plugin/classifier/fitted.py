@@ -1,5 +1,6 @@
 """A fitted classifier as a value that never changes: how it is fitted, and how it classifies photos."""
 
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
@@ -21,14 +22,15 @@ from gemd_plugin.classifier.gallery import (
     without_unlabelled_folder,
 )
 from gemd_plugin.classifier.labels import Label, check_one_kind
+from gemd_plugin.classifier.neighbours import Neighbours
 from gemd_plugin.data.given import Shape, expected_count, find_photos, listed_photos
 from gemd_plugin.data.photo import Photo
-from gemd_plugin.describing.describer import describe
+from gemd_plugin.describing.describer import describe_views
 from gemd_plugin.errors import DataError, DataWarning
 from gemd_plugin.models.few_shot import FewShotModel
 
 MAX_POOL = 2_000
-"""The most unlabelled photos that are kept. Their descriptions take about 0.4 GB, and every later fit reads them."""
+"""The most unlabelled photos that are kept. Their descriptions take about 0.9 GB, and every later fit reads them."""
 
 
 class ClassifiedPhoto(NamedTuple):
@@ -38,7 +40,8 @@ class ClassifiedPhoto(NamedTuple):
         probabilities: One for each class. They are NaN if the photo cannot be read.
         key: The hash of the photo's content.
         rejected: Whether the answer is "none of these".
-        error: Why the photo cannot be read. It then has no key and no description.
+        distance: How unlike the known classes the photo is.
+        error: Why the photo cannot be read. It then has no key, no description and no distance.
     """
 
     photo: Photo
@@ -46,6 +49,7 @@ class ClassifiedPhoto(NamedTuple):
     key: str = ""
     description: Tensor | None = None
     rejected: bool = False
+    distance: float = math.nan
     error: DataError | None = None
 
 
@@ -59,6 +63,7 @@ class FittedClassifier(NamedTuple):
         pool: The unlabelled photos, if there are any.
         awaited: Classes that were declared to `partial_fit` and have no photos yet.
         array_shapes: The shapes of the photos that were given as arrays. See `expected_count`.
+        views: The kinds of view whose descriptions are averaged, for every photo.
     """
 
     model: FewShotModel
@@ -67,6 +72,7 @@ class FittedClassifier(NamedTuple):
     pool: Gallery | None = None
     awaited: tuple[Label, ...] = ()
     array_shapes: frozenset[Shape] = frozenset()
+    views: tuple[str, ...] = ()
 
     @property
     def classes(self) -> list[Label]:
@@ -81,6 +87,10 @@ class FittedClassifier(NamedTuple):
     def pool_entries(self) -> list[PhotoEntry]:
         return [] if self.pool is None else self.pool.entries
 
+    def neighbours(self) -> Neighbours:
+        """Compare photos with the labelled ones, by the features that the fit relies on."""
+        return Neighbours(self.model.head, self.gallery, self.decision.familiarity.weights)
+
     def find_photos(self, source: Any) -> Iterator[Photo]:
         """Like `given.find_photos`, but an array is read in the same way as the fitted arrays were."""
         return find_photos(source, expected_count(source, self.array_shapes))
@@ -92,22 +102,20 @@ class FittedClassifier(NamedTuple):
     def classify(self, photos: Iterable[Photo], reject: float | None = None) -> Iterator[ClassifiedPhoto]:
         """Classify photos in order, with one batch in memory. `reject` is as in `ImageClassifier`."""
         head, ways, columns = self.model.head, len(self.classes), self.columns
-        limit = None if reject is None else self.decision.familiarity.limit(reject)
-        for readings, descriptions in describe(self.model, photos):
+        limit = math.inf if reject is None else self.decision.novelty.limit(reject)
+        for readings, descriptions in describe_views(self.model, photos, self.views):
             results: Iterator[tuple] = iter(())  # one for each photo that could be read
             if descriptions is not None:
                 probabilities = np.zeros((len(descriptions), ways))
                 probabilities[:, columns] = self.decision.probabilities(head, descriptions).numpy()
-                rejections = [False] * len(descriptions)
-                if limit is not None:
-                    rejections = (self.decision.distances(head, descriptions) > limit).tolist()
-                results = zip(probabilities, descriptions, rejections, strict=True)
+                distances = self.decision.distances(head, descriptions).tolist()
+                results = zip(probabilities, descriptions, distances, strict=True)
             for reading in readings:
                 if reading.fault:
                     yield ClassifiedPhoto(reading.photo, np.full(ways, np.nan), error=reading.fault)
                 else:
-                    row, description, rejected = next(results)
-                    yield ClassifiedPhoto(reading.photo, row, str(reading.key), description, rejected)
+                    row, description, distance = next(results)
+                    yield ClassifiedPhoto(reading.photo, row, str(reading.key), description, distance > limit, distance)
 
     def fit_head_(self) -> None:
         """Put the fitted state into the head, so that `model` can be called on images like any `FewShotModel`."""
@@ -123,7 +131,7 @@ class FitInput(NamedTuple):
     Attributes:
         sources: The new photos, by their keys.
         declared_classes: Classes that are kept even if they have no photos.
-        array_shapes: As in `FittedClassifier`.
+        array_shapes, views: As in `FittedClassifier`.
     """
 
     labelled: Sequence[PhotoEntry] = ()
@@ -131,11 +139,12 @@ class FitInput(NamedTuple):
     sources: Mapping[str, Photo] = MappingProxyType({})
     declared_classes: Sequence[Label] = ()
     array_shapes: frozenset[Shape] = frozenset()
+    views: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, fitted: FittedClassifier) -> "FitInput":
         """Return what a classifier holds now."""
-        return cls(fitted.gallery.entries, fitted.pool_entries, {}, fitted.awaited, fitted.array_shapes)
+        return cls(fitted.gallery.entries, fitted.pool_entries, {}, fitted.awaited, fitted.array_shapes, fitted.views)
 
     def with_photos(self, photos: Sequence[Photo], labels: Sequence[Label], pool: Iterable[Photo] = ()) -> "FitInput":
         """Return a copy that holds these labelled photos and the unlabelled `pool` too. It reads their files."""
@@ -163,11 +172,11 @@ def fit_classifier(
     check_head_can_fit(model.head, targets, has_pool=bool(unlabelled))
 
     galleries = [] if earlier is None else [old for old in (earlier.gallery, earlier.pool) if old is not None]
-    pool = build_gallery(model, unlabelled, galleries, data.sources, show) if unlabelled else None
-    gallery = build_gallery(model, data.labelled, galleries, data.sources, show)
+    pool = build_gallery(model, data.views, unlabelled, galleries, data.sources, show) if unlabelled else None
+    gallery = build_gallery(model, data.views, data.labelled, galleries, data.sources, show)
     decision = decide(model.head, gallery.descriptions, gallery.targets, folds, pool.descriptions if pool else None)
     awaited = tuple(sorted(declared - set(labels)))
-    return FittedClassifier(model, gallery, decision, pool, awaited, data.array_shapes)
+    return FittedClassifier(model, gallery, decision, pool, awaited, data.array_shapes, data.views)
 
 
 def _check_classes(with_photos: set[Label], declared: set[Label]) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from gemd_plugin.classifier.labels import Label
 from gemd_plugin.data.given import file_photo
 from gemd_plugin.data.photo import Photo
-from gemd_plugin.describing.describer import describe
+from gemd_plugin.describing.describer import describe_views
 from gemd_plugin.errors import DataError, DataWarning, a_few
 from gemd_plugin.files import user_path
 from gemd_plugin.models.few_shot import FewShotModel
@@ -150,6 +150,7 @@ def without_unlabelled_folder(entries: list[PhotoEntry], unlabelled: Sequence[Ph
 
 def build_gallery(
     model: FewShotModel,
+    views: Sequence[str],
     entries: Sequence[PhotoEntry],
     earlier: Sequence[Gallery],
     sources: Mapping[str, Photo],
@@ -170,7 +171,7 @@ def build_gallery(
 
     # Rows are written as they come, so that the gallery is never in memory twice.
     descriptions = None
-    for key, description in chain(reused.items(), _embed(model, to_embed, show)):
+    for key, description in chain(reused.items(), _embed(model, views, to_embed, show)):
         if descriptions is None:
             descriptions = _empty_descriptions(len(entries), widened(description))
         for row in rows_of[key]:
@@ -192,12 +193,14 @@ def _empty_descriptions(count: int, like: Tensor) -> Tensor:
     return like.new_empty(count, *like.shape, dtype=dtype)
 
 
-def _embed(model: FewShotModel, photos: Mapping[str, Photo], show: bool) -> Iterator[tuple[str, Tensor]]:
+def _embed(
+    model: FewShotModel, views: Sequence[str], photos: Mapping[str, Photo], show: bool
+) -> Iterator[tuple[str, Tensor]]:
     """Yield each photo's key and description. One error names all photos that cannot be read."""
     remaining_keys = iter(photos)
     faults = []
     with progress_bar(len(photos), "embedding", "photo", show=show and bool(photos)) as bar:
-        for readings, descriptions in describe(model, photos.values()):
+        for readings, descriptions in describe_views(model, photos.values(), views):
             for reading, key in zip(readings, remaining_keys, strict=False):
                 if reading.fault:
                     faults.append(str(reading.fault))

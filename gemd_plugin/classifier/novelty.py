@@ -2,8 +2,8 @@
 
     distance = 1 - (the photo's mean cosine to the photos of the nearest class)
 
-The cosines are those of the head's vectors. Logits would not do: with two classes, they are the same for a photo that
-is like both classes and for a photo that is like neither.
+The cosines are those of the head's vectors. This rule needs no held-out photos, because a prior can set its limit. So
+it serves where classes have about one photo, and in the files of earlier releases. Otherwise see novelty_process.py.
 """
 
 import math
@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 
 from gemd_plugin.classifier.gallery import CHUNK, widened
+from gemd_plugin.classifier.neighbours import unit_vectors
 from gemd_plugin.contract import Head
-from gemd_plugin.maths.moments import one_hot, unit_norm
+from gemd_plugin.maths.moments import one_hot
+
+DEFAULT_REJECT = 0.05
+"""The share of known photos that "none of these" may lose, unless the user sets another."""
 
 # The prior on a known photo's distance, in units of the mean distance between classes. Measured on training classes.
 _PRIOR_MEAN, _PRIOR_SPREAD = 0.7, 0.1
 _SPREAD_WEIGHT = 3  # the prior's spread counts as this many photos; its mean counts as one photo
 _ROUNDING = 1e-5
-
-
-def unit_vectors(head: Head, descriptions: Tensor) -> Tensor:
-    return unit_norm(head.vector(widened(descriptions)))
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,19 @@ class Familiarity:
         known: The sorted leave-one-out distances of the labelled photos. A class's only photo has none.
         independent: How many of `known` are independent: N - ways. A class of two photos gives one distance twice.
         between: The mean distance from a labelled photo to the other classes.
+        strangers: The sorted distances of the labelled photos when their class is left out. Older files have none.
+        weights: The head's `feature_weights`. Older files have none.
     """
 
     centres: Tensor
     known: Tensor
     independent: int
     between: float
+    strangers: Tensor
+    weights: Tensor | None
 
     def distances(self, head: Head, descriptions: Tensor) -> Tensor:
-        return 1 - (unit_vectors(head, descriptions) @ self.centres.T).amax(1)
+        return 1 - (unit_vectors(head, descriptions, self.weights) @ self.centres.T).amax(1)
 
     def limit(self, rate: float) -> float:
         """Return the distance that a share `rate` of new photos of the known classes is expected to exceed."""
@@ -69,12 +73,14 @@ class Familiarity:
         return mean - NormalDist().inv_cdf(rate) * math.sqrt(variance * (1 + 1 / (weight + 1)))
 
 
-def fit_familiarity(head: Head, support: Tensor, targets: Tensor, ways: int) -> Familiarity:
+def fit_familiarity(
+    head: Head, support: Tensor, targets: Tensor, ways: int, weights: Tensor | None = None
+) -> Familiarity:
     """Measure the distances among descriptions [N, ...], whose classes are `targets` [N]."""
-    centres = _class_centres(head, support, targets, ways)
+    centres = _class_centres(head, support, targets, ways, weights)
     cosine_chunks, self_cosine_chunks = [], []
     for chunk in support.split(CHUNK):
-        vectors = unit_vectors(head, chunk)
+        vectors = unit_vectors(head, chunk, weights)
         cosine_chunks.append(vectors @ centres.T)
         self_cosine_chunks.append(vectors.square().sum(1))
     cosines = torch.cat(cosine_chunks).cpu().double()  # [N, ways]: each photo's mean cosine to each class
@@ -88,14 +94,16 @@ def fit_familiarity(head: Head, support: Tensor, targets: Tensor, ways: int) -> 
     class_sizes = targets.bincount()[targets]
     to_classmates = (class_sizes * to_its_class - self_cosines) / (class_sizes - 1).clamp_min(1)
     distances = 1 - cosines.scatter(1, targets[:, None], to_classmates[:, None]).amax(1)
-    return Familiarity(centres, distances[class_sizes > 1].sort().values, len(targets) - ways, between)
+    known = distances[class_sizes > 1].sort().values
+    strangers = 1 - cosines.scatter(1, targets[:, None], -1).amax(1)
+    return Familiarity(centres, known, len(targets) - ways, between, strangers.sort().values, weights)
 
 
-def _class_centres(head: Head, support: Tensor, targets: Tensor, ways: int) -> Tensor:
+def _class_centres(head: Head, support: Tensor, targets: Tensor, ways: int, weights: Tensor | None) -> Tensor:
     members = one_hot(targets, ways, widened(support[:1]))  # [ways, N]
-    weights = (members / members.sum(1, keepdim=True)).split(CHUNK, 1)
+    shares = (members / members.sum(1, keepdim=True)).split(CHUNK, 1)
     chunks = support.split(CHUNK)
-    centres = weights[0] @ unit_vectors(head, chunks[0])
-    for weight, chunk in zip(weights[1:], chunks[1:], strict=True):
-        centres.addmm_(weight, unit_vectors(head, chunk))
+    centres = shares[0] @ unit_vectors(head, chunks[0], weights)
+    for share, chunk in zip(shares[1:], chunks[1:], strict=True):
+        centres.addmm_(share, unit_vectors(head, chunk, weights))
     return centres

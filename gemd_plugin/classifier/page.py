@@ -18,7 +18,6 @@ from PIL import Image
 
 from gemd_plugin.classifier.fitted import FittedClassifier
 from gemd_plugin.classifier.labels import NONE_OF_THESE, Label
-from gemd_plugin.classifier.neighbours import Neighbours
 from gemd_plugin.classifier.scoring import NEAREST, THRESHOLDS, ScoredPhoto, ScoreReport, interval_text, percent
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.errors import DataError, DataWarning
@@ -160,7 +159,7 @@ def _fitted_suspects(fitted: FittedClassifier) -> tuple[dict[int, _FittedSuspect
     confidence, guesses = held_out.max(1)
     wrong = ((guesses != targets) & ~confidence.isnan()).nonzero()[:, 0]
     shown = wrong[held_out[wrong, targets[wrong]].argsort(stable=True)][:_MAX_SUSPECTS]
-    neighbours = Neighbours(fitted.model.head, gallery)
+    neighbours = fitted.neighbours()
     suspects = {}
     for row, cosines in zip(shown.tolist(), neighbours.cosines(neighbours.sketches[shown]), strict=True):
         likeliest = gallery.classes[guesses[row]]

@@ -1,4 +1,4 @@
-"""Chooses the photos that each fit of the head sees: folds for cross-validation, and shards for a large gallery."""
+"""Chooses the photos that each fit sees: folds for cross-validation, and shards or a sample of a large gallery."""
 
 import math
 
@@ -43,6 +43,15 @@ def shard_masks(targets: Tensor) -> Tensor:
             start = shard * size // shards
             masks[shard, rows[(start + window) % size]] = True
     return masks
+
+
+def even_sample(targets: Tensor, count: int) -> Tensor:
+    """Return the sorted rows of `count` photos, taken from all classes in turn. Every class gives at least one."""
+    places = torch.empty_like(targets)  # each photo's place within its class
+    classes = _rows_by_class(targets)
+    for rows in classes:
+        places[rows] = torch.arange(len(rows), device=targets.device)
+    return places.argsort(stable=True)[: max(count, len(classes))].sort().values
 
 
 def _rows_by_class(targets: Tensor) -> list[Tensor]:

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from gemd_plugin.classifier.decision import Decision
 from gemd_plugin.classifier.gallery import PhotoEntry
 from gemd_plugin.classifier.labels import Label
+from gemd_plugin.classifier.novelty import DEFAULT_REJECT
 from gemd_plugin.classifier.scoring import binomial_interval
 from gemd_plugin.printing import plain_text
 
@@ -31,6 +33,38 @@ class Suspect(NamedTuple):
     probability: float
 
 
+class UnknownClasses(NamedTuple):
+    """What "none of these" caught when each class was left out in turn, and its photos were shown as strangers.
+
+    Attributes:
+        caught: The number of those photos that were rejected.
+        photos: The number that were shown.
+        rate: The share of photos of known classes that this limit may lose: the classifier's `reject`, or 0.05.
+    """
+
+    caught: int
+    photos: int
+    rate: float
+
+    @property
+    def share(self) -> float:
+        return self.caught / self.photos
+
+    def __str__(self) -> str:
+        return (
+            f"Unknown classes: --reject {self.rate:g} catches about {self.share:.0%} of their photos "
+            f"({self.caught} of {self.photos}, with each class left out in turn)."
+        )
+
+
+def unknown_classes(decision: Decision, reject: float | None) -> UnknownClasses | None:
+    """Return `None` if there is no class to leave out, or if a file of an earlier release lacks the distances."""
+    strangers, rate = decision.novelty.strangers, DEFAULT_REJECT if reject is None else float(reject)
+    if decision.held_out.shape[1] < 2 or not len(strangers):
+        return None
+    return UnknownClasses(int((strangers > decision.novelty.limit(rate)).sum()), len(strangers), rate)
+
+
 @dataclass(frozen=True)
 class FitReport:
     """What cross-validation found. It is `ImageClassifier.report_`, and it prints as a few sentences.
@@ -43,6 +77,8 @@ class FitReport:
         interval: The exact 95% binomial interval of the accuracy, or `None`.
         suspects: The held-out photos that were classified wrongly. The most likely mislabelled one comes first.
         unlabelled: The number of unlabelled photos that the fit used.
+        unknown: How well "none of these" catches a class like the known ones. It has the `share`, and the counts
+            `caught` and `photos`. It is `None` if the file is of an earlier release.
 
     Examples:
         >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
@@ -58,28 +94,41 @@ class FitReport:
     interval: tuple[float, float] | None
     suspects: tuple[Suspect, ...]
     unlabelled: int = 0
+    unknown: UnknownClasses | None = None
 
     def __str__(self) -> str:
         pool = f" and {self.unlabelled} unlabelled ones" if self.unlabelled else ""
-        lines = [f"Fitted {self.classes} classes on {self.photos} photos{pool}."]
+        lines = [f"Fitted {self.classes} classes on {self.photos} photos{pool}.", *self._accuracy_lines()]
+        if self.unknown is not None:
+            lines.append(str(self.unknown))
+        return "\n".join(map(plain_text, [*lines, *self._suspect_lines()]))
+
+    def _accuracy_lines(self) -> list[str]:
         if self.interval is None:
             reason = "a class needs two photos for that" if self.photos == self.classes else "it is switched off"
-            return f"{lines[0]}\nThere is no cross-validated accuracy: {reason}."
-        low, high = math.floor(100 * self.interval[0]), math.ceil(100 * self.interval[1])
+            return [f"There is no cross-validated accuracy: {reason}."]
+        low, high = whole_percents(self.interval)
         right = self.tested - len(self.suspects)
-        lines.append(
+        lines = [
             f"Cross-validated accuracy: {low}% to {high}% (95% interval; {right} of {self.tested} held-out "
             "photos right)."
-        )
+        ]
         if self.tested < self.photos:
             lines.append(f"It leaves out {self.photos - self.tested} class(es) with a single photo.")
-        if self.suspects:
-            lines.append("Most likely mislabelled:")
+        return lines
+
+    def _suspect_lines(self) -> list[str]:
+        lines = ["Most likely mislabelled:"] if self.suspects else []
         for name, label, looks_like, probability in self.suspects[:_SHOWN_SUSPECTS]:
             lines.append(f"  {name}: labelled {label} (probability {probability:.2f}), looks like {looks_like}")
         if len(self.suspects) > _SHOWN_SUSPECTS:
             lines.append(f"  and {len(self.suspects) - _SHOWN_SUSPECTS} more")
-        return "\n".join(map(plain_text, lines))
+        return lines
+
+
+def whole_percents(interval: tuple[float, float]) -> tuple[int, int]:
+    """Round an interval outwards."""
+    return math.floor(100 * interval[0]), math.ceil(100 * interval[1])
 
 
 def fit_report(

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -15,12 +15,11 @@ from torch import Tensor
 
 from gemd_plugin.classifier.fitted import ClassifiedPhoto, FittedClassifier
 from gemd_plugin.classifier.labels import NONE_OF_THESE, Label, as_classes
-from gemd_plugin.classifier.neighbours import Neighbours, sketches
 from gemd_plugin.data.leaks import Leak
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.errors import DataError, DataWarning, ResultWarning, a_few
 from gemd_plugin.files import PathLike
-from gemd_plugin.printing import plain_text
+from gemd_plugin.printing import text_table
 from gemd_plugin.progress import progress_bar
 
 THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
@@ -207,15 +206,15 @@ class ScoreReport:
             (label, score.photos, percent(score.precision), percent(score.recall))
             for label, score in self.classes.items()
         ]
-        lines += _text_table(("Class", "Photos", "Precision", "Recall"), by_class)
+        lines += text_table(("Class", "Photos", "Precision", "Recall"), by_class)
         confusions = [
             (f"{label} -> {NONE_OF_THESE if answer is None else answer}", photos)
             for label, answer, photos in self.confusions[:_SHOWN_CONFUSIONS]
         ]
         if confusions:
-            lines += _text_table(("Commonest confusions (label -> answer)", "Photos"), confusions)
+            lines += text_table(("Commonest confusions (label -> answer)", "Photos"), confusions)
         by_threshold = [(f"{level:.2f}", *map(percent, self.at_threshold(level))) for level in THRESHOLDS]
-        lines += _text_table(("Confidence threshold", "Answered", "Accuracy"), by_threshold)
+        lines += text_table(("Confidence threshold", "Answered", "Accuracy"), by_threshold)
         return "\n".join(lines)
 
 
@@ -279,8 +278,8 @@ class _PhotoScorer:
     """Compares classified test photos with the photos that the classifier was fitted on."""
 
     def __init__(self, fitted: FittedClassifier) -> None:
-        self.head, self.classes = fitted.model.head, fitted.classes
-        self.neighbours = Neighbours(self.head, fitted.gallery)
+        self.classes = fitted.classes
+        self.neighbours = fitted.neighbours()
         self.fitted_keys = {entry.key for entry in fitted.gallery.entries}
         known, between = fitted.decision.familiarity.known, fitted.decision.familiarity.between
         self.usual_distance = float(known.median()) if len(known) else between / 10
@@ -289,7 +288,7 @@ class _PhotoScorer:
         if not results:
             return []
         descriptions = torch.stack([result.description for result, _ in results])  # type: ignore[misc]
-        cosines = self.neighbours.cosines(sketches(self.head, descriptions))
+        cosines = self.neighbours.cosines(self.neighbours.sketch(descriptions))
         return [self._score_one(result, label, row) for (result, label), row in zip(results, cosines, strict=True)]
 
     def _score_one(self, result: ClassifiedPhoto, label: Label, cosines: Tensor) -> ScoredPhoto:
@@ -339,13 +338,3 @@ def interval_text(interval: tuple[float, float]) -> str:
 
 def _accuracy(outcomes: Sequence[ScoredPhoto]) -> float:
     return sum(scored.answer == scored.label for scored in outcomes) / len(outcomes)
-
-
-def _text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    """Return a blank line and the table's lines. The first column is aligned left, and the others right."""
-    cells = [list(map(plain_text, row)) for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = [""]
-    for name, *figures in cells:
-        lines.append("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
-    return lines

@@ -11,8 +11,9 @@ from gemd_plugin.backbones.names import is_function
 from gemd_plugin.classifier.decision import Decision
 from gemd_plugin.classifier.fitted import FittedClassifier
 from gemd_plugin.classifier.gallery import Gallery, PhotoEntry
-from gemd_plugin.classifier.model import PHOTO_BACKBONE, PHOTO_HEAD
+from gemd_plugin.classifier.model import PHOTO_BACKBONE, PHOTO_HEAD, checked_views
 from gemd_plugin.classifier.novelty import Familiarity
+from gemd_plugin.classifier.novelty_process import ProcessFamiliarity
 from gemd_plugin.contract import Head, State, evaluating
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike
@@ -23,8 +24,13 @@ from gemd_plugin.storage.description import OwnBackbone
 from gemd_plugin.storage.tensor_files import read_tensor_file, tensor_file_kind, write_tensor_file
 
 KIND = "classifier"
-FORMAT_VERSION = 2
-"""Version 2 added the photos' absolute paths, "pool" and "awaited". "array_shapes" and "modules" are optional."""
+FORMAT_VERSION = 3
+"""Version 2 added the photos' absolute paths, "pool" and "awaited". "array_shapes" and "modules" are optional.
+
+Version 3 added "views", "stranger_distances", and where they apply "feature_weights" and the tensors "process.*".
+"""
+
+_PROCESS_TENSORS = ("basis", "labels", "known", "strangers")
 
 CLASSIFIER = tensor_file_kind(KIND)
 
@@ -39,7 +45,12 @@ def write_classifier(path: PathLike, fitted: FittedClassifier, settings: Mapping
         "held_out": decision.held_out,
         "centres": familiarity.centres,
         "known_distances": familiarity.known,
+        "stranger_distances": familiarity.strangers,
     }
+    if familiarity.weights is not None:
+        tensors["feature_weights"] = familiarity.weights
+    if decision.process is not None:
+        tensors |= {f"process.{name}": getattr(decision.process, name) for name in _PROCESS_TENSORS}
     if fitted.pool is not None:
         tensors["pool"] = fitted.pool.descriptions
     metadata |= {
@@ -47,18 +58,25 @@ def write_classifier(path: PathLike, fitted: FittedClassifier, settings: Mapping
         "pool": fitted.pool_entries,
         "awaited": fitted.awaited,
         "array_shapes": sorted(fitted.array_shapes),
+        "views": fitted.views,
         "scale": decision.scale,
         "distance_between_classes": familiarity.between,
         "settings": {name: _stored_setting(value) for name, value in settings.items()},
-        "modules": [name for name, value in settings.items() if isinstance(value, nn.Module)],
+        "modules": [name for name, value in settings.items() if _holds_modules(value)],
     }
     on_cpu = {name: tensor.cpu() for name, tensor in tensors.items()}
     write_tensor_file(path, KIND, FORMAT_VERSION, on_cpu, without_numpy(metadata))
 
 
+def _holds_modules(value: Any) -> bool:
+    return any(isinstance(item, nn.Module) for item in (value if isinstance(value, list | tuple) else [value]))
+
+
 def _stored_setting(value: Any) -> Any:
-    if isinstance(value, nn.Module):
+    if _holds_modules(value):
         return None
+    if isinstance(value, list | tuple):
+        return [_stored_setting(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -107,15 +125,30 @@ def _restore(
     pool = read_gallery(metadata["pool"], tensors["pool"]) if "pool" in tensors else None
     count, ways = len(gallery.entries), len(gallery.classes)
 
-    between = float(metadata["distance_between_classes"])
-    familiarity = Familiarity(tensors["centres"].to(device), tensors["known_distances"], count - ways, between)
-    decision = Decision(_head_state(tensors, device), float(metadata["scale"]), tensors["held_out"], familiarity)
+    familiarity, process = _novelty(tensors, float(metadata["distance_between_classes"]), count - ways, device)
+    state = _head_state(tensors, device)
+    decision = Decision(state, float(metadata["scale"]), tensors["held_out"], familiarity, process)
+    decision.distances(model.head, blank)  # fails if the shapes do not match
     if decision.held_out.shape != (count, ways) or decision.probabilities(model.head, blank).shape != (1, ways):
         raise ValueError("its fit does not match its list of photos")
 
     awaited = tuple(metadata.get("awaited", ()))
     array_shapes = frozenset(tuple(shape) for shape in metadata.get("array_shapes", ()))
-    return FittedClassifier(model, gallery, decision, pool, awaited, array_shapes)
+    views = checked_views(model, metadata.get("views", ()))
+    return FittedClassifier(model, gallery, decision, pool, awaited, array_shapes, views)
+
+
+def _novelty(
+    tensors: Mapping[str, Tensor], between: float, independent: int, device: torch.device
+) -> tuple[Familiarity, ProcessFamiliarity | None]:
+    weights = tensors["feature_weights"].to(device) if "feature_weights" in tensors else None
+    known = tensors["known_distances"]
+    strangers = tensors.get("stranger_distances", known.new_empty(0))
+    familiarity = Familiarity(tensors["centres"].to(device), known, independent, between, strangers, weights)
+    if "process.basis" not in tensors:
+        return familiarity, None
+    basis, labels, known, strangers = (tensors[f"process.{name}"] for name in _PROCESS_TENSORS)
+    return familiarity, ProcessFamiliarity(basis.to(device), labels.to(device), known, strangers, weights)
 
 
 def _head_state(tensors: Mapping[str, Tensor], device: torch.device) -> State:

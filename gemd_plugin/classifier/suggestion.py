@@ -5,13 +5,15 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gemd_plugin.classifier.fitted import FittedClassifier
 from gemd_plugin.classifier.gallery import CHUNK
 from gemd_plugin.classifier.labels import Label
-from gemd_plugin.classifier.neighbours import sketches
+from gemd_plugin.classifier.neighbours import Neighbours
+from gemd_plugin.classifier.new_classes import FAR_SHARE, new_class_groups
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.errors import DataWarning, check_integer
 from gemd_plugin.progress import progress_bar
@@ -44,25 +46,57 @@ class Suggestion(NamedTuple):
     probability: float
 
 
+class Suggestions(list[Suggestion]):
+    """The list that `ImageClassifier.suggest` returns.
+
+    Args:
+        chosen: The photos to label, which are the list's items.
+        new_classes: Also an attribute. It holds groups of the given photos that are like each other and unlike every
+            class. Each group may be a class that the classifier lacks. Its most typical photo comes first.
+
+    Examples:
+        >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+        >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos").drop("green")
+        >>> (group,) = classifier.suggest("photos").new_classes
+        >>> len(group), group[0].name
+        (6, 'photos/green/...png')
+    """
+
+    def __init__(self, chosen: Iterable[Suggestion] = (), new_classes: Iterable[list[Suggestion]] = ()) -> None:
+        super().__init__(chosen)
+        self.new_classes = list(new_classes)
+
+
 class _Candidate(NamedTuple):
     suggestion: Suggestion
     doubt: float
+    distance: float
     sketch: Tensor
 
 
-def suggest(fitted: FittedClassifier, photos: Iterable[Photo], count: int, show: bool) -> list[Suggestion]:
+def suggest(fitted: FittedClassifier, photos: Iterable[Photo], count: int, show: bool) -> Suggestions:
     """Choose `count` photos, the most useful first."""
     check_integer("count", count, 1, MAX_SUGGESTIONS)
-    candidates = heapq.nlargest(_MAX_CANDIDATES, _candidates(fitted, photos, show), key=lambda photo: photo.doubt)
+    neighbours = fitted.neighbours()
+    looked_at = _candidates(fitted, neighbours, photos, show)
+    candidates = heapq.nlargest(_MAX_CANDIDATES, looked_at, key=lambda photo: photo.doubt)
     if not candidates:
-        return []
+        return Suggestions()
     vectors = torch.cat([candidate.sketch for candidate in candidates])
     doubt = torch.tensor([candidate.doubt for candidate in candidates], device="cpu")
-    labelled = sketches(fitted.model.head, fitted.gallery.descriptions)
-    return [candidates[index].suggestion for index in most_useful(vectors, doubt, labelled, count)]
+    chosen = [candidates[row].suggestion for row in most_useful(vectors, doubt, neighbours.sketches, count)]
+
+    is_far = np.array([candidate.distance for candidate in candidates]) > fitted.decision.novelty.limit(FAR_SHARE)
+    groups = []
+    for rows in new_class_groups(vectors, is_far, neighbours.centres()):
+        typical_first = (vectors[rows] @ vectors[rows].mean(0)).argsort(descending=True, stable=True)
+        groups.append([candidates[rows[place]].suggestion for place in typical_first])
+    return Suggestions(chosen, groups)
 
 
-def _candidates(fitted: FittedClassifier, photos: Iterable[Photo], show: bool) -> Iterator[_Candidate]:
+def _candidates(
+    fitted: FittedClassifier, neighbours: Neighbours, photos: Iterable[Photo], show: bool
+) -> Iterator[_Candidate]:
     """Classify the photos. Skip those that cannot be read, are labelled already, or repeat an earlier photo."""
     classes = fitted.classes
     seen = {entry.key for entry in fitted.gallery.entries}
@@ -76,7 +110,7 @@ def _candidates(fitted: FittedClassifier, photos: Iterable[Photo], show: bool) -
                 row = result.probabilities
                 suggestion = Suggestion(result.photo.name, index, classes[row.argmax()], float(row.max()))
                 doubt = float(doubts(torch.from_numpy(row)))
-                yield _Candidate(suggestion, doubt, sketches(fitted.model.head, result.description[None]))
+                yield _Candidate(suggestion, doubt, result.distance, neighbours.sketch(result.description[None]))
 
 
 def doubts(probabilities: Tensor) -> Tensor:

@@ -87,6 +87,8 @@ def _painters(arguments: argparse.Namespace) -> Iterator[Callable[["Photo"], lis
     else:
         if arguments.label is not None or arguments.draw in ("heat", "both"):
             raise ValueError("Heat maps and --label need classes. Give a classifier or a folder as SUPPORT.")
+        if settings.pop("views"):
+            raise ValueError("--views applies to a classifier. Give a folder as SUPPORT, or leave it out.")
         photo = file_photo(arguments.support)
         photo.load()  # a bad photo should fail before a model is downloaded
         for head in arguments.head or ["gemd_m"]:

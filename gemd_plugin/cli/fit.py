@@ -8,17 +8,23 @@ from gemd_plugin.files import locked
 from gemd_plugin.outputs import Output, check_outputs
 from gemd_plugin.printing import note, say
 
-BACKBONE_HELP = "a name of timm or Hugging Face, a folder or file of weights, or package.module:function"
-MODEL_SETTINGS = ("backbone", "checkpoint", "image_size", "crop")
+BACKBONE_HELP = (
+    "a name of timm or Hugging Face, a folder or file of weights, or package.module:function; FIRST+SECOND joins "
+    "backbones, and SECOND@128 gives one its own image size"
+)
+MODEL_SETTINGS = ("backbone", "checkpoint", "image_size", "crop", "views")
 
 
 def add_model_arguments(group: Any) -> None:
     """Add a flag for each of `MODEL_SETTINGS`, and --device."""
     add = group.add_argument
-    add("--backbone", metavar="NAME", help=f"{BACKBONE_HELP}; default: facebook/dinov2-small")
+    default = "facebook/dinov2-small+resnet18.a1_in1k@128, or only the first for a head that reads one backbone"
+    add("--backbone", metavar="NAME", help=f"{BACKBONE_HELP}; default: {default}")
     add("--checkpoint", metavar="FILE", help="trained weights or a run's folder, instead of --backbone")
     add("--image-size", type=int, metavar="N", help="the side in pixels; smaller is faster; default: the backbone's")
     add("--crop", action="store_true", help="use a square from the centre of each photo, and not the whole photo")
+    add("--views", nargs="+", action="extend", metavar="KIND",
+        help="average each photo with changed copies: mirror (1), zoom (2), shift (4) or turn (2)")  # fmt: skip
     add_device_argument(group)
 
 
@@ -47,6 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--unlabelled", nargs="+", action="extend", metavar="FOLDER",
         help="more photos to learn from, without labels and mostly of the same classes")  # fmt: skip
     add("--folds", type=int, metavar="N", help="the number of cross-validation folds, or 0 for none; default: 5")
+    add("--compare", action="store_true",
+        help="cross-validate five models from small to most accurate, and the one that your flags choose; only with "
+        "--out is that one written")  # fmt: skip
     add("--quiet", action="store_true", help="no progress bar")
     add("--split-file", metavar="FILE", help="a list such as train1.txt, or a folder of lists, that splits the images")
     add_reading_arguments(parser)
@@ -66,25 +75,51 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.add_to:
         refuse_model_arguments(arguments, arguments.add_to)
-    out = arguments.out or arguments.add_to or "model.safetensors"
+    if arguments.compare:
+        _check_comparison(arguments)
+    out = arguments.out or arguments.add_to or (None if arguments.compare else "model.safetensors")
     inputs = [arguments.folder, arguments.checkpoint, arguments.backbone, arguments.split_file]
     check_outputs(Output(out, CLASSIFIER), inputs=inputs, announce=out != arguments.add_to)
-    verbose: Any = False if arguments.quiet else "progress"  # the report is printed below, once the file is saved
+    photos, labels = labelled_photos(arguments.folder, None, "fit", True, read_options(arguments), arguments.split_file)
+
+    given = {name: getattr(arguments, name) for name in ("head", *MODEL_SETTINGS)}
+    settings = {name: value for name, value in given.items() if value is not None and value is not False}
+    common = {"device": arguments.device, "verbose": False if arguments.quiet else "progress"}  # we print the report
+    folds = {} if arguments.folds is None else {"folds": arguments.folds}
+    if arguments.compare:
+        _compare(settings, photos, labels, common | folds)
+    if out is None:
+        return
     with locked(out):
         if arguments.add_to:
-            classifier = ImageClassifier.load(
-                arguments.add_to, device=arguments.device, verbose=verbose, backbone=arguments.backbone
-            )
-        else:
-            settings = {name: getattr(arguments, name) for name in MODEL_SETTINGS}
-            classifier = ImageClassifier(head=arguments.head, device=arguments.device, verbose=verbose, **settings)
-        if arguments.folds is not None:
-            classifier.set_params(folds=arguments.folds)
-        reading, split_file = read_options(arguments), arguments.split_file
-        photos, labels = labelled_photos(arguments.folder, None, "fit", True, reading, split_file)
-        if arguments.add_to:
+            classifier = ImageClassifier.load(arguments.add_to, backbone=arguments.backbone, **common)
             labels = as_classes(labels, classifier.classes_.tolist())
-        classifier.partial_fit(photos, labels, unlabelled=arguments.unlabelled)
+        else:
+            classifier = ImageClassifier(**settings, **common)
+        classifier.set_params(**folds).partial_fit(photos, labels, unlabelled=arguments.unlabelled)
         classifier.save(out)
     say(classifier.report_)
     note(f"Wrote {out}")
+
+
+def _check_comparison(arguments: argparse.Namespace) -> None:
+    if arguments.add_to:
+        raise ValueError("--compare cannot go with --add-to, which keeps that file's model. Leave out one of them.")
+    if arguments.unlabelled:
+        raise ValueError("--compare cannot go with --unlabelled, which the linear probe cannot use. Compare first.")
+    if arguments.folds == 0:
+        raise ValueError("--compare needs cross-validation, which --folds 0 switches off. Leave out one of them.")
+
+
+def _compare(settings: dict[str, Any], photos: list[Any], labels: list[Any], common: dict[str, Any]) -> None:
+    from gemd_plugin.classifier.presets import PRESETS, check_comparable, comparison_text, try_model
+
+    check_comparable(labels)
+    # The user's own model comes first, so that a mistake in her flags stops the command at once.
+    models = PRESETS if settings in PRESETS.values() else {"your flags": settings, **PRESETS}
+    trials = []
+    for number, (name, chosen) in enumerate(models.items(), start=1):
+        if common["verbose"]:
+            note(f"Model {number} of {len(models)}: {name}")
+        trials.append(try_model(name, chosen, photos, labels, **common))
+    say(comparison_text(trials))

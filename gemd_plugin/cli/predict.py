@@ -15,11 +15,11 @@ from gemd_plugin.printing import Terminal, encodable, note, spreadsheet_text, te
 from gemd_plugin.progress import progress_bar
 
 if TYPE_CHECKING:
-    from gemd_plugin.classifier.estimator import ImageClassifier, Prediction
+    from gemd_plugin.classifier.estimator import ImageClassifier
+    from gemd_plugin.classifier.prediction import Prediction
 
-PREDICTIONS = Kind(
-    "a table of predictions", starts_like(rb"path,label,probability(,likeliest)?(,label_\d+,probability_\d+)*\r?\n")
-)
+_HEADER = rb"path,label,probability(,likeliest)?(,label_\d+,probability_\d+)*(,distance)?\r?\n"
+PREDICTIONS = Kind("a table of predictions", starts_like(_HEADER))
 
 _RowWriter = Callable[[Iterable[str]], object]
 
@@ -100,6 +100,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_and_data(parser, "PATH", "+", "photos, or folders that are searched with their sub-folders")
     add("--out", metavar="FILE", help="write the CSV here, not to the terminal")
     add("--top", type=int, default=1, metavar="N", help="show the N likeliest classes; default: %(default)s")
+    add("--distance", action="store_true",
+        help="add a column that says how unlike the known classes each photo is; --reject limits it")  # fmt: skip
     add_device_argument(parser)
     add("--quiet", action="store_true", help="no progress bar")
 
@@ -120,14 +122,14 @@ def run(arguments: argparse.Namespace) -> int:
     rows_on_terminal = out is None and sys.stdout.isatty()
     show = not arguments.quiet and not rows_on_terminal
     with csv_writer(out) as write, progress_bar(None, "predicting", "photo", show=show) as bar:
-        write(_header(top, rejecting))
+        write(_header(top, rejecting, arguments.distance))
         for prediction in predictions:
             bar.update()
             if prediction.error:
                 bar.write(terminal_text(f"gemd: error: {prediction.error}"), file=Terminal(sys.stderr))
                 unreadable += 1
             else:
-                write(_row(prediction, names, top, rejecting))
+                write(_row(prediction, names, top, rejecting, arguments.distance))
                 written += 1
     if out:
         note(f"Wrote {written} prediction(s) to {out}")
@@ -136,16 +138,18 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if unreadable else 0
 
 
-def _header(top: int, rejecting: bool) -> list[str]:
+def _header(top: int, rejecting: bool, with_distance: bool) -> list[str]:
     header = ["path", "label", "probability"]
     if rejecting:
         header.append("likeliest")
     for rank in range(2, top + 1):
         header += [f"label_{rank}", f"probability_{rank}"]
+    if with_distance:
+        header.append("distance")
     return header
 
 
-def _row(prediction: "Prediction", names: Sequence[str], top: int, rejecting: bool) -> list[str]:
+def _row(prediction: "Prediction", names: Sequence[str], top: int, rejecting: bool, with_distance: bool) -> list[str]:
     from gemd_plugin.classifier.labels import NONE_OF_THESE
 
     probabilities = prediction.probabilities
@@ -158,4 +162,6 @@ def _row(prediction: "Prediction", names: Sequence[str], top: int, rejecting: bo
         row.append(names[best])
     for column in others:
         row += [names[column], f"{probabilities[column]:.4f}"]
+    if with_distance:
+        row.append(f"{prediction.distance:.4f}")
     return row

@@ -4,10 +4,11 @@ import argparse
 
 from gemd_plugin.cli.fit import add_device_argument, add_own_backbone_argument
 from gemd_plugin.cli.predict import csv_writer
-from gemd_plugin.errors import DataError
+from gemd_plugin.errors import DataError, a_few
 from gemd_plugin.outputs import Kind, Output, check_outputs, starts_like
 from gemd_plugin.printing import note
 
+_SHOWN_GROUPS = 10
 _HEADER = ("path", "label", "likeliest", "probability")
 _ROW_WITHOUT_LABEL = rb'(?:"[^"\r\n]*"|[^,\r\n]*),,[^\r\n]*\r\n'  # a quoted or bare path, then an empty cell
 # Once a label is filled in, the file is the user's work and must not be replaced.
@@ -42,5 +43,10 @@ def run(arguments: argparse.Namespace) -> None:
         write(_HEADER)
         for suggestion in suggestions:
             write([suggestion.name, "", str(suggestion.likeliest), f"{suggestion.probability:.4f}"])
+    for group in suggestions.new_classes[:_SHOWN_GROUPS]:
+        names = a_few([photo.name for photo in group])
+        note(f"{len(group)} photos may be a new class, as they are alike and unlike every known class: {names}.")
+    if len(suggestions.new_classes) > _SHOWN_GROUPS:
+        note(f"There are {len(suggestions.new_classes) - _SHOWN_GROUPS} more such groups.")
     if arguments.out:
         note(f"Wrote {len(suggestions)} suggestion(s) to {arguments.out}")

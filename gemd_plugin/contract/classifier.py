@@ -136,6 +136,13 @@ class Classifier(nn.Module):
         """Like `fit`, but it may skip steps that cost much and change little. Cross-validation calls it."""
         return self.fit(support, targets, ways)
 
+    def feature_weights(self, state: State) -> Tensor | None:
+        """Return how much each entry of `Head.vector` counts under this fit, [D], or `None` if all count alike.
+
+        `ImageClassifier` compares photos by sum_d weight_d a_d b_d, to find neighbours and photos of unknown classes.
+        """
+        return None
+
     def check_support(self, count: int, ways: int) -> None:
         """Raise a ValueError that names the remedy, if `count` images of `ways` classes are too many to fit."""
 

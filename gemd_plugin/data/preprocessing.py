@@ -104,6 +104,10 @@ class Preprocessing:
         """Return (images - mean) / std, for images [..., 3, H, W] with values from 0 to 1."""
         return (images - images.new_tensor(self.mean)[:, None, None]) / images.new_tensor(self.std)[:, None, None]
 
+    def unnormalise(self, images: Tensor) -> Tensor:
+        """The inverse of `normalise`."""
+        return images * images.new_tensor(self.std)[:, None, None] + images.new_tensor(self.mean)[:, None, None]
+
 
 def _per_colour(name: str, setting: Any) -> tuple[float, ...]:
     """Check `mean` or `std` and make it a tuple. The lists of JSON and YAML would not compare equal to tuples."""

@@ -1,6 +1,6 @@
 """From photos to one head's descriptions."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -9,6 +9,8 @@ from gemd_plugin.contract import Head, evaluating
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.describing.cache import MapCache
 from gemd_plugin.describing.embedder import Embedder, Reading, StageMaps
+from gemd_plugin.describing.views import mean_description
+from gemd_plugin.maths.precision import full_precision
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.models.heads import maps_for
 
@@ -25,6 +27,18 @@ def describe(
 ) -> Iterator[DescribedBatch]:
     """Describe photos batch by batch, so that memory does not grow with their number. The options are `Embedder`'s."""
     return describe_with(Embedder(model.backbone, cache=cache, batch_size=batch_size), model.head, photos)
+
+
+def describe_views(model: FewShotModel, photos: Iterable[Photo], views: Sequence[str]) -> Iterator[DescribedBatch]:
+    """Like `describe`, but a photo's description is the mean over itself and the named `views`."""
+    if not views:
+        return describe(model, photos)
+
+    def describe_images(images: Tensor) -> Tensor:
+        with evaluating(model), full_precision(images.device):
+            return mean_description(model, images, views)
+
+    return (DescribedBatch(*batch) for batch in Embedder(model.backbone).map_pixels(describe_images, photos))
 
 
 def describe_with(embedder: Embedder, head: Head, photos: Iterable[Photo]) -> Iterator[DescribedBatch]:

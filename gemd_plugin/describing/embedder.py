@@ -18,7 +18,7 @@ import torch
 from PIL import ImageFile
 from torch import Tensor, nn
 
-from gemd_plugin.abilities import Stage
+from gemd_plugin.abilities import Stage, offered_stages
 from gemd_plugin.backbones.backbone import Backbone
 from gemd_plugin.budgets import Batcher, images_per_batch
 from gemd_plugin.contract import evaluating
@@ -147,6 +147,19 @@ class Embedder:
         batcher = self._image_batcher if crops is None else self._crop_batcher
         return batcher.map(process, photos)
 
+    def map_pixels(
+        self, function: Callable[[Tensor], _Result], photos: Iterable[Photo]
+    ) -> Iterator[tuple[list[Reading], _Result | None]]:
+        """Like `map`, but `function` gets the backbone's input [N, 3, size, size], and nothing is cached."""
+
+        def process(batch: list[Photo]) -> tuple[list[Reading], _Result | None]:
+            opened = self._open_all(batch, stages=(), crops=None)
+            is_any_readable = any(photo.reading.fault is None for photo in opened)
+            result = function(self._backbone_input(opened)) if is_any_readable else None
+            return [photo.reading for photo in opened], result
+
+        return self._image_batcher.map(process, photos)
+
     def pixels(self, photos: Sequence[Photo]) -> tuple[list[str], Tensor]:
         """Return the photos' keys and the backbone's input [N, 3, size, size]. An unreadable photo is an error."""
         opened = self._open_all(photos, stages=(), crops=None)  # without stages, no maps come from the cache
@@ -237,7 +250,8 @@ class Embedder:
             return
         to_disk = self._model_key(crops).persistent and self.cache.on_disk
         # The disk also gets the stages that other installed heads read, since a later run may need them.
-        stages = {"vector", *self.wanted_stages, *stages_in_use()} if to_disk else self.wanted_stages
+        in_use = offered_stages(stages_in_use(), computed) if to_disk else []
+        stages = {"vector", *self.wanted_stages, *in_use} if to_disk else self.wanted_stages
         on_cpu = {stage: maps.cpu().permute(0, 2, 3, 1) for stage, maps in computed.items() if stage in stages}
         for index, photo in enumerate(photos):
             photo.maps = {stage: maps[index] for stage, maps in on_cpu.items()}

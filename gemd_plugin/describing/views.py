@@ -1,13 +1,18 @@
-"""Extra views of an image, which enlarge a support set: fixed mirrors, zooms, shifts and turns."""
+"""Extra views of an image: fixed mirrors, zooms, shifts and turns.
+
+An evaluation adds them to the support set. A classifier takes the mean of their descriptions, for every photo.
+"""
 
 import math
 from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gemd_plugin.data.photo import View
 from gemd_plugin.errors import check_choice
+from gemd_plugin.models.few_shot import FewShotModel
 
 _COS, _SIN = math.cos(math.radians(10)), math.sin(math.radians(10))
 VIEWS: dict[str, list[View]] = {
@@ -31,3 +36,14 @@ def viewed(pixels: Tensor, view: View | None) -> Tensor:
         return pixels
     grid = F.affine_grid(pixels.new_tensor(view).view(1, 2, 3), [1, *pixels.shape], align_corners=False)
     return F.grid_sample(pixels[None], grid, padding_mode="border", align_corners=False)[0]
+
+
+def mean_description(model: FewShotModel, images: Tensor, names: Sequence[str]) -> Tensor:
+    """Describe images [N, C, H, W] by the mean description of their `named_views`."""
+    if not names:
+        return model.describe(images)
+    views = named_views(names)
+    seen = torch.stack([viewed(image, view) for image in images for view in views])
+    # The batches stay as large as the given one. One image's views share a batch, so an export traces the model once.
+    descriptions = torch.cat([model.describe(batch) for batch in seen.split(max(len(images), len(views)))])
+    return descriptions.unflatten(0, (len(images), len(views))).mean(1)

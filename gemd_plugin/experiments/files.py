@@ -13,6 +13,7 @@ from gemd_plugin.evaluation.results import RESULTS, read_results
 from gemd_plugin.evaluation.sets import listed
 from gemd_plugin.experiments.plan import Experiment, PlannedRun, method_of
 from gemd_plugin.files import check_format_version, user_path
+from gemd_plugin.plugins import stored_spec
 from gemd_plugin.reporting.published import published_tables
 from gemd_plugin.specs import Spec
 from gemd_plugin.yaml_text import read_yaml
@@ -125,7 +126,7 @@ def _arguments_of_older_row(row: Result) -> dict[str, Any]:
     head = row.head.partition("+")[0].partition(":")[0]
     arguments: dict[str, Any] = {
         "datasets": [row.dataset],
-        "heads": [str(Spec(head, row.options or {}))],
+        "heads": [str(stored_spec(head, row.options or {}))],
         "split": row.split,
         "protocol": [row.protocol and {**asdict(row.protocol), "sampler": "official"}],
         "episodes": len(row.accuracies),

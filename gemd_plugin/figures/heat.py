@@ -69,7 +69,7 @@ def heat_map(model: FewShotModel | ImageClassifierLike, image: Any, label: Any =
     this is the class activation map (CAM) of Zhou et al. (2016).
 
     Args:
-        model: A fitted `FewShotModel` or `ImageClassifier`. It is left unchanged.
+        model: A fitted `FewShotModel` or `ImageClassifier`. It is left unchanged. A classifier's `views` are left out.
         image: A path, an open file, a file's bytes, a PIL image, or pixels as an array or a tensor.
         label: One of the model's `classes_`. By default, it is the class with the largest logit.
 

@@ -1,8 +1,8 @@
 """GEMD-multi's classifier: ridge regression with one linear kernel for each part of a description."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from gemd_plugin import budgets
 from gemd_plugin.contract import Classifier, State, Support
-from gemd_plugin.errors import check_integer, check_number
+from gemd_plugin.errors import check_number
+from gemd_plugin.heads.part_weights import Weighting
 from gemd_plugin.maths import ridge
 from gemd_plugin.maths.moments import gram, one_hot
 from gemd_plugin.maths.precision import in_float64
-from gemd_plugin.maths.roots import trace
 from gemd_plugin.maths.self_training import deviation, related, self_train
 
 # The number of unlabelled images that are self-trained together. These change the answers, unlike the budgets.
@@ -22,32 +22,8 @@ _SHARE_SIZE = 512
 _SHARE_PER_CLASS = 32
 _LARGEST_SHARE = 4096
 
-
-class SpreadRule(NamedTuple):
-    """Gives the parts their first weights, without looking at the labels.
-
-    A part's spread is the trace of its centred kernel: how far apart it puts the support's images. A global part with
-    little spread is probably outside the domain that the backbone was trained on, as with drawings. Earlier stages
-    should then count for more. So, before the weights are scaled to sum to 1:
-
-    - An earlier stage has (its spread / the global part's spread / `pivot`) ^ `power`, kept from `least` to `most`.
-    - The last stage has 1.
-    - The global part has `global_weight`.
-    """
-
-    global_weight: float
-    pivot: float
-    power: float
-    least: float
-    most: float = 8.0
-
-    def weights(self, kernels: Tensor) -> Tensor:
-        """Return the weights [E, P], given the parts' centred kernels [E, P, N, N]."""
-        spreads = trace(kernels) + 1e-6
-        earlier = (spreads[:, :-2] / spreads[:, -1:] / self.pivot).pow(self.power).clamp(self.least, self.most)
-        last = kernels.new_ones(len(kernels), 1)
-        weights = torch.cat([earlier, last, self.global_weight * last], 1)
-        return weights / weights.sum(1, keepdim=True)
+# A larger support chooses its weights on this many images. Where it can, it takes at least so many from each class.
+_WEIGHTING_IMAGES, _WEIGHTING_SHOTS = 256, 4
 
 
 class WeightedRidge(Classifier):
@@ -57,18 +33,15 @@ class WeightedRidge(Classifier):
 
     Args:
         sizes: The number of entries of each of the P parts of a description.
-        steps: The steps of `ridge.evidence_weights`.
     """
 
-    def __init__(self, sizes: list[int], rule: SpreadRule, penalty: float, steps: int, scale: float) -> None:
+    def __init__(self, sizes: list[int], weighting: Weighting, penalty: float, scale: float) -> None:
         super().__init__()
         check_number("penalty", penalty)
-        check_integer("weighting_steps", steps, 0, 1000)
         check_number("scale", scale)
         self.sizes = sizes
-        self.rule = rule
+        self.weighting = weighting
         self.penalty = penalty
-        self.steps = steps
         self.scale = scale
 
     def fit(self, support: Tensor, targets: Tensor, ways: int) -> State:
@@ -84,17 +57,26 @@ class WeightedRidge(Classifier):
     def score(self, state: State, query: Tensor) -> Tensor:
         return _linear_logits(state, query)
 
+    def feature_weights(self, state: State) -> Tensor:
+        weights = state["part_weights"]
+        return torch.cat([weight.expand(size) for weight, size in zip(weights, self.sizes, strict=True)])
+
     # Fitting the labelled images.
 
     def _fit_group(self, episodes: Sequence[Support]) -> list[State]:
-        kernels, members = self._padded(episodes)
-        weights = self.rule.weights(kernels)
-        # One image for each class does not show which part keeps a class together.
-        if any(len(episode.targets) > episode.ways for episode in episodes):
-            informed = ridge.evidence_weights(kernels, weights, members, self.penalty, self.steps)
-            has_classmates = members.sum(1).amax(1, keepdim=True) > 1
-            weights = torch.where(has_classmates, informed, weights)
-        coefficients, offsets = self._regress(kernels, weights, members)
+        samples = [self._weighting_sample(episode) for episode in episodes]
+        kernels, members = _padded(samples, (self._part_kernels(sample.descriptions) for sample in samples))
+        weights = self.weighting.start(kernels, members)
+        if any(len(sample.targets) > sample.ways for sample in samples):
+            weights = self.weighting.informed(kernels, weights, members, self.penalty)
+
+        if all(sample is episode for sample, episode in zip(samples, episodes, strict=True)):
+            kernel = ridge.combined(kernels, weights)
+        else:
+            whole = (self._weighted_kernel(own, each.descriptions) for own, each in zip(weights, episodes, strict=True))
+            kernels, members = _padded(episodes, (each[None] for each in whole))
+            kernel = kernels[:, 0]
+        coefficients, offsets = self._regress(kernel, members)
 
         like = episodes[0].descriptions
         coefficients, offsets, weights = coefficients.to(like), offsets.to(like), weights.to(like)
@@ -105,28 +87,31 @@ class WeightedRidge(Classifier):
             states.append({"weight": weight, "bias": bias + offsets[index, :ways], "part_weights": part_weights})
         return states
 
-    def _padded(self, episodes: Sequence[Support]) -> tuple[Tensor, Tensor]:
-        """Return the centred kernels [E, P, N, N] and the one-hot labels [E, N, ways], in float64."""
-        most_images = max(len(episode.targets) for episode in episodes)
-        most_ways = max(episode.ways for episode in episodes)
-        kernels, labels = [], []
-        for support, targets, ways in episodes:
-            missing = most_images - len(support)
-            kernels.append(F.pad(self._part_kernels(support), (0, missing, 0, missing)))
-            labels.append(F.pad(one_hot(targets, ways, support).T, (0, most_ways - ways, 0, missing)))
-        members = in_float64(torch.stack(labels))
-        stacked = torch.stack(kernels)
-        del kernels  # a large support's kernels take gigabytes
-        return ridge.centred(stacked, members.sum(2)[:, None]), members
+    def _weighting_sample(self, episode: Support) -> Support:
+        """Return the images on which the weights are chosen. Leave-one-out takes cubic time for each candidate."""
+        if len(episode.targets) <= _WEIGHTING_IMAGES or not self.weighting.leave_one_out:
+            return episode
+        rows_of: dict[int, list[int]] = {}
+        for row, target in enumerate(episode.targets.tolist()):
+            rows_of.setdefault(target, []).append(row)
+        shots = max(_WEIGHTING_SHOTS, _WEIGHTING_IMAGES // episode.ways)
+        classes = sorted((rows[:shots] for rows in rows_of.values()), key=len, reverse=True)
+        chosen = [(row, target) for target, rows in enumerate(classes) for row in rows][:_WEIGHTING_IMAGES]
+        rows, targets = episode.targets.new_tensor(chosen).unbind(1)
+        return Support(episode.descriptions[rows], targets, chosen[-1][1] + 1)
 
-    def _regress(self, kernels: Tensor, weights: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+    def _regress(self, kernel: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
         """Return the coefficients [E, N, ways] and the logits' offsets [E, ways], corrected for unequal shots."""
-        system = ridge.regularised(kernels, weights, members, self.penalty)
+        system = ridge.regularised(kernel, members, self.penalty)
         coefficients = torch.linalg.solve_ex(system, ridge.centred_labels(members)).result
         coefficients = coefficients - coefficients.sum(1, keepdim=True) / members.sum((1, 2), keepdim=True)
-        similarity = ridge.class_similarity(ridge.combined(kernels, weights), members)
-        gain, offset = ridge.common_scale(members.sum(1), similarity, self.penalty)
+        gain, offset = ridge.common_scale(members.sum(1), ridge.class_similarity(kernel, members), self.penalty)
         return self.scale * gain[:, None] * coefficients, self.scale * offset
+
+    def _weighted_kernel(self, part_weights: Tensor, descriptions: Tensor) -> Tensor:
+        """Return the kernel [N, N] in float64. It is not centred."""
+        parts = zip(in_float64(part_weights), descriptions.split(self.sizes, 1), strict=True)
+        return reduce(torch.add, (weight * in_float64(gram(part)) for weight, part in parts))
 
     def _part_kernels(self, descriptions: Tensor) -> Tensor:
         return in_float64(torch.stack([gram(part) for part in descriptions.split(self.sizes, 1)]))
@@ -154,7 +139,7 @@ class WeightedRidge(Classifier):
         used = 0
         for share in _shares(len(pool), len(support), ways):
             images = torch.cat([support, pool[share]])
-            kernel = self._weighted_kernel(state, images)
+            kernel = self._weighted_kernel(state["part_weights"], images)
             kept = related(kernel, members)
             if len(kept) == len(support):
                 continue
@@ -171,9 +156,6 @@ class WeightedRidge(Classifier):
         weight = (state["weight"] + weight_sum / used) / 2
         bias = (state["bias"] + bias_sum / used) / 2
         return state | {"weight": weight, "bias": bias}
-
-    def _weighted_kernel(self, state: State, descriptions: Tensor) -> Tensor:
-        return ridge.combined(self._part_kernels(descriptions), in_float64(state["part_weights"]))
 
 
 class TransductiveRidge(WeightedRidge):
@@ -194,9 +176,24 @@ class TransductiveRidge(WeightedRidge):
         members = in_float64(one_hot(state["targets"], ways, query).T)
         improved = torch.empty_like(logits)
         for share in _shares(len(query), len(support), ways):
-            kernel = self._weighted_kernel(state, torch.cat([support, query[share]]))
+            kernel = self._weighted_kernel(state["part_weights"], torch.cat([support, query[share]]))
             improved[share] = self_train(kernel, members, in_float64(logits[share]), strangers=False).logits.to(logits)
         return improved * deviation(logits)
+
+
+def _padded(episodes: Sequence[Support], kernels: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+    """Stack each episode's kernels [P, n, n]. Return them centred, [E, P, N, N], and one-hot labels [E, N, ways]."""
+    most_images = max(len(episode.targets) for episode in episodes)
+    most_ways = max(episode.ways for episode in episodes)
+    padded, labels = [], []
+    for (support, targets, ways), own_kernels in zip(episodes, kernels, strict=True):
+        missing = most_images - len(support)
+        padded.append(F.pad(own_kernels, (0, missing, 0, missing)))
+        labels.append(F.pad(one_hot(targets, ways, support).T, (0, most_ways - ways, 0, missing)))
+    members = in_float64(torch.stack(labels))
+    stacked = torch.stack(padded)
+    del padded, own_kernels  # a large support's kernels take gigabytes
+    return ridge.centred(stacked, members.sum(2)[:, None]), members
 
 
 def _linear_logits(state: State, query: Tensor) -> Tensor:

@@ -4,12 +4,18 @@
 one-hot labels. Episodes of different sizes are padded with zeros, in both `kernels` and `members`.
 """
 
+import math
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gemd_plugin.maths.roots import trace
 
-_USUAL_SIMILARITY = 0.05  # chosen on validation classes
+# Chosen on training and validation classes.
+_USUAL_SIMILARITY = 0.05
+_LOGIT_DEVIATION = 2.0  # of the leave-one-out logits
+_CAUTION = 0.5  # the factor on their loss: the predictions share their images, so they are not independent evidence
 
 
 def centred(kernels: Tensor, present: Tensor) -> Tensor:
@@ -28,9 +34,18 @@ def combined(kernels: Tensor, weights: Tensor) -> Tensor:
     return (weights[..., None, None] * kernels).sum(-3)
 
 
-def regularised(kernels: Tensor, weights: Tensor, members: Tensor, penalty: float) -> Tensor:
+def spreads(kernels: Tensor) -> Tensor:
+    """Return each kernel's trace, [..., P]. It is never zero."""
+    return trace(kernels) + 1e-6
+
+
+def spread_divisors(kernels: Tensor, members: Tensor) -> Tensor:
+    """Like `spreads`, but large enough to divide by: a kernel that holds only rounding errors must not be magnified."""
+    return trace(kernels) + 0.005 * members.sum((-2, -1))[..., None]
+
+
+def regularised(kernel: Tensor, members: Tensor, penalty: float) -> Tensor:
     """Return K + lambda I, where lambda is `penalty` times the mean of K's diagonal."""
-    kernel = combined(kernels, weights)
     count = members.sum((-2, -1))
     # A support of identical images has K = 0 up to rounding. The second term is larger than that rounding.
     ridge = penalty * trace(kernel) / count + 1e-6 * count.sqrt()
@@ -53,13 +68,64 @@ def evidence_weights(kernels: Tensor, weights: Tensor, members: Tensor, penalty:
     """
     labels = centred_labels(members)
     for _ in range(steps):
-        inverse = torch.linalg.inv_ex(regularised(kernels, weights, members, penalty)).inverse
+        inverse = torch.linalg.inv_ex(regularised(combined(kernels, weights), members, penalty)).inverse
         coefficients = inverse @ labels
         explained = (kernels * (coefficients @ coefficients.mT)[..., None, :, :]).sum((-2, -1)).clamp_min(0)
         expected = (kernels * inverse[..., None, :, :]).sum((-2, -1)).clamp_min(0)
         weights = weights * (explained + 1e-9) / (expected + 1e-6)
         weights = weights / weights.sum(-1, keepdim=True)
     return weights
+
+
+def leave_one_out_logits(kernel: Tensor, members: Tensor, penalty: float) -> Tensor:
+    """Predict each image's labels [..., N, ways] by ridge regression with a free intercept on all other images.
+
+    That is Y - HY / diag(H), where H is (K + lambda I)^-1, centred. Padding gets zeros.
+    """
+    present = members.sum(-1)
+    precision = centred(torch.linalg.inv_ex(regularised(kernel, members, penalty)).inverse, present)
+    diagonal = precision.diagonal(dim1=-2, dim2=-1)[..., None]
+    return members - precision @ members / torch.where(diagonal > 1e-12, diagonal, 1)  # 0 for padding or one image
+
+
+def leave_one_out_loss(kernel: Tensor, members: Tensor, penalty: float) -> Tensor:
+    """Return the summed cross-entropy [...] of the `leave_one_out_logits`, scaled to a fixed deviation.
+
+    A class's only image is left out, because no other image can predict it.
+    """
+    shots = members.sum(-2, keepdim=True)
+    is_class = shots > 0
+    tested = members * (shots > 1)
+    counted = tested.sum(-1, keepdim=True) * is_class
+    logits = leave_one_out_logits(kernel, members, penalty)
+    logits = logits - logits.sum(-1, keepdim=True) / is_class.sum(-1, keepdim=True)
+    entries = counted.sum((-2, -1), keepdim=True).clamp_min(1)
+    variance = (counted * logits.square()).sum((-2, -1), keepdim=True) / entries
+    logits = logits * _LOGIT_DEVIATION * (variance + 1e-12).rsqrt()
+    return -(tested * logits.masked_fill(~is_class, -1e9).log_softmax(-1)).sum((-2, -1))
+
+
+def leave_one_out_weights(kernels: Tensor, weights: Tensor, members: Tensor, penalty: float, steps: int) -> Tensor:
+    """Move `weights` [E, P] towards the kernels [E, P, N, N] that predict held-out images best.
+
+    Each step compares P + 1 candidates: the weights as they are, and for each kernel the weights in which it gets half
+    of the weighted spread in addition. The new weights are the candidates' posterior mean. The prior gives one half to
+    the first candidate, and the likelihood is exp(-loss / 2). So weights move far only on clear evidence, which
+    minimising the loss would not ensure at two images a class.
+    """
+    parts, count = kernels.shape[1:3]
+    divisors = spread_divisors(kernels, members)
+    one_part = torch.eye(parts, dtype=weights.dtype, device=weights.device)
+    log_prior = F.pad(weights.new_full((parts,), -math.log(parts)), (1, 0))
+    shares = F.normalize(weights * divisors, p=1)
+    for _ in range(steps):
+        candidates = torch.cat([shares[:, None], (shares[:, None] + one_part) / 2], 1)  # [E, P + 1, P]
+        candidate_weights = F.normalize(candidates / divisors[:, None], p=1, dim=2)
+        candidate_kernels = (candidate_weights @ kernels.flatten(2)).unflatten(2, (count, count))
+        losses = leave_one_out_loss(candidate_kernels, members[:, None], penalty)
+        posterior = (log_prior - _CAUTION * losses).softmax(1)
+        shares = (posterior[..., None] * candidates).sum(1)
+    return F.normalize(shares / divisors, p=1)
 
 
 def class_similarity(kernel: Tensor, members: Tensor) -> Tensor:

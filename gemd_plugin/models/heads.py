@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from gemd_plugin.abilities import Abilities, Stage
+from gemd_plugin.abilities import Abilities, Stage, backbone_number, offered_stages
 from gemd_plugin.backbones.backbone import Backbone
+from gemd_plugin.backbones.joined import JoinedBackbone
 from gemd_plugin.contract import Head, Maps
 from gemd_plugin.errors import ModelWarning, check_choice
 from gemd_plugin.plugins import create_head, head_abilities
@@ -32,8 +34,15 @@ def build_head(spec: Spec, source: StageSource) -> Head:
     abilities, options = head_abilities(spec.name), dict(spec.options)
     stages = _stages_to_read(abilities, source, options.pop("stages", None))
     if abilities.class_token:
-        stages.sort(key=lambda stage: stage == "token")  # the token goes last
-        options["class_token"] = "token" in stages
+        stages.sort(key=_is_token)  # the token goes last
+    if abilities.several_backbones:
+        stages.sort(key=backbone_number)
+    _check_backbones(spec.name, source, stages)
+    first, *further = (list(group) for _, group in groupby(stages, backbone_number)) if stages else [[]]
+    if abilities.class_token:
+        options["class_token"] = any(map(_is_token, first if abilities.several_backbones else stages))
+    if abilities.several_backbones:
+        options["further_backbones"] = [[len(group), _is_token(group[-1])] for group in further] or None
     head = create_head(spec.name, [source.channels[stage] for stage in stages], **options)
     head.stages = tuple(stages)
     head.options["stages"] = stages
@@ -50,7 +59,26 @@ def _stages_to_read(abilities: Abilities, source: StageSource, chosen: Stage | S
         return stages
     if abilities.pooled and "vector" in source.channels:
         return ["vector"]
-    return [stage for stage in abilities.stages or (-1,) if stage in source.channels]
+    backbones = range(1, _backbone_count(source) + 1) if abilities.several_backbones else [1]
+    declared = abilities.stages or (-1,)
+    return [stage for number in backbones for stage in offered_stages(declared, source.channels, number)]
+
+
+def _backbone_count(source: StageSource) -> int:
+    return max(map(backbone_number, source.channels))
+
+
+def _is_token(stage: Stage) -> bool:
+    return str(stage).endswith("token")
+
+
+def _check_backbones(head: str, source: StageSource, stages: Sequence[Stage]) -> None:
+    """Refuse a model that would run a backbone, and report its name, although the head does not read it."""
+    if len(set(map(backbone_number, stages))) < _backbone_count(source) > 1:
+        raise ValueError(
+            f"{head} would not read all the backbones of {source.name}. Give it one backbone, or choose a head that "
+            "reads several, such as gemd_multi without the option stages."
+        )
 
 
 def _check_maps(head: Head, backbone: Backbone) -> None:
@@ -70,6 +98,8 @@ def _check_maps(head: Head, backbone: Backbone) -> None:
 
 def attach_head(head: Head, backbone: Backbone) -> Head:
     """Prepare a head that the user has made herself: decide whether it reads the last maps or the module's vector."""
+    if isinstance(backbone, JoinedBackbone):
+        _check_backbones(head.name or "This head", backbone, head.stages)
     if head.stages not in ((-1,), ("vector",)) or "stages" in head.options:
         return head
     head.stages = (-1,)

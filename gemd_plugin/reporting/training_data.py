@@ -2,6 +2,7 @@
 
 import re
 
+from gemd_plugin.backbones.names import joined_names
 from gemd_plugin.evaluation.records import Result
 
 IMAGENET = "all of ImageNet-1k"
@@ -41,12 +42,17 @@ def training_data(run: Result) -> list[str]:
     published = _published_weights(run)
     if published is None:
         return list(run.training_data)
-    tag = next((tag for pattern, tag in _REPOSITORIES.items() if re.match(pattern, published)), None)
-    words = re.split("[_.]", tag or published.partition(".")[2])
+    members = [member for member, _ in joined_names(published)] or [published]
+    words = [word for member in members for word in _tag_words(member)]
     seen = [data for word in words for pattern, data in _TAGS.items() if re.fullmatch(pattern, word)]
     if not seen and run.training_data:
         seen = [f"the data of {published}"]
     return list(dict.fromkeys([*seen, *run.training_data]))
+
+
+def _tag_words(published: str) -> list[str]:
+    tag = next((tag for pattern, tag in _REPOSITORIES.items() if re.match(pattern, published)), None)
+    return re.split("[_.]", tag or published.partition(".")[2])
 
 
 def _published_weights(run: Result) -> str | None:

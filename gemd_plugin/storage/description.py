@@ -25,9 +25,8 @@ from gemd_plugin.finetuning.task_adapters import ensure_alignment, has_alignment
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.models.heads import build_head
 from gemd_plugin.models.provenance import Provenance
-from gemd_plugin.plugins import list_heads
+from gemd_plugin.plugins import list_heads, stored_spec
 from gemd_plugin.schemas import validated, whole
-from gemd_plugin.specs import Spec
 
 OwnBackbone = nn.Module | str | None
 """The user's module that gets a file's weights, or the "package.module:function" that she has typed for it."""
@@ -112,7 +111,7 @@ class ModelDescription:
         built = self.build_backbone(origin, backbone)
         with _blaming(origin):
             if head is None:
-                head = build_head(Spec(str(self.head.name), self.head.options), built)
+                head = build_head(stored_spec(str(self.head.name), self.head.options), built)
             model = FewShotModel(built, head)
             if self.head.aligned:
                 ensure_alignment(head)

@@ -1,0 +1,100 @@
+"""Photos of unknown classes: their distances, the share that a fit expects to catch, and groups of them."""
+
+import csv
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import DotProduct
+
+import gemd_plugin as gp
+from gemd_plugin.classifier import novelty_process
+from gemd_plugin.classifier.decision import decide
+from gemd_plugin.classifier.new_classes import new_class_groups
+from gemd_plugin.classifier.novelty_process import fit_process
+from gemd_plugin.classifier.report import unknown_classes
+from tests.photo_helpers import class_folders, classifier, labelled, photo
+
+
+def drawn(centres, shots, noise=1.0):
+    targets = torch.arange(len(centres)).repeat_interleave(shots)
+    return centres[targets] + noise * torch.randn(len(targets), centres.shape[1]), targets
+
+
+def test_the_distances_are_those_of_scikit_learns_gaussian_process(monkeypatch):
+    monkeypatch.setattr(novelty_process, "_MISSING_PHOTO", 0)
+    head, centres = gp.create_head("protonet", 30), 1 + torch.randn(3, 30)
+    (support, targets), (query, _) = drawn(centres, 4), drawn(centres, 2)
+    process = fit_process(head, support, targets, 3, None)
+    units = F.normalize(support).double().numpy()
+    penalty = novelty_process._PENALTY * (1 - (units @ units.T).mean()) + 1e-4
+
+    def oracle(kept, photos):
+        labels = targets[kept, None] == targets[kept].unique()
+        fit = GaussianProcessRegressor(DotProduct(0, "fixed"), alpha=penalty).fit(units[kept], labels.double())
+        means, deviations = fit.predict(photos, return_std=True)
+        return (1 - means.max(1)) / 3 + 2 * deviations[:, 0] ** 2 / 3
+
+    rows, classes = np.arange(12), targets.numpy()
+    np.testing.assert_allclose(process.distances(head, query), oracle(rows, F.normalize(query)), atol=1e-4)
+    without_photo = [oracle(rows != row, units[[row]]) for row in rows]
+    np.testing.assert_allclose(process.known, np.sort(np.concatenate(without_photo)), atol=1e-4)
+    without_class = [oracle(classes != target, units[classes == target]) for target in range(3)]
+    np.testing.assert_allclose(process.strangers, np.sort(np.concatenate(without_class)), atol=1e-4)
+
+
+@pytest.mark.parametrize(("ways", "shots", "rate"), [(6, 5, 0.05), (2, 5, 0.05), (4, 20, 0.05), (4, 20, 0.2)])
+def test_the_limit_loses_its_share_and_the_fit_foresees_what_it_catches(ways, shots, rate):
+    head, lost, caught, foreseen = gp.create_head("protonet", 256), [], [], []
+    for _ in range(30):
+        centres = 1 + 0.45 * torch.randn(ways + 3, 256)
+        decision = decide(head, *drawn(centres[:ways], shots), folds=0)
+        beyond = decision.distances(head, drawn(centres, 30)[0]) > decision.process.limit(rate)
+        lost.append(beyond[: 30 * ways].float().mean())
+        caught.append(beyond[30 * ways :].float().mean())
+        foreseen.append(unknown_classes(decision, rate).share)
+    assert np.mean(lost) < 1.5 * rate and np.mean(caught) > 3 * rate
+    assert np.mean(foreseen) == pytest.approx(np.mean(caught), abs=0.15)
+
+
+def test_the_reports_share_follows_reject():
+    model = classifier().fit(*labelled(count=5))
+    assert (model.report_.unknown.photos, model.report_.unknown.rate) == (15, 0.05)
+    assert "--reject 0.3 catches" in str(model.set_params(reject=0.3).report_)
+
+
+def test_groups_are_the_far_and_tight_clusters():
+    known, new = 2 * torch.randn(3, 64), 2 * torch.randn(2, 64)
+    centres = F.normalize(known)
+    photos = F.normalize(torch.cat([drawn(known, 10)[0], drawn(new, 6)[0], 2 * torch.randn(5, 64)]))
+    is_far = np.arange(47) >= 30
+    assert sorted(new_class_groups(photos, is_far, centres)) == [list(range(30, 36)), list(range(36, 42))]
+    assert new_class_groups(photos, np.arange(47) % 6 == 0, centres) == [], "a few far photos in each cluster"
+    assert new_class_groups(photos[:30], np.ones(30, bool), centres) == [], "they lie around the known classes"
+    assert new_class_groups(photos[:1], is_far[-1:], centres) == []
+
+
+def test_the_commands_give_distances_and_name_a_new_class(tmp_path, monkeypatch, gemd):
+    monkeypatch.chdir(tmp_path)
+    model = classifier().fit(*labelled(count=6))
+    model.save("model.safetensors")
+    class_folders(Path("inbox"), ["yellow"], 6)
+    for seed in range(4):
+        photo("red", 20 + seed).save(f"inbox/{seed}.png")
+
+    for _ in range(2):  # the table may replace an earlier one
+        assert gemd("predict", "model.safetensors", "inbox", "--distance", "--reject", "--out", "table.csv")[0] == 0
+    rows = list(csv.DictReader(Path("table.csv").read_text().splitlines()))
+    distances = [float(row["distance"]) for row in rows]
+    assert distances == pytest.approx([answer.distance for answer in model.stream("inbox")], abs=1e-4)
+    assert max(distances[:4]) < min(distances[4:]) and {row["label"] for row in rows[4:]} == {"none of these"}
+
+    status, _, said = gemd("suggest", "model.safetensors", "inbox", "--count", 2)
+    assert status == 0 and "6 photos may be a new class" in said and "inbox/0.png" not in said
+    assert model.suggest(sorted(Path("inbox").glob("*.png"))).new_classes == []
+    suggestions = pickle.loads(pickle.dumps(model.suggest("inbox", 2)))
+    assert (len(suggestions), sorted(each.index for each in suggestions.new_classes[0])) == (2, list(range(4, 10)))
