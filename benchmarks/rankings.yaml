@@ -30,7 +30,4 @@ runs:
   - {name: GEMD-M without meta-training, head: "gemd_m:refine_steps=0", checkpoint: gemd-t}
   - {name: GEMD-M with its structured layer, head: "gemd_m:refine_steps=5", shots: 1, checkpoint: gemd-m-1shot}
   - {name: GEMD-M with its structured layer, head: "gemd_m:refine_steps=5", shots: 5, checkpoint: gemd-m-5shot}
-  - name: gemd_multi on GEMD-T's backbone
-    head: "gemd_multi:stages=[-2,-1],details=false,leave_one_out=false"  # its first form
-    tune: true
-    checkpoint: gemd-t-distilled
+  - {name: gemd_multi on GEMD-T's backbone, head: gemd_multi, tune: true, checkpoint: gemd-t-distilled}

@@ -58,8 +58,8 @@ def test_a_path_with_a_plus_is_one_backbone(tmp_path):
 @pytest.mark.parametrize(
     ("name", "head", "message"),
     [
-        ("resnet18+", "gemd_multi", "empty name"),
-        ("resnet18+resnet18@0", "gemd_multi", "size of 0"),
+        ("resnet18+", "gemd_multi", "Unknown backbone 'resnet18[+]'"),
+        ("resnet18+resnet18@0", "gemd_multi", "size.* 8 "),
         ("resnet18@64", "gemd_multi", "image size 64"),
         ("resnet18+resnet81", "gemd_multi", "Unknown backbone 'resnet81'"),
         ([torch.nn.Conv2d(3, 4, 3), "resnet18"], "gemd_multi", "only names"),

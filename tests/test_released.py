@@ -199,3 +199,10 @@ def test_stored_tuned_results_come_out_again(stored, gemd):
     )
     assert before == now == again
     assert gemd("report", "tuned.json", "now.json")[0] == 0
+
+
+@pytest.mark.parametrize("release", ["fbe2b3e"])
+def test_a_report_keeps_the_two_forms_of_gemd_multi_apart(stored, gemd):
+    assert gemd("eval", *fbe2b3e.TUNED_EVALUATION, "--seed", 1, "--out", "now.json")[0] == 0
+    table = gemd("report", "tuned.json", "now.json")[1]
+    assert "earlier form" in table and "present form" in table and table.count("| rfs") == 1

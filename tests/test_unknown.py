@@ -61,10 +61,41 @@ def test_the_limit_loses_its_share_and_the_fit_foresees_what_it_catches(ways, sh
     assert np.mean(foreseen) == pytest.approx(np.mean(caught), abs=0.15)
 
 
+def lost_shares(centres, support, targets, noise):
+    """For each class, the share of its new photos that the limit for 5% rejects."""
+    head = gp.create_head("protonet", centres.shape[1])
+    process = decide(head, support, targets, folds=0).process
+    beyond = process.distances(head, drawn(centres, 40, noise)[0]) > process.limit(0.05)
+    return beyond.view(len(centres), -1).float().mean(1)
+
+
+@pytest.mark.parametrize("noise", [0.1, 0.5])
+@pytest.mark.parametrize("shots", [[1, 10, 10, 10], [3, 20, 20, 20], [1, 2, 5, 40]])
+def test_a_class_of_few_photos_is_not_rejected_beside_large_ones(shots, noise):
+    centres = 1 + torch.randn(4, 256)
+    lost = [lost_shares(centres, *drawn(centres, torch.tensor(shots), noise), noise) for _ in range(10)]
+    assert torch.stack(lost).mean(0).max() < 0.2
+
+
+@pytest.mark.parametrize("frames", [2, 6])
+def test_near_copies_do_not_make_new_photos_look_unknown(frames):
+    centres, lost = 1 + torch.randn(4, 256), []
+    for _ in range(10):
+        scenes, targets = drawn(centres, 8)
+        lost.append(lost_shares(centres, drawn(scenes, frames, 0.3)[0], targets.repeat_interleave(frames), 1.0))
+    assert torch.stack(lost).mean() < 0.1
+
+
+def test_a_class_that_is_added_with_one_photo_is_recognised():
+    model = classifier(reject=0.05).fit(*labelled(count=10)).partial_fit(*labelled(["yellow"], 1))
+    assert model.predict(labelled(["yellow"], 20, first=1)[0]).tolist().count("yellow") >= 15
+
+
 def test_the_reports_share_follows_reject():
     model = classifier().fit(*labelled(count=5))
     assert (model.report_.unknown.photos, model.report_.unknown.rate) == (15, 0.05)
-    assert "--reject 0.3 catches" in str(model.set_params(reject=0.3).report_)
+    assert classifier().fit(*labelled(count=1)).report_.unknown is None
+    assert "With reject=0.3, about" in str(model.set_params(reject=0.3).report_)
 
 
 def test_groups_are_the_far_and_tight_clusters():

@@ -133,7 +133,7 @@ def _from_joined_names(
     for member, size in members:
         if is_function(member):
             raise ValueError(f"Only backbones that have a name or a path can be joined, and {member} is a function.")
-        backbones.append(create_backbone(member, pretrained, image_size=size or image_size))
+        backbones.append(create_backbone(member, pretrained, image_size=image_size if size is None else size))
         image_size = image_size or backbones[0].preprocessing.size
     joined = JoinedBackbone(backbones, [size for _, size in members], name)
     return joined.with_preprocessing(replace(joined.preprocessing, size=image_size or joined.preprocessing.size))

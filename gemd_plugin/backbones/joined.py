@@ -39,7 +39,10 @@ class JoinedBackbone(Backbone):
             for member, size in zip(members, sizes, strict=True)
         ]
         config = {"name": JOINED_NAME_IN_FILES, "members": stored}
-        name = name or "+".join(member.name for member in members)
+        name = name or "+".join(
+            member.name if size is None else f"{member.name}@{size}"
+            for member, size in zip(members, sizes, strict=True)
+        )
         super().__init__(nn.ModuleList(members), members[0].preprocessing, config, name=name)
         self._sizes = list(sizes)
         self.pretrained_weights = "+".join(filter(None, (member.pretrained_weights for member in members))) or None

@@ -32,9 +32,7 @@ def joined_names(name: object) -> list[tuple[str, int | None]]:
     for member in name.split("+"):
         own_name, at, size = member.strip().rpartition("@")
         members.append((own_name, int(size)) if at and size.isdecimal() else (member.strip(), None))
-    if any(not own_name or size == 0 for own_name, size in members):
-        raise ValueError(f"The backbone {name!r} has an empty name or a size of 0. Write FIRST+SECOND@128.")
-    return members
+    return members if all(own_name for own_name, _ in members) else []  # a name such as "baseline++" joins nothing
 
 
 def is_function(name: object) -> bool:

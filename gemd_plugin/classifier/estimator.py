@@ -98,7 +98,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         >>> classifier = gp.ImageClassifier(backbone).fit("photos")
         Fitted 3 classes on 18 photos.
         Cross-validated accuracy: 81% to 100% (95% interval; 18 of 18 held-out photos right).
-        Unknown classes: --reject 0.05 catches about 100% of their photos (18 of 18, with each class left out in turn).
+        With reject=0.05, about 100% of the photos of an unknown class get 'none of these' (18 of 18, leaving out ...
         >>> classifier.predict(["photos/red/0.png", "photos/blue/0.png"]).tolist()
         ['red', 'blue']
     """

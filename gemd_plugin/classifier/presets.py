@@ -38,17 +38,14 @@ class Trial(NamedTuple):
     file_bytes: int
 
 
-def check_comparable(labels: Sequence[Label]) -> None:
-    if len(set(labels)) == len(labels):
-        raise ValueError(
-            "--compare tests each model on held-out photos, but every class has only one photo. Add a second photo to "
-            "the classes, or leave out --compare."
-        )
-
-
 def try_model(name: str, settings: Settings, photos: Sequence[Photo], labels: Sequence[Label], **common: Any) -> Trial:
     """Fit, time and save one model. The folds depend only on the photos, so all models get the same folds."""
     classifier = ImageClassifier(**settings, **common).fit(photos, labels)
+    if not classifier.report_.tested:
+        raise ValueError(
+            "--compare tests each model on held-out photos, but every class has only one photo. Add a second, "
+            "different photo to the classes, or leave out --compare."
+        )
     timed = photos[:_TIMED_PHOTOS]
     started = time.perf_counter()
     classifier.predict_proba(timed)

@@ -52,15 +52,16 @@ class UnknownClasses(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"Unknown classes: --reject {self.rate:g} catches about {self.share:.0%} of their photos "
-            f"({self.caught} of {self.photos}, with each class left out in turn)."
+            f"With reject={self.rate:g}, about {self.share:.0%} of the photos of an unknown class get 'none of these' "
+            f"({self.caught} of {self.photos}, leaving out each class in turn)."
         )
 
 
 def unknown_classes(decision: Decision, reject: float | None) -> UnknownClasses | None:
-    """Return `None` if there is no class to leave out, or if a file of an earlier release lacks the distances."""
+    """Return `None` if there are too few photos for an estimate, or if a file of an earlier release lacks it."""
     strangers, rate = decision.novelty.strangers, DEFAULT_REJECT if reject is None else float(reject)
-    if decision.held_out.shape[1] < 2 or not len(strangers):
+    # With one photo a class, the limit comes from the very distances that it would judge.
+    if decision.held_out.shape[1] < 2 or not len(strangers) or not len(decision.novelty.known):
         return None
     return UnknownClasses(int((strangers > decision.novelty.limit(rate)).sum()), len(strangers), rate)
 
@@ -78,7 +79,7 @@ class FitReport:
         suspects: The held-out photos that were classified wrongly. The most likely mislabelled one comes first.
         unlabelled: The number of unlabelled photos that the fit used.
         unknown: How well "none of these" catches a class like the known ones. It has the `share`, and the counts
-            `caught` and `photos`. It is `None` if the file is of an earlier release.
+            `caught` and `photos`. It is `None` with one photo a class, and in files of earlier releases.
 
     Examples:
         >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)

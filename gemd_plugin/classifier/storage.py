@@ -30,7 +30,7 @@ FORMAT_VERSION = 3
 Version 3 added "views", "stranger_distances", and where they apply "feature_weights" and the tensors "process.*".
 """
 
-_PROCESS_TENSORS = ("basis", "labels", "known", "strangers")
+_PROCESS_TENSORS = ("basis", "labels", "allowances", "known", "strangers")
 
 CLASSIFIER = tensor_file_kind(KIND)
 
@@ -51,6 +51,7 @@ def write_classifier(path: PathLike, fitted: FittedClassifier, settings: Mapping
         tensors["feature_weights"] = familiarity.weights
     if decision.process is not None:
         tensors |= {f"process.{name}": getattr(decision.process, name) for name in _PROCESS_TENSORS}
+        tensors["process.independent"] = torch.tensor(decision.process.independent, device="cpu")
     if fitted.pool is not None:
         tensors["pool"] = fitted.pool.descriptions
     metadata |= {
@@ -147,8 +148,10 @@ def _novelty(
     familiarity = Familiarity(tensors["centres"].to(device), known, independent, between, strangers, weights)
     if "process.basis" not in tensors:
         return familiarity, None
-    basis, labels, known, strangers = (tensors[f"process.{name}"] for name in _PROCESS_TENSORS)
-    return familiarity, ProcessFamiliarity(basis.to(device), labels.to(device), known, strangers, weights)
+    basis, labels, allowances, known, strangers = (tensors[f"process.{name}"] for name in _PROCESS_TENSORS)
+    basis, labels, allowances = basis.to(device), labels.to(device), allowances.to(device)
+    independent = int(tensors["process.independent"])
+    return familiarity, ProcessFamiliarity(basis, labels, allowances, known, strangers, independent, weights)
 
 
 def _head_state(tensors: Mapping[str, Tensor], device: torch.device) -> State:

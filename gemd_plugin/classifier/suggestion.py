@@ -3,6 +3,7 @@
 import heapq
 import warnings
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from gemd_plugin.errors import DataWarning, check_integer
 from gemd_plugin.progress import progress_bar
 
 MAX_SUGGESTIONS = 1_000
-_MAX_CANDIDATES = 4_000  # the choice is made among this many of the most doubtful photos
+_MAX_CANDIDATES = 4_000  # photos are chosen among so many doubtful ones, and groups sought among so many random ones
 
 
 class Suggestion(NamedTuple):
@@ -69,6 +70,7 @@ class Suggestions(list[Suggestion]):
 
 class _Candidate(NamedTuple):
     suggestion: Suggestion
+    key: str
     doubt: float
     distance: float
     sketch: Tensor
@@ -79,19 +81,29 @@ def suggest(fitted: FittedClassifier, photos: Iterable[Photo], count: int, show:
     check_integer("count", count, 1, MAX_SUGGESTIONS)
     neighbours = fitted.neighbours()
     looked_at = _candidates(fitted, neighbours, photos, show)
-    candidates = heapq.nlargest(_MAX_CANDIDATES, looked_at, key=lambda photo: photo.doubt)
-    if not candidates:
+    doubtful: list[_Candidate] = []
+    sample: list[_Candidate] = []
+    while batch := list(islice(looked_at, _MAX_CANDIDATES)):
+        doubtful = heapq.nlargest(_MAX_CANDIDATES, doubtful + batch, key=lambda photo: photo.doubt)
+        sample = heapq.nsmallest(_MAX_CANDIDATES, sample + batch, key=lambda photo: photo.key)  # hashes are random
+    if not doubtful:
         return Suggestions()
-    vectors = torch.cat([candidate.sketch for candidate in candidates])
-    doubt = torch.tensor([candidate.doubt for candidate in candidates], device="cpu")
-    chosen = [candidates[row].suggestion for row in most_useful(vectors, doubt, neighbours.sketches, count)]
+    vectors = torch.cat([candidate.sketch for candidate in doubtful])
+    doubt = torch.tensor([candidate.doubt for candidate in doubtful], device="cpu")
+    chosen = [doubtful[row].suggestion for row in most_useful(vectors, doubt, neighbours.sketches, count)]
+    return Suggestions(chosen, _new_classes(fitted, neighbours, sample))
 
+
+def _new_classes(
+    fitted: FittedClassifier, neighbours: Neighbours, candidates: list[_Candidate]
+) -> list[list[Suggestion]]:
+    vectors = torch.cat([candidate.sketch for candidate in candidates])
     is_far = np.array([candidate.distance for candidate in candidates]) > fitted.decision.novelty.limit(FAR_SHARE)
     groups = []
     for rows in new_class_groups(vectors, is_far, neighbours.centres()):
         typical_first = (vectors[rows] @ vectors[rows].mean(0)).argsort(descending=True, stable=True)
         groups.append([candidates[rows[place]].suggestion for place in typical_first])
-    return Suggestions(chosen, groups)
+    return groups
 
 
 def _candidates(
@@ -110,7 +122,8 @@ def _candidates(
                 row = result.probabilities
                 suggestion = Suggestion(result.photo.name, index, classes[row.argmax()], float(row.max()))
                 doubt = float(doubts(torch.from_numpy(row)))
-                yield _Candidate(suggestion, doubt, result.distance, neighbours.sketch(result.description[None]))
+                sketch = neighbours.sketch(result.description[None])
+                yield _Candidate(suggestion, result.key, doubt, result.distance, sketch)
 
 
 def doubts(probabilities: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ def add_model_arguments(group: Any) -> None:
     add("--image-size", type=int, metavar="N", help="the side in pixels; smaller is faster; default: the backbone's")
     add("--crop", action="store_true", help="use a square from the centre of each photo, and not the whole photo")
     add("--views", nargs="+", action="extend", metavar="KIND",
-        help="average each photo with changed copies: mirror (1), zoom (2), shift (4) or turn (2)")  # fmt: skip
+        help="average each photo with changed copies: mirror adds 1 copy, zoom 2, shift 4 and turn 2")  # fmt: skip
     add_device_argument(group)
 
 
@@ -54,8 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="more photos to learn from, without labels and mostly of the same classes")  # fmt: skip
     add("--folds", type=int, metavar="N", help="the number of cross-validation folds, or 0 for none; default: 5")
     add("--compare", action="store_true",
-        help="cross-validate five models from small to most accurate, and the one that your flags choose; only with "
-        "--out is that one written")  # fmt: skip
+        help="cross-validate five models from small to most accurate, and the one that your flags choose; no file "
+        "is written unless you give --out")  # fmt: skip
     add("--quiet", action="store_true", help="no progress bar")
     add("--split-file", metavar="FILE", help="a list such as train1.txt, or a folder of lists, that splits the images")
     add_reading_arguments(parser)
@@ -112,9 +112,8 @@ def _check_comparison(arguments: argparse.Namespace) -> None:
 
 
 def _compare(settings: dict[str, Any], photos: list[Any], labels: list[Any], common: dict[str, Any]) -> None:
-    from gemd_plugin.classifier.presets import PRESETS, check_comparable, comparison_text, try_model
+    from gemd_plugin.classifier.presets import PRESETS, comparison_text, try_model
 
-    check_comparable(labels)
     # The user's own model comes first, so that a mistake in her flags stops the command at once.
     models = PRESETS if settings in PRESETS.values() else {"your flags": settings, **PRESETS}
     trials = []

@@ -101,7 +101,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="FILE", help="write the CSV here, not to the terminal")
     add("--top", type=int, default=1, metavar="N", help="show the N likeliest classes; default: %(default)s")
     add("--distance", action="store_true",
-        help="add a column that says how unlike the known classes each photo is; --reject limits it")  # fmt: skip
+        help="add a column that says how unlike the known classes each photo is, as --reject sees it")  # fmt: skip
     add_device_argument(parser)
     add("--quiet", action="store_true", help="no progress bar")
 

@@ -67,6 +67,7 @@ class Recorder:
         images, sampler = job.dataset.images, job.sampler
         fingerprint, former_fingerprint = self._fingerprints[job.dataset]
         sampling = (images.name, images.split, sampler.protocol.recorded(), sampler.seed)
+        former_defaults = job.head.abilities.former_defaults
         row = ResultRow(
             **job.conditions(),
             stated_mean=mean,
@@ -75,6 +76,7 @@ class Recorder:
             unofficial_split=images.unofficial_split,
             classes_fingerprint=digest(list(images.class_names), list(map(int, images.class_sizes))),
             untrained_weights=list(job.head.untrained_weights),
+            newer_options=[name for name, old in former_defaults.items() if job.head.options.get(name, old) != old],
             tuning_record=tuning,
             data_fingerprint=fingerprint,
             episodes_fingerprint=digest(fingerprint, *sampling),

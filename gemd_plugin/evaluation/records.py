@@ -109,6 +109,7 @@ class ResultRow:
         unofficial_split: Whether the records bear the name of a dataset of Meta-Dataset, but have another split.
         classes_fingerprint: A hash of the classes' names and sizes, which the features of any model share.
         untrained_weights: The names of the head's weights that no checkpoint had trained.
+        newer_options: The options in which the head departs from its `former_defaults`.
         former_episodes_fingerprint: What the first release stored as `episodes_fingerprint` for these episodes.
         episode_keys: A short hash of each episode's images, joined together.
         copied_queries: The number of queries that were copies of a support image of their episode.
@@ -131,6 +132,7 @@ class ResultRow:
     views: list[str] = field(default_factory=list)
     transductive: StrictBool = False
     untrained_weights: list[str] = field(default_factory=list)
+    newer_options: list[str] = field(default_factory=list)
     tuning_record: Annotated[TuningRecord | None, Field(alias="tuning")] = None
     data_fingerprint: str | None = None
     episodes_fingerprint: str | None = None

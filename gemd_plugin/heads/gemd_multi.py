@@ -50,17 +50,19 @@ def gemd_multi(
     global vector, and weights these parts for each support set. It can read several backbones, and it can learn from
     unlabelled images.
 
-    Its first form is gemd_multi:stages=[-2,-1],details=false,leave_one_out=false. On a ViT, add token to the stages.
+    To get the answers of earlier releases, write gemd_multi:stages=[-2,-1],details=false,leave_one_out=false. On a ViT,
+    add token to the stages.
 
     Args:
         dim: The number of channels of the last stage after a fixed projection. The stage before it keeps three quarters
             as many, and the details half. A further backbone keeps half of each. None keeps all channels.
         iterations: The Newton-Schulz iterations for the roots, from 1 to 20. None gives the exact roots.
-        details: Whether to add roots of the centre of each stage, and to count the early stages among these details.
+        details: Whether to add parts that see the centre of each stage, and a part for the earliest stage.
         penalty: The ridge penalty, as a share of the mean of the kernel's diagonal.
         weighting_steps: How many steps move the parts' weights towards those that explain the support's labels best.
             With 0, the weights do not depend on the labels.
-        leave_one_out: Whether as many steps follow that favour the parts which predict held-out support images.
+        leave_one_out: Whether to take `weighting_steps` further steps, towards the parts that best predict held-out
+            support images.
         scale: A factor on the logits.
         class_token: Whether the last of the stages is a ViT's class token. A model sets this option for you.
         further_backbones: For each backbone after the first, its number of stages and its `class_token`. Their stages

@@ -113,18 +113,19 @@ class JoinedParts(nn.Module):
         return torch.cat(descriptions, 1)
 
 
-def _object_weights(response: Tensor, maps: Tensor, deviation: float) -> Tensor:
+def _object_weights(response: Tensor, maps: Tensor, window: float) -> Tensor:
     """Weight the positions of `maps` by how likely they are to show the object: [N, 1, H, W].
 
-    Earlier stages respond to the background too. The weight is the last stage's `response` times a Gaussian window.
+    Earlier stages respond to the background too. The weight is the last stage's `response` times a Gaussian, whose
+    standard deviation is `window`.
     """
 
     def centres(side: int) -> Tensor:
         return (2 * torch.arange(side, dtype=maps.dtype, device=maps.device) + 1) / side - 1
 
     height, width = maps.shape[2:]
-    window = (-(centres(height)[:, None].square() + centres(width).square()) / (2 * deviation**2)).exp()
-    return nn.functional.interpolate(response, (height, width), mode="bilinear") * window
+    gaussian = (-(centres(height)[:, None].square() + centres(width).square()) / (2 * window**2)).exp()
+    return nn.functional.interpolate(response, (height, width), mode="bilinear") * gaussian
 
 
 def _unit_root(maps: Tensor, weights: Tensor, iterations: int | None) -> Tensor:

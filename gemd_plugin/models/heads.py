@@ -38,7 +38,8 @@ def build_head(spec: Spec, source: StageSource) -> Head:
     if abilities.several_backbones:
         stages.sort(key=backbone_number)
     _check_backbones(spec.name, source, stages)
-    first, *further = (list(group) for _, group in groupby(stages, backbone_number)) if stages else [[]]
+    first = [stage for stage in stages if backbone_number(stage) == 1]
+    further = [list(group) for number, group in groupby(stages, backbone_number) if number > 1]
     if abilities.class_token:
         options["class_token"] = any(map(_is_token, first if abilities.several_backbones else stages))
     if abilities.several_backbones:
@@ -74,7 +75,8 @@ def _is_token(stage: Stage) -> bool:
 
 def _check_backbones(head: str, source: StageSource, stages: Sequence[Stage]) -> None:
     """Refuse a model that would run a backbone, and report its name, although the head does not read it."""
-    if len(set(map(backbone_number, stages))) < _backbone_count(source) > 1:
+    count, read = _backbone_count(source), set(map(backbone_number, stages))
+    if count > 1 and len(read) < count:
         raise ValueError(
             f"{head} would not read all the backbones of {source.name}. Give it one backbone, or choose a head that "
             "reads several, such as gemd_multi without the option stages."

@@ -33,6 +33,7 @@ _METHOD_TRAITS: _Traits = {
     "backbone": lambda run: run.backbone or "unrecorded backbone",
     "weights": lambda run: f"weights {(run.weights or 'unrecorded')[:10]}",
     "tuning": lambda run: "tuned" if run.tuning else "untuned",
+    "form": lambda run: "present form" if run.newer_options else "earlier form",
 }
 
 

@@ -90,7 +90,8 @@ def _is_another_seed(run: Result, group: list[Result]) -> bool:
 
 def _all_but_seed(run: Result) -> object:
     model = run.backbone, run.backbone_config, run.pretrained_weights, run.weights, _recipe(run), run.preprocessing
-    head = run.head, run.finetune, run.views, run.tuning or run.options  # each seed is tuned by itself
+    options = run.tuning or run.options  # each seed is tuned by itself
+    head = run.head, run.finetune, run.views, run.newer_options, options
     return model, head, run.dataset, run.split, len(run.accuracies)
 
 
