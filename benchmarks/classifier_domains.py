@@ -12,6 +12,8 @@ is used whole. The maps stay in the feature cache, so only the first command tak
 """
 
 import argparse
+import copy
+import math
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -96,7 +98,8 @@ def pools(backbone, heads: Sequence[gp.Head], location: str, split: str) -> list
 def default_and(*specs: str):
     """The default backbones, and the heads: the default, and then `specs` on DINOv2 alone."""
     model = photo_model(device="cpu")
-    return model.backbone, [model.head, *(assemble_head(spec, model.backbone.members[0]).eval() for spec in specs)]
+    first = copy.deepcopy(model.backbone.members[0])  # making a head probes it, which would change the cache's key
+    return model.backbone, [model.head, *(assemble_head(spec, first).eval() for spec in specs)]
 
 
 def accuracy_table(backbone, heads, names, arguments):
@@ -163,7 +166,8 @@ def _rejections(pool: Pool, ways: int, shots: int, count: int, by_cosines: bool)
         novelty = decision.novelty if decision else fit_familiarity(head, support, targets, ways)
         known, strangers = novelty.distances(head, query.flatten(0, 1)), novelty.distances(head, others)
         limit = novelty.limit(DEFAULT_REJECT)
-        estimate = 100 * unknown_classes(decision, None).share if decision else 0.0
+        foreseen = decision and unknown_classes(decision, None)
+        estimate = 100 * foreseen.share if foreseen else math.nan
         exact = percent(strangers > known.quantile(1 - DEFAULT_REJECT))
         found.append((exact, percent(known > limit), percent(strangers > limit), estimate))
     return [fmean(column) for column in zip(*found, strict=True)]
