@@ -146,3 +146,15 @@ def test_the_export_holds_both_backbones_the_views_and_the_distance(fitted, tmp_
     np.testing.assert_allclose(probabilities, [answer.probabilities for answer in answers], atol=1e-3)
     np.testing.assert_allclose(distances, [answer.distance for answer in answers], atol=1e-3)
     assert rejected.tolist() == [answer.label is None for answer in answers] and rejected[-1]
+
+
+@pytest.mark.cuda
+def test_a_gpu_gives_the_cpus_answers(fitted, tmp_path):
+    fitted.save(tmp_path / "model")
+    found, more = [], labelled(["yellow"], 1)
+    for device in ("cpu", "cuda"):
+        model = gp.ImageClassifier.load(tmp_path / "model", device=device, verbose=False)
+        loaded = [answer.distance for answer in model.stream(NEW)]
+        refitted = [answer.distance for answer in model.partial_fit(*more).stream(NEW)]
+        found.append([*loaded, *refitted, len(model.suggest(NEW))])
+    np.testing.assert_allclose(*found, atol=2e-3)
