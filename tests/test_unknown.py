@@ -86,6 +86,11 @@ def test_near_copies_do_not_make_new_photos_look_unknown(frames):
     assert torch.stack(lost).mean() < 0.1
 
 
+def test_a_mislabelled_photo_does_not_turn_its_classmates_into_copies():
+    support, targets = drawn(1 + torch.randn(3, 256), 6, noise=0.1)
+    assert fit_process(gp.create_head("protonet", 256), support, targets.roll(1), 3, None).independent == 18 - 3
+
+
 def test_a_class_that_is_added_with_one_photo_is_recognised():
     model = classifier(reject=0.05).fit(*labelled(count=10)).partial_fit(*labelled(["yellow"], 1))
     assert model.predict(labelled(["yellow"], 20, first=1)[0]).tolist().count("yellow") >= 15

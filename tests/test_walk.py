@@ -11,10 +11,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from PIL import Image
-from sklearn.datasets import load_sample_image
 
 import gemd_plugin as gp
+from gemd_plugin.classifier.model import PHOTO_BACKBONES
 from gemd_plugin.errors import DownloadError
 
 ROOT = Path(__file__).parents[1]
@@ -22,15 +21,20 @@ FLOWERS = {"camellia": "096.camellia", "daffodil": "042.daffodil", "iris": "015.
 PARTS = {"flowers/train/{name}/{k}.jpg": range(6), "flowers/test/{name}/{k}.jpg": range(6, 14)}
 
 
-def lay_out(source):
-    """Four kinds of flower, with one daffodil filed among the irises, an inbox without labels, and a temple."""
+def lay_out(source, steel):
+    """Four kinds of flower, with one daffodil filed among the irises. The inbox has a fifth kind from 9.jpg on."""
     for number, (name, folder) in enumerate(FLOWERS.items()):
         files = sorted((source / folder).iterdir())
         targets = [pattern.format(name=name, k=k) for pattern, places in PARTS.items() for k in places]
-        for file, target in zip(files, [*targets, *(f"inbox/{4 * k + number}.jpg" for k in range(3))], strict=False):
+        for file, target in zip(files, [*targets, *(f"inbox/{4 * k + number}.jpg" for k in range(2))], strict=False):
             Path(target).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, target)
-    Image.fromarray(load_sample_image("china.jpg")).save("temple.jpg")
+    for number, file in enumerate(sorted((source / "016.globe-flower").iterdir())[:6], start=9):
+        shutil.copy(file, f"inbox/{number}.jpg")
+    for folder in sorted(steel.iterdir())[:3]:  # fewer photos than in the docs, since five models read them
+        Path("steel", folder.name).mkdir(parents=True)
+        for file in sorted(folder.iterdir())[:2]:
+            shutil.copy(file, Path("steel", folder.name))
     Path("flowers/train/daffodil/5.jpg").rename("flowers/train/iris/6.jpg")
 
 
@@ -39,18 +43,19 @@ def lay_out(source):
 @pytest.mark.slow
 def test_fit_score_correct_and_export(real_images, gemd, capsys, tmp_path, monkeypatch):
     try:
-        gp.create_backbone("resnet18.a1_in1k")
+        gp.create_backbone(PHOTO_BACKBONES)
     except DownloadError:
-        pytest.skip("the weights of resnet18.a1_in1k cannot be had")
+        pytest.skip("the weights of the default backbones cannot be had")
     source = real_images("vgg_flower")
     monkeypatch.chdir(tmp_path)
-    lay_out(source)
+    lay_out(source, real_images("neu"))
     printed = {}
     for line in re.findall(r"^\$ (.*)", (ROOT / "docs" / "classifier.md").read_text(encoding="utf-8"), re.M):
         program, *words = shlex.split(line)
         if program == "gemd":
             status, output, errors = gemd(*words)
             assert status == 0, errors
+            assert words[0] != "suggest" or "6 photos may be a new class" in errors
         else:
             monkeypatch.setattr(sys, "argv", words)
             assert not runpy.run_path(str(ROOT / words[0]))["main"]()
@@ -59,8 +64,9 @@ def test_fit_score_correct_and_export(real_images, gemd, capsys, tmp_path, monke
 
     assert "mislabelled:\n  flowers/train/iris/6.jpg" in printed["fit"][0]
     assert "iris/6.jpg" not in printed["correct"][0]
-    before, after = (float(re.match(r"Accuracy: (.*?)%", output)[1]) for output in printed["score"])
-    assert after >= max(before, 75) and Path("report.html").stat().st_size > 100_000
+    assert all(f"\n{name} " in printed["fit"][1] for name in ("small", "linear probe", "default", "with views"))
+    assert float(re.match(r"Accuracy: (.*?)%", printed["score"][0])[1]) >= 90
+    assert Path("report.html").stat().st_size > 100_000
     ours, served = (list(csv.reader(io.StringIO(printed[name][0])))[1:] for name in ("predict", "predict_onnx"))
     assert [row[:2] for row in served] == [row[:2] for row in ours]
     assert [row[1] for row in ours] == ["daffodil", "iris", "none of these"]

@@ -34,7 +34,7 @@ _PENALTY = 0.04  # lambda, as a share of 1 - the mean cosine
 _VARIANCE_SHARE = 2 / 3
 _MISSING_PHOTO = 0.13  # without one of its n photos, a class is farther from new ones by the share 0.13 / n
 _PRIOR_SPREAD, _SPREAD_WEIGHT = 0.125, 2  # a share of the mean distance, which counts as so many photos
-_NEAR_COPY = 0.4  # near copies are closer than this share of the mean distance within their class
+_NEAR_COPY = 0.4  # near copies are closer than this share of the usual distance within their class
 _USUAL_EXPONENT, _ENOUGH_SHOTS = 0.27, 30  # see `_allowances`
 _LOGIT_POWER = 2  # a small class has low logits too, so they are multiplied by this power of its allowance
 
@@ -142,10 +142,11 @@ def fit_process(
 def _near_copies(kernel: Tensor, targets: Tensor) -> Tensor:
     """Return [M, M]: whether two photos of a class are nearly the same, as in a burst. Each photo is its own copy."""
     same_class = targets[:, None] == targets
-    gaps = (1 - kernel).clamp_min(0).fill_diagonal_(0)
-    mean_gaps = (gaps * same_class).sum(1) / (same_class.sum(1) - 1).clamp_min(1)  # from each photo to its classmates
-    class_gaps = (same_class * mean_gaps).sum(1) / same_class.sum(1)
-    return (same_class & (gaps < _NEAR_COPY * class_gaps[:, None])).fill_diagonal_(True)
+    gaps = (1 - kernel).clamp_min(0).masked_fill(~same_class, math.nan).fill_diagonal_(math.nan)
+    # Medians, because beside one mislabelled photo all others would seem to be copies by the mean.
+    to_classmates = gaps.nanmedian(1).values
+    within_class = torch.where(same_class, to_classmates, math.nan).nanmedian(1).values
+    return (gaps < _NEAR_COPY * within_class[:, None]).fill_diagonal_(True)
 
 
 def _allowances(process: _Process, to_own_class: Tensor, targets: Tensor, copies: Tensor, shots: Tensor) -> Tensor:
