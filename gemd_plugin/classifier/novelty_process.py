@@ -161,8 +161,8 @@ def _allowances(process: _Process, to_own_class: Tensor, targets: Tensor, copies
         from_all = to_own_class[in_class].mean().clamp_min(_ROUNDING)
         for kept in in_class.nonzero()[:3, 0]:
             from_one = _class_distances(*process.without(in_class & ~copies[kept]))[:, target].mean()
-            log_ratios += math.log(max(from_one / from_all, 1))
-            log_shots += math.log(min(shots[target] - 1, _ENOUGH_SHOTS))
+            log_ratios += math.log(max(float(from_one / from_all), 1))
+            log_shots += math.log(min(float(shots[target]) - 1, _ENOUGH_SHOTS))
     exponent = log_ratios / log_shots if log_shots else _USUAL_EXPONENT
     counted = shots.clamp_max(_ENOUGH_SHOTS)
     return (counted.max() / counted) ** exponent
