@@ -38,7 +38,8 @@ from gemd_plugin.classifier.gallery import PhotoEntry as Entry
 from gemd_plugin.classifier.labels import labelled_photos
 from gemd_plugin.classifier.model import PHOTO_BACKBONE, PHOTO_BACKBONES, PHOTO_HEAD, photo_model
 from gemd_plugin.classifier.neighbours import sketches
-from gemd_plugin.classifier.report import fit_report
+from gemd_plugin.classifier.novelty import DEFAULT_REJECT
+from gemd_plugin.classifier.report import fit_report, whole_percents
 from gemd_plugin.classifier.suggestion import doubts, most_useful
 from gemd_plugin.contract import MAX_SUPPORT
 from gemd_plugin.data.photo import Photo
@@ -50,7 +51,6 @@ from gemd_plugin.plugins import open_dataset
 
 CLASSES = 10
 PHOTOS = {"train": 12, "valid": 10, "test": 16}
-REJECT = 0.05
 
 
 class Task(NamedTuple):
@@ -263,11 +263,11 @@ def judge(model: FewShotModel, drawn: Iterator[Task], foreign: list[Tensor]) -> 
         found["hits"].append(hits)
         found["calibrated"].append((decision.scale * logits).softmax(1).amax(1))
         found["raw"].append(logits.softmax(1).amax(1))
-        limit = decision.novelty.limit(REJECT)
+        limit = decision.novelty.limit(DEFAULT_REJECT)
         for photos in foreign:
             found["far"].append(decision.distances(head, photos) <= limit)
         if interval := fit_report(entries(task.targets), classes, decision.held_out).interval:
-            low, high = math.floor(100 * interval[0]), math.ceil(100 * interval[1])  # as printed
+            low, high = whole_percents(interval)  # as printed
             found["holds"].append(torch.tensor([low <= percent(hits) <= high]))
         if len(task.targets) > 2 * len(classes):  # the first photo gets the second class's label
             wrong = torch.cat([torch.ones(1, dtype=torch.long), task.targets[1:]])

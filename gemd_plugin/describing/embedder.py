@@ -249,9 +249,9 @@ class Embedder:
         if self.cache is None:
             return
         to_disk = self._model_key(crops).persistent and self.cache.on_disk
-        # The disk also gets the stages that other installed heads read, since a later run may need them.
-        in_use = offered_stages(stages_in_use(), computed) if to_disk else []
-        stages = {"vector", *self.wanted_stages, *in_use} if to_disk else self.wanted_stages
+        stages = set(self.wanted_stages)
+        if to_disk:  # it also gets the stages that other installed heads read, since a later run may need them
+            stages.update(["vector", *offered_stages(stages_in_use(), computed)])
         on_cpu = {stage: maps.cpu().permute(0, 2, 3, 1) for stage, maps in computed.items() if stage in stages}
         for index, photo in enumerate(photos):
             photo.maps = {stage: maps[index] for stage, maps in on_cpu.items()}
