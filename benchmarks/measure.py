@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import gemd_plugin as gp
-from gemd_plugin.backbones.create import DEFAULT_BACKBONE
+from gemd_plugin.backbones.names import DEFAULT_BACKBONE
 from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
 from gemd_plugin.data.source import photo_of
 from gemd_plugin.describing.cache import MapCache

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 import gemd_plugin as gp
 from benchmarks import peers, plain, pretraining_step
 from benchmarks.measure import make_head, measure, measure_sampled, print_table, real_episode
-from gemd_plugin.backbones.create import DEFAULT_BACKBONE
+from gemd_plugin.backbones.names import DEFAULT_BACKBONE
 from gemd_plugin.contract import Support
 from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
 from gemd_plugin.devices import choose_device

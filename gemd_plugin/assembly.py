@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 from gemd_plugin.backbones.backbone import Backbone
-from gemd_plugin.backbones.create import DEFAULT_BACKBONE, create_backbone, joined_list
-from gemd_plugin.backbones.names import has_weights, is_function
+from gemd_plugin.backbones.create import create_backbone, joined_list
+from gemd_plugin.backbones.names import DEFAULT_BACKBONE, has_weights, is_function
 from gemd_plugin.backbones.stock_networks import is_learn2learn_network
 from gemd_plugin.contract import Head
 from gemd_plugin.errors import ModelWarning, a_few

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from gemd_plugin.files import user_path
 
+DEFAULT_BACKBONE = "resnet18.a1_in1k"
 HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".tar", ".ckpt")
 DINOV2_ARCHITECTURES = {f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")}
