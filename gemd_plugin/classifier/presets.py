@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gemd_plugin.classifier.estimator import ImageClassifier
-from gemd_plugin.classifier.labels import Label
 from gemd_plugin.classifier.model import PHOTO_BACKBONE
 from gemd_plugin.classifier.report import FitReport, whole_percents
 from gemd_plugin.data.photo import Photo
@@ -38,9 +37,8 @@ class Trial(NamedTuple):
     file_bytes: int
 
 
-def try_model(name: str, settings: Settings, photos: Sequence[Photo], labels: Sequence[Label], **common: Any) -> Trial:
-    """Fit, time and save one model. The folds depend only on the photos, so all models get the same folds."""
-    classifier = ImageClassifier(**settings, **common).fit(photos, labels)
+def measure_model(name: str, settings: Settings, classifier: ImageClassifier, photos: Sequence[Photo]) -> Trial:
+    """Time and save a classifier that was made with `settings` and fitted on `photos`."""
     if not classifier.report_.tested:
         raise ValueError(
             "--compare tests each model on held-out photos, but every class has only one photo. Add a second, "

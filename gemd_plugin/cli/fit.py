@@ -86,17 +86,17 @@ def run(arguments: argparse.Namespace) -> None:
     settings = {name: value for name, value in given.items() if value is not None and value is not False}
     common = {"device": arguments.device, "verbose": False if arguments.quiet else "progress"}  # we print the report
     folds = {} if arguments.folds is None else {"folds": arguments.folds}
-    if arguments.compare:
-        _compare(settings, photos, labels, common | folds)
+    classifier = _compare(settings, photos, labels, common | folds) if arguments.compare else None
     if out is None:
         return
     with locked(out):
         if arguments.add_to:
             classifier = ImageClassifier.load(arguments.add_to, backbone=arguments.backbone, **common)
             labels = as_classes(labels, classifier.classes_.tolist())
-        else:
-            classifier = ImageClassifier(**settings, **common)
-        classifier.set_params(**folds).partial_fit(photos, labels, unlabelled=arguments.unlabelled)
+            classifier.set_params(**folds).partial_fit(photos, labels, unlabelled=arguments.unlabelled)
+        elif classifier is None:
+            classifier = ImageClassifier(**settings, **common, **folds)
+            classifier.partial_fit(photos, labels, unlabelled=arguments.unlabelled)
         classifier.save(out)
     say(classifier.report_)
     note(f"Wrote {out}")
@@ -111,8 +111,10 @@ def _check_comparison(arguments: argparse.Namespace) -> None:
         raise ValueError("--compare needs cross-validation, which --folds 0 switches off. Leave out one of them.")
 
 
-def _compare(settings: dict[str, Any], photos: list[Any], labels: list[Any], common: dict[str, Any]) -> None:
-    from gemd_plugin.classifier.presets import PRESETS, comparison_text, try_model
+def _compare(settings: dict[str, Any], photos: list[Any], labels: list[Any], common: dict[str, Any]) -> Any:
+    """Print the comparison, and return the classifier that was fitted with `settings`."""
+    from gemd_plugin.classifier.estimator import ImageClassifier
+    from gemd_plugin.classifier.presets import PRESETS, comparison_text, measure_model
 
     # The user's own model comes first, so that a mistake in her flags stops the command at once.
     models = PRESETS if settings in PRESETS.values() else {"your flags": settings, **PRESETS}
@@ -120,5 +122,9 @@ def _compare(settings: dict[str, Any], photos: list[Any], labels: list[Any], com
     for number, (name, chosen) in enumerate(models.items(), start=1):
         if common["verbose"]:
             note(f"Model {number} of {len(models)}: {name}")
-        trials.append(try_model(name, chosen, photos, labels, **common))
+        classifier = ImageClassifier(**chosen, **common).fit(photos, labels)  # the same photos give the same folds
+        trials.append(measure_model(name, chosen, classifier, photos))
+        if chosen == settings:
+            own = classifier
     say(comparison_text(trials))
+    return own
