@@ -148,6 +148,21 @@ def test_leave_one_out_moves_the_weights_further_on_more_evidence():
     assert reached == sorted(reached) and reached[0] < 0.5 < reached[-1]
 
 
+def test_leave_one_out_does_not_favour_a_part_of_low_rank():
+    """At two shots, the wide part classifies new images far better, although its predictions stay near the mean."""
+    torch.manual_seed(0)
+    targets, truth = torch.arange(10).repeat(2), torch.arange(10).repeat(20)
+    members, losses, hits = F.one_hot(targets).double(), [], []
+    for width, noise in ((20, 1.0), (4000, 4.0)):
+        centres = torch.randn(10, width).double()
+        support, query = (centres[own] + noise * torch.randn(len(own), width) for own in (targets, truth))
+        kernel = ridge.centred(support @ support.T, members.sum(1))
+        fitted = Ridge(alpha=0.05 * kernel.diagonal().mean().item()).fit(support, members)
+        losses.append(ridge.leave_one_out_loss(kernel, members, 0.05))
+        hits.append(accuracy(torch.from_numpy(fitted.predict(query)), truth))
+    assert hits[1] > hits[0] + 0.1 and losses[1] < losses[0]
+
+
 def test_episodes_of_unequal_size_get_the_same_fit_in_a_batch_and_alone():
     model = classifier()
     counts = [[1, 1, 1], [2, 5], [1, 3, 3, 4], [90, 90, 90, 1]]  # the last chooses its weights on a sample

@@ -91,13 +91,18 @@ def leave_one_out_logits(kernel: Tensor, members: Tensor, penalty: float) -> Ten
 def leave_one_out_loss(kernel: Tensor, members: Tensor, penalty: float) -> Tensor:
     """Return the summed cross-entropy [...] of the `leave_one_out_logits`, scaled to a fixed deviation.
 
-    A class's only image is left out, because no other image can predict it.
+    The other images' mean label is subtracted from the logits. It favours large classes, and it is against the held-out
+    image's class, which is one image short. Kernels of low rank would win, since their logits are large beside it.
+
+    A class's only image is not tested, because no other image can predict it. If that leaves one class, none is tested:
+    a kernel that always names this class would win.
     """
     shots = members.sum(-2, keepdim=True)
-    is_class = shots > 0
-    tested = members * (shots > 1)
+    is_class, has_classmates = shots > 0, shots > 1
+    tested = members * has_classmates * (has_classmates.sum(-1, keepdim=True) > 1)
     counted = tested.sum(-1, keepdim=True) * is_class
-    logits = leave_one_out_logits(kernel, members, penalty)
+    mean_of_others = (shots - members) / (shots.sum(-1, keepdim=True) - 1).clamp_min(1)
+    logits = leave_one_out_logits(kernel, members, penalty) - mean_of_others
     logits = logits - logits.sum(-1, keepdim=True) / is_class.sum(-1, keepdim=True)
     entries = counted.sum((-2, -1), keepdim=True).clamp_min(1)
     variance = (counted * logits.square()).sum((-2, -1), keepdim=True) / entries
