@@ -1,6 +1,7 @@
 """The default classifier beside a linear probe and its own parts, on each dataset: docs/classifier.md quotes this.
 
     python -m benchmarks.classifier_domains probe DATA... --split train  # chooses the probe's penalty
+    python -m benchmarks.classifier_domains views DATA... --split valid --classes 10 --photos 160
     python -m benchmarks.classifier_domains accuracy DATA...
     python -m benchmarks.classifier_domains small DATA...
     python -m benchmarks.classifier_domains unknown DATA...
@@ -8,7 +9,7 @@
     python -m benchmarks.classifier_domains time DATA
 
 Tasks are drawn from up to 600 photos of each dataset, and every model gets the same tasks. A dataset without splits
-is used whole. The maps stay in the feature cache, so only the first command takes long.
+has only test classes. The maps stay in the feature cache, so later commands are quick; those of views do not.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -39,12 +41,12 @@ from gemd_plugin.classifier.report import unknown_classes
 from gemd_plugin.data.source import ImageId, photo_of
 from gemd_plugin.describing.cache import MapCache
 from gemd_plugin.describing.embedder import Embedder
+from gemd_plugin.describing.views import named_views, viewed
 from gemd_plugin.models.heads import maps_for
 
 FIRST_FORM = "gemd_multi:details=false,leave_one_out=false,stages="
 FIRST_DEFAULT = f"{FIRST_FORM}[-2,-1,token]"  # on DINOv2 alone
 PROBE = PRESETS["linear probe"]["head"]
-MOST_PHOTOS, MOST_CLASSES = 600, 30
 WAYS, QUERIES = 10, 10
 SHOTS = (1, 5)
 
@@ -75,20 +77,20 @@ class Pool(NamedTuple):
         return found
 
 
-def photos_of(location: str, split: str) -> list[list]:
+def photos_of(location: str, arguments) -> list[list]:
     """Equally many random photos of each of some random classes."""
-    images, draw = gp.open_dataset(location, split), random.Random(0)
-    labels = draw.sample(range(len(images.class_sizes)), min(MOST_CLASSES, len(images.class_sizes)))
-    count = min(MOST_PHOTOS // len(labels), *(images.class_sizes[label] for label in labels))
+    images, draw = gp.open_dataset(location, arguments.split), random.Random(0)
+    labels = draw.sample(range(len(images.class_sizes)), min(arguments.classes, len(images.class_sizes)))
+    count = min(arguments.photos // len(labels), *(images.class_sizes[label] for label in labels))
     places = {label: draw.sample(range(images.class_sizes[label]), count) for label in labels}
     return [[photo_of(images, ImageId(label, place)) for place in places[label]] for label in labels]
 
 
-def pools(backbone, heads: Sequence[gp.Head], location: str, split: str) -> list[Pool]:
+def pools(backbone, heads: Sequence[gp.Head], location: str, arguments) -> list[Pool]:
     """Embed the photos once, and describe them by each head."""
     embedder, stages = Embedder(backbone, cache=MapCache()), list({stage for head in heads for stage in head.stages})
     described = [[] for _ in heads]
-    for photos in photos_of(location, split):
+    for photos in photos_of(location, arguments):
         maps = all_maps(embedder, photos, stages)
         for head, classes in zip(heads, described, strict=True):
             classes.append(head.describe(maps_for(head, maps)))
@@ -102,19 +104,19 @@ def default_and(*specs: str):
     return model.backbone, [model.head, *(assemble_head(spec, first).eval() for spec in specs)]
 
 
-def accuracy_table(backbone, heads, names, arguments):
-    """The first head's accuracy, and its lead over each other head with the 95% interval of the paired differences."""
+def accuracy_table(pools_of, names, arguments):
+    """The first pool's accuracy, and its lead over each other pool with the 95% interval of the paired differences."""
     row("data", *(f"{name}, {shots} shot(s)" for shots in SHOTS for name in names))
     totals = defaultdict(list)
 
     def cells(found):
         for shots in SHOTS:
             yield fmean(found[shots, 0])
-            yield from (gain(found[shots, 0], found[shots, other]) for other in range(1, len(heads)))
+            yield from (gain(found[shots, 0], found[shots, other]) for other in range(1, len(names)))
 
     for location in arguments.data:
         found = {}
-        for index, pool in enumerate(pools(backbone, heads, location, arguments.split)):
+        for index, pool in enumerate(pools_of(location, arguments)):
             for shots in SHOTS:
                 found[shots, index] = pool.accuracies(shots, arguments.tasks)
                 totals[shots, index] += found[shots, index]
@@ -125,18 +127,38 @@ def accuracy_table(backbone, heads, names, arguments):
 def probe(arguments):
     others = [f"rfs:stages=token,c={c}" for c in (0.1, 1, 10, 100, 1000, 10000)]
     backbone, (_, *heads) = default_and(PROBE, *others)
-    accuracy_table(backbone, heads, [PROBE, *others], arguments)
+    accuracy_table(partial(pools, backbone, heads), [PROBE, *others], arguments)
 
 
 def accuracy(arguments):
     names = ["default", "over the probe", "over the first default", "over DINOv2 alone"]
-    accuracy_table(*default_and(PROBE, FIRST_DEFAULT, "gemd_multi"), names, arguments)
+    accuracy_table(partial(pools, *default_and(PROBE, FIRST_DEFAULT, "gemd_multi")), names, arguments)
+
+
+def views(arguments):
+    """The default with the views `mirror` and `zoom`, beside either kind alone and beside no views."""
+    model = photo_model(device="cpu").eval()
+    every_view = named_views(["mirror", "zoom"])
+
+    def describe_each_view(images: Tensor) -> Tensor:
+        batches = (torch.stack([viewed(image, view) for image in images]) for view in every_view)
+        return torch.stack([model.describe(batch) for batch in batches], 1)
+
+    def pools_of(location: str, arguments) -> Iterator[Pool]:
+        classes = photos_of(location, arguments)
+        batches = Embedder(model.backbone).map_pixels(describe_each_view, chain.from_iterable(classes))
+        described = torch.cat([batch for _, batch in batches]).unflatten(0, (len(classes), -1))
+        for kinds in (["mirror", "zoom"], [], ["mirror"], ["zoom"]):
+            chosen = [every_view.index(view) for view in named_views(kinds)]
+            yield Pool(model.head, described[:, :, chosen].mean(2))
+
+    accuracy_table(pools_of, ["mirror and zoom", "over no views", "over mirror", "over zoom"], arguments)
 
 
 def small(arguments):
     model = photo_model(**PRESETS["small"], device="cpu")
     heads = [model.head, assemble_head(f"{FIRST_FORM}[-2,-1]", model.backbone).eval()]
-    accuracy_table(model.backbone, heads, ["gemd_multi", "over its first form"], arguments)
+    accuracy_table(partial(pools, model.backbone, heads), ["gemd_multi", "over its first form"], arguments)
 
 
 def unknown(arguments):
@@ -146,7 +168,7 @@ def unknown(arguments):
         "the fit's estimate", "first default: lost", "caught")  # fmt: skip
     totals = defaultdict(list)
     for location in arguments.data:
-        default, first = pools(backbone, heads, location, arguments.split)
+        default, first = pools(backbone, heads, location, arguments)
         for ways, shots in ((6, 5), (2, 5), (6, 1), (2, 1)):
             known = min(ways, len(default.descriptions) - 1)
             new = _rejections(default, known, shots, arguments.tasks, by_cosines=False)
@@ -179,7 +201,7 @@ def groups(arguments):
     row("data", "photos", "false alarms", "found")
     totals = defaultdict(list)
     for location in arguments.data:
-        (pool,) = pools(backbone, heads, location, arguments.split)
+        (pool,) = pools(backbone, heads, location, arguments)
         for shots in SHOTS:
             found = [_groups_in(pool.head, *task[:3]) for task in pool.tasks(6, shots, arguments.tasks)]
             totals[shots] += found
@@ -203,7 +225,7 @@ def _groups_in(head: gp.Head, support: Tensor, targets: Tensor, query: Tensor) -
 
 def time(arguments):
     """From a photo's file to its answer, in batches, for classifiers of ten classes with five photos each."""
-    classes = photos_of(arguments.data[0], arguments.split)[:WAYS]
+    classes = photos_of(arguments.data[0], arguments)[:WAYS]
     support = [photo for photos in classes for photo in photos[:5]]
     labels = [label for label in range(len(classes)) for _ in range(5)]
     query = [photo for photos in classes for photo in photos[5:8]]
@@ -218,11 +240,13 @@ def time(arguments):
 
 
 def main() -> None:
-    measurements = {each.__name__: each for each in (probe, accuracy, small, unknown, groups, time)}
+    measurements = {each.__name__: each for each in (probe, views, accuracy, small, unknown, groups, time)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("measurement", choices=measurements)
     parser.add_argument("data", nargs="+")
     parser.add_argument("--split", default="test")
+    parser.add_argument("--classes", type=int, default=30, help="the most of each dataset")
+    parser.add_argument("--photos", type=int, default=600, help="the most of each dataset")
     parser.add_argument("--tasks", type=int, default=200, help="for each dataset and number of photos")
     arguments = parser.parse_args()
     with torch.no_grad():
