@@ -39,8 +39,8 @@ def test_each_row_is_what_its_flags_give(gemd):
 
 
 def test_with_out_the_model_of_the_flags_is_written(gemd):
-    status, printed, _ = gemd("fit", "photos", "--compare", "--views", "mirror", "zoom", "--out", "m.safetensors")
-    assert status == 0 and "your flags" not in printed
+    status, printed, said = gemd("fit", "photos", "--compare", "--views", "mirror", "zoom", "--out", "m.safetensors")
+    assert status == 0 and "holds the model of your flags" in said and "your flags" not in printed
     assert gp.ImageClassifier.load("m.safetensors").views == ("mirror", "zoom")
 
 

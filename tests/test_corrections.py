@@ -120,3 +120,11 @@ def test_the_choice_takes_one_photo_of_each_doubtful_crowd_and_no_outlier():
     candidates = unit_norm(axes[groups] + 0.05 * torch.randn(len(groups), 16))
     doubt = torch.tensor([1, 1, 1, 0.01, 1])[groups]
     assert groups[most_useful(candidates, doubt, axes[:1], 2)].tolist() == [1, 2]
+
+
+def test_forgotten_unlabelled_photos_are_counted(gemd, tmp_path):
+    folders = [
+        class_folders(tmp_path / name, colours, 2) for name, colours in (("a", ["red", "blue"]), ("b", ["green"]))
+    ]
+    classifier("gemd_multi").fit(folders[0], unlabelled=folders[1]).save(tmp_path / "pool.safetensors")
+    assert "Unlabelled photos: 2 fewer." in gemd("correct", tmp_path / "pool.safetensors", "--remove", folders[1])[1]

@@ -116,7 +116,9 @@ def test_with_the_mirror_view_a_photo_and_its_mirror_image_are_one():
     assert gaps[1] < 1e-3 < 0.1 < gaps[0]
 
 
-@pytest.mark.parametrize(("head", "views", "message"), [(None, "flip", "mirror"), ("dn4", "mirror", "its patches")])
+@pytest.mark.parametrize(
+    ("head", "views", "message"), [(None, "flip", "mirror"), (None, True, "mirror"), ("dn4", "mirror", "its patches")]
+)
 def test_views_that_cannot_apply_are_refused(head, views, message):
     with pytest.raises(ValueError, match=message):
         classifier(head, views=views).fit(*labelled(count=1))

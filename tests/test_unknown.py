@@ -86,6 +86,49 @@ def test_near_copies_do_not_make_new_photos_look_unknown(frames):
     assert torch.stack(lost).mean() < 0.1
 
 
+def test_two_bursts_a_class_get_the_limit_of_two_photos():
+    head, centres = gp.create_head("protonet", 256), 1 + torch.randn(3, 256)
+    scenes, targets = drawn(centres, 2)
+    bursts = decide(head, drawn(scenes, 3, noise=0.05)[0], targets.repeat_interleave(3), folds=0)
+    assert bursts.novelty.limit(0.05) == pytest.approx(decide(head, scenes, targets, 0).novelty.limit(0.05), rel=0.02)
+
+
+def noise_photos(scenes, frames):
+    """Three classes. Each scene is a picture of its own, and its frames differ very little."""
+    random, photos = np.random.default_rng(0), []
+    for colour in np.eye(3):
+        for _ in range(scenes):
+            scene = 60 * colour + np.kron(random.uniform(0, 190, (4, 4, 3)), np.ones((8, 8, 1)))
+            photos += [(scene + random.uniform(0, 3, scene.shape)).astype("uint8") for _ in range(frames)]
+    return photos, np.repeat(["a", "b", "c"], scenes * frames)
+
+
+@pytest.mark.parametrize(
+    ("scenes", "frames", "caution"),
+    [(5, 1, None), (1, 5, "within 'a', 'b', 'c' are nearly the same"), (2, 3, "so few"), (2, 1, "so few")],
+)
+def test_the_report_says_when_reject_is_unreliable_and_a_file_keeps_the_limit(scenes, frames, caution, tmp_path):
+    model = classifier().fit(*noise_photos(scenes, frames))
+    model.save(tmp_path / "model.safetensors")
+    loaded = gp.ImageClassifier.load(tmp_path / "model.safetensors")
+    assert loaded._fitted.decision.novelty.limit(0.05) == model._fitted.decision.novelty.limit(0.05)
+    assert caution in str(loaded.report_) if caution else loaded.report_.unknown.cautions == ()
+
+
+def test_the_report_says_that_its_share_is_low_beside_one_large_class():
+    photos, labels = noise_photos(6, 1)
+    assert "probably higher" in str(classifier().fit(photos[:12], labels[:12]).report_)
+    assert "probably higher" in str(classifier().fit(photos[4:14], labels[4:14]).report_)
+
+
+def test_a_burst_of_one_far_photo_is_not_a_new_class():
+    known, new = 2 * torch.randn(3, 64), 2 * torch.randn(1, 64)
+    centres = F.normalize(drawn(known, 5)[0]).view(3, 5, -1).mean(1)
+    for noise, groups in ((1.0, [list(range(30, 36))]), (0.1, [])):
+        photos = F.normalize(torch.cat([drawn(known, 10)[0], drawn(new, 6, noise)[0]]))
+        assert new_class_groups(photos, np.arange(36) >= 30, centres) == groups
+
+
 def test_a_mislabelled_photo_does_not_turn_its_classmates_into_copies():
     support, targets = drawn(1 + torch.randn(3, 256), 6, noise=0.1)
     assert fit_process(gp.create_head("protonet", 256), support, targets.roll(1), 3, None).independent == 18 - 3

@@ -28,7 +28,7 @@ def check_outcome(images: ImageSet, layout: str, request: Request) -> None:
             f"a folder for each class, or add a table of labels. If those are the classes, give {confirm}."
         )
     if len(names) == 1 and (len(images.splits) <= 1 or images.image_splits or images.split == "all"):
-        _warn(f"{where} has a single class here, {names[0]!r}, so there is nothing to tell apart.")
+        _warn(f"{where} has a single class here, {names[0]!r}. If you expected more, check it with `gemd data`.")
     if len(names) >= _MANY_CLASSES and len(names) > 0.8 * count and not images.image_splits:
         message = f"{where} has {len(names):,} classes for {count:,} images, so its labels may be captions or ids"
         if layout == "table" and request.labels and request.labels.guessed:

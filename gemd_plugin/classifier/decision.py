@@ -10,7 +10,7 @@ from gemd_plugin.classifier import partitions
 from gemd_plugin.classifier.calibration import finite_logits, fit_sharpness, support_lead
 from gemd_plugin.classifier.gallery import CHUNK, widened
 from gemd_plugin.classifier.novelty import Familiarity, fit_familiarity
-from gemd_plugin.classifier.novelty_process import ProcessFamiliarity, fit_process
+from gemd_plugin.classifier.novelty_process import ProcessFamiliarity, distinct_photos, fit_process
 from gemd_plugin.contract import Head, State, check_support_size, evaluating
 from gemd_plugin.maths.precision import full_precision
 
@@ -86,8 +86,10 @@ def decide(head: Head, support: Tensor, targets: Tensor, folds: int, pool: Tenso
             held_out_logits = _cross_validate(fitter, folds)
             state, lead = fitter.fit(slice(None))
         weights = head.classifier.feature_weights(state)
-        familiarity = fit_familiarity(head, support, targets, ways, weights)
         process = fit_process(head, support, targets, ways, weights)
+        # Without the process, the cosines set the limit, and near copies would make it far too tight.
+        kept = slice(None) if process else distinct_photos(head, support, targets, weights)
+        familiarity = fit_familiarity(head, support[kept], targets[kept], ways, weights)
     sharpness = fit_sharpness(held_out_logits, targets, head.abilities.sharpness)
     return Decision(state, sharpness / lead, (sharpness * held_out_logits).softmax(1), familiarity, process)
 

@@ -35,7 +35,7 @@ from gemd_plugin.classifier.labels import (
 from gemd_plugin.classifier.model import checked_views, photo_model
 from gemd_plugin.classifier.predicted_labels import PredictedLabels
 from gemd_plugin.classifier.prediction import Prediction, predictions, raising_errors
-from gemd_plugin.classifier.report import FitReport, fit_report, unknown_classes
+from gemd_plugin.classifier.report import FitReport, fit_report, reject_cautions, unknown_classes
 from gemd_plugin.classifier.scoring import ScoreReport, right_answers, score_photos
 from gemd_plugin.classifier.storage import CLASSIFIER, read_classifier, write_classifier
 from gemd_plugin.classifier.suggestion import Suggestions, suggest
@@ -543,7 +543,10 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
     @property
     def report_(self) -> FitReport:
         """What the fit has measured. Its share of unknown classes follows the present value of `reject`."""
-        unknown = unknown_classes(fitted_state(self).decision, self.reject)
+        fitted = fitted_state(self)
+        unknown = unknown_classes(fitted.decision, self.reject)
+        if unknown is not None:
+            unknown = unknown._replace(cautions=reject_cautions(fitted.decision, fitted.gallery))
         return replace(self._report, unknown=unknown)
 
     @property

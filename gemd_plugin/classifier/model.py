@@ -1,6 +1,6 @@
 """Builds the frozen model with which a classifier describes photos."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -8,8 +8,9 @@ from torch import nn
 
 from gemd_plugin.assembly import assemble, load_backbone
 from gemd_plugin.contract import Head, evaluating
-from gemd_plugin.describing.views import named_views
+from gemd_plugin.describing.views import VIEWS, named_views
 from gemd_plugin.devices import choose_device
+from gemd_plugin.errors import a_few
 from gemd_plugin.files import PathLike
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.plugins import head_abilities
@@ -48,6 +49,8 @@ def photo_model(
 
 def checked_views(model: FewShotModel, views: str | Sequence[str]) -> tuple[str, ...]:
     """Return the kinds of view as a tuple. Refuse unknown ones, and a head whose descriptions cannot be averaged."""
+    if views and not isinstance(views, Iterable):
+        raise ValueError(f"views needs the kinds of view, as in views=['mirror']. They are {a_few(list(VIEWS))}.")
     names = tuple(dict.fromkeys([views] if isinstance(views, str) else views or ()))
     named_views(names)
     if names:

@@ -3,7 +3,7 @@
 The photos are clustered by average linkage. A cluster is such a group if it passes three tests:
 
 1. Most of its photos are far: their distance is above the limit that 10% of known photos pass.
-2. So many far photos in one cluster are unlikely to be chance.
+2. So many far photos in one cluster are unlikely to be chance. Near copies, as in a burst, count as one photo.
 3. The two parts that it was merged from are clearly nearer to each other than it is to any known class.
 """
 
@@ -17,6 +17,7 @@ from torch import Tensor
 FAR_SHARE = 0.1
 _CHANCE = 0.01  # the most for the binomial tail, times the number of clusters
 _NEARER = 1.2  # the least for (the distance to the nearest class) / (the distance between the cluster's two parts)
+_NEAR_COPY = 0.25  # near copies are closer than this share of the usual distance within a known class
 
 
 def new_class_groups(sketches: Tensor, is_far: np.ndarray, centres: Tensor) -> list[list[int]]:
@@ -33,19 +34,23 @@ def new_class_groups(sketches: Tensor, is_far: np.ndarray, centres: Tensor) -> l
     distances = (1 - sketches @ sketches.T).clamp_min(0).numpy()
     merges = hierarchy.linkage(squareform(distances, checks=False), "average")
 
+    copy_distance = _NEAR_COPY * float((1 - centres.square().sum(1)).median())
+
     # Each list starts with the single photos. Every merge then adds one cluster, as in SciPy's numbering.
-    sizes, far = [1] * count, is_far.astype(int).tolist()
+    sizes, distinct, far = [1] * count, [1] * count, is_far.astype(int).tolist()
     to_classes = list((1 - sketches @ centres.T).numpy())  # the sums over its photos, [ways]
     passed = []
     for left, right, between, _ in merges:
         left, right = int(left), int(right)
         size = sizes[left] + sizes[right]
         sizes.append(size)
-        far.append(far[left] + far[right])
+        are_copies = between < copy_distance
+        distinct.append(1 if are_copies else distinct[left] + distinct[right])
+        far.append(max(far[left], far[right]) if are_copies else far[left] + far[right])
         to_classes.append(to_classes[left] + to_classes[right])
         is_apart = to_classes[-1].min() / size > _NEARER * between
-        if 2 * far[-1] > size and is_apart:
-            chance = count * binom.sf(far[-1] - 1, size, FAR_SHARE)
+        if 2 * far[-1] > distinct[-1] and is_apart:
+            chance = count * binom.sf(far[-1] - 1, distinct[-1], FAR_SHARE)
             if chance < _CHANCE:
                 passed.append((chance, -size, len(sizes) - 1))
 

@@ -106,8 +106,7 @@ def fit_process(
     head: Head, support: Tensor, targets: Tensor, ways: int, weights: Tensor | None
 ) -> ProcessFamiliarity | None:
     """Fit the process on descriptions [N, ...]. Return `None` if too few photos have classmates to set its limit."""
-    rows = partitions.even_sample(targets, _MAX_PHOTOS)
-    vectors = torch.cat([sketches(head, support[chunk], weights) for chunk in rows.split(CHUNK)]).double()
+    rows, vectors = _sample(head, support, targets, weights)
     targets = targets[rows].cpu()
     kernel, members = gram(vectors), one_hot(targets, ways, vectors).T
     copies = _near_copies(kernel, targets)
@@ -137,6 +136,21 @@ def fit_process(
     basis, labels, allowances = (each.float().contiguous().to(support.device) for each in (basis, labels, allowances))
     sorted_strangers = torch.cat(strangers).sort().values
     return ProcessFamiliarity(basis, labels, allowances, known, sorted_strangers, independent, weights)
+
+
+def distinct_photos(head: Head, support: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
+    """Return a mask [N] of the photos that are not a near copy of another one that is kept."""
+    rows, vectors = _sample(head, support, targets, weights)
+    copies = _near_copies(gram(vectors), targets[rows].cpu())
+    is_distinct = torch.ones_like(targets, dtype=torch.bool)
+    is_distinct[rows] = ~copies.tril(-1).any(1).to(targets.device)
+    return is_distinct
+
+
+def _sample(head: Head, support: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the rows of an even sample of the photos, and their sketches in float64."""
+    rows = partitions.even_sample(targets, _MAX_PHOTOS)
+    return rows, torch.cat([sketches(head, support[chunk], weights) for chunk in rows.split(CHUNK)]).double()
 
 
 def _near_copies(kernel: Tensor, targets: Tensor) -> Tensor:

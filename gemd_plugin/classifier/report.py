@@ -3,18 +3,24 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 from torch import Tensor
 
 from gemd_plugin.classifier.decision import Decision
-from gemd_plugin.classifier.gallery import PhotoEntry
+from gemd_plugin.classifier.gallery import Gallery, PhotoEntry
 from gemd_plugin.classifier.labels import Label
 from gemd_plugin.classifier.novelty import DEFAULT_REJECT
 from gemd_plugin.classifier.scoring import binomial_interval
+from gemd_plugin.errors import a_few
+from gemd_plugin.maths.moments import gram
 from gemd_plugin.printing import plain_text
 
 _SHOWN_SUSPECTS = 10
+# The distance within a class, over that to the other classes. On training and validation classes it was above 0.3 for
+# different photos, and below 0.15 for a burst.
+_ALL_ALIKE = 0.2
 
 
 class Suspect(NamedTuple):
@@ -40,11 +46,13 @@ class UnknownClasses(NamedTuple):
         caught: The number of those photos that were rejected.
         photos: The number that were shown.
         rate: The share of photos of known classes that this limit may lose: the classifier's `reject`, or 0.05.
+        cautions: Sentences on why the limit, or this estimate, may be wrong for these labelled photos.
     """
 
     caught: int
     photos: int
     rate: float
+    cautions: tuple[str, ...] = ()
 
     @property
     def share(self) -> float:
@@ -55,6 +63,27 @@ class UnknownClasses(NamedTuple):
             f"With reject={self.rate:g}, about {self.share:.0%} of the photos of an unknown class get 'none of these' "
             f"({self.caught} of {self.photos}, leaving out each class in turn)."
         )
+
+
+def reject_cautions(decision: Decision, gallery: Gallery) -> tuple[str, ...]:
+    """Say what makes "none of these" unreliable with these photos. They must be of at least two classes."""
+    shots, cautions = gallery.targets.bincount().cpu(), []
+    if 2 * shots.max() >= shots.sum():
+        cautions.append("The true share is probably higher, because leaving out the largest class leaves few photos.")
+
+    gaps = 1 - gram(decision.familiarity.centres).cpu()  # the mean distances between the photos of two classes
+    within = gaps.diagonal() * shots / (shots - 1).clamp_min(1)  # without each photo's distance to itself
+    between = (gaps.sum(1) - gaps.diagonal()) / (len(shots) - 1)
+    is_alike = (shots > 1) & (within < _ALL_ALIKE * between)
+    if is_alike.any():
+        names = a_few(list(compress(gallery.classes, is_alike)))
+        cautions.append(
+            f"The photos within {names} are nearly the same. If new ones vary more, reject will answer 'none of these' "
+            "for them too. In that case, add more varied photos."
+        )
+    elif decision.process is None:
+        cautions.append("With so few different photos, reject may lose far more photos of known classes than its rate.")
+    return tuple(cautions)
 
 
 def unknown_classes(decision: Decision, reject: float | None) -> UnknownClasses | None:
@@ -78,8 +107,9 @@ class FitReport:
         interval: The exact 95% binomial interval of the accuracy, or `None`.
         suspects: The held-out photos that were classified wrongly. The most likely mislabelled one comes first.
         unlabelled: The number of unlabelled photos that the fit used.
-        unknown: How well "none of these" catches a class like the known ones. It has the `share`, and the counts
-            `caught` and `photos`. It is `None` with one photo a class, and in files of earlier releases.
+        unknown: How well "none of these" catches a class like the known ones. It has the `share`, the counts
+            `caught` and `photos`, and `cautions` in words. It is `None` with one photo a class, and in files of
+            earlier releases.
 
     Examples:
         >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
@@ -101,7 +131,7 @@ class FitReport:
         pool = f" and {self.unlabelled} unlabelled ones" if self.unlabelled else ""
         lines = [f"Fitted {self.classes} classes on {self.photos} photos{pool}.", *self._accuracy_lines()]
         if self.unknown is not None:
-            lines.append(str(self.unknown))
+            lines += [str(self.unknown), *self.unknown.cautions]
         return "\n".join(map(plain_text, [*lines, *self._suspect_lines()]))
 
     def _accuracy_lines(self) -> list[str]:

@@ -27,7 +27,8 @@ KIND = "classifier"
 FORMAT_VERSION = 3
 """Version 2 added the photos' absolute paths, "pool" and "awaited". "array_shapes" and "modules" are optional.
 
-Version 3 added "views", "stranger_distances", and where they apply "feature_weights" and the tensors "process.*".
+Version 3 added "views", "stranger_distances" and "independent_distances", and where they apply "feature_weights" and
+the tensors "process.*".
 """
 
 _PROCESS_TENSORS = ("basis", "labels", "allowances", "known", "strangers")
@@ -62,6 +63,7 @@ def write_classifier(path: PathLike, fitted: FittedClassifier, settings: Mapping
         "views": fitted.views,
         "scale": decision.scale,
         "distance_between_classes": familiarity.between,
+        "independent_distances": familiarity.independent,
         "settings": {name: _stored_setting(value) for name, value in settings.items()},
         "modules": [name for name, value in settings.items() if _holds_modules(value)],
     }
@@ -126,7 +128,8 @@ def _restore(
     pool = read_gallery(metadata["pool"], tensors["pool"]) if "pool" in tensors else None
     count, ways = len(gallery.entries), len(gallery.classes)
 
-    familiarity, process = _novelty(tensors, float(metadata["distance_between_classes"]), count - ways, device)
+    independent = int(metadata.get("independent_distances", count - ways))
+    familiarity, process = _novelty(tensors, float(metadata["distance_between_classes"]), independent, device)
     state = _head_state(tensors, device)
     decision = Decision(state, float(metadata["scale"]), tensors["held_out"], familiarity, process)
     decision.distances(model.head, blank)  # fails if the shapes do not match

@@ -84,6 +84,8 @@ def _summary(before: "FittedClassifier", after: "FittedClassifier") -> str:
     removed, added = len(old.keys() - new.keys()), len(new.keys() - old.keys())
     relabelled = sum(old[key] != new[key] for key in old.keys() & new.keys())
     summary = f"Labelled photos: {removed} removed, {relabelled} relabelled, {added} added."
+    if forgotten := len({entry.key for entry in before.pool_entries} - {entry.key for entry in after.pool_entries}):
+        summary += f" Unlabelled photos: {forgotten} fewer."
 
     new_classes = sorted(set(after.classes) - set(before.classes))
     if new_classes:
