@@ -136,8 +136,8 @@ def accuracy(arguments):
 
 
 def views(arguments):
-    """The default with the views `mirror` and `zoom`, beside either kind alone and beside no views."""
-    model = photo_model(device="cpu").eval()
+    """A model with the views `mirror` and `zoom`, beside either kind alone and beside no views."""
+    model = photo_model(**PRESETS[arguments.preset], device="cpu").eval()
     every_view = named_views(["mirror", "zoom"])
 
     def describe_each_view(images: Tensor) -> Tensor:
@@ -245,6 +245,7 @@ def main() -> None:
     parser.add_argument("measurement", choices=measurements)
     parser.add_argument("data", nargs="+")
     parser.add_argument("--split", default="test")
+    parser.add_argument("--preset", choices=("default", "small"), default="default", help="the model of `views`")
     parser.add_argument("--classes", type=int, default=30, help="the most of each dataset")
     parser.add_argument("--photos", type=int, default=600, help="the most of each dataset")
     parser.add_argument("--tasks", type=int, default=200, help="for each dataset and number of photos")

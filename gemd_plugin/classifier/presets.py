@@ -21,7 +21,7 @@ PRESETS: dict[str, Settings] = {
     "linear probe": {"backbone": PHOTO_BACKBONE, "head": "rfs:stages=token,c=1000"},
     "one backbone": {"backbone": PHOTO_BACKBONE},
     "default": {},
-    "with views": {"views": ["mirror", "zoom"]},
+    "with views": {"views": ["mirror"]},  # on validation classes, zoom lost accuracy
 }
 
 _TIMED_PHOTOS = 16
