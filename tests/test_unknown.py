@@ -117,8 +117,10 @@ def test_the_report_says_when_reject_is_unreliable_and_a_file_keeps_the_limit(sc
 
 def test_the_report_says_that_its_share_is_low_beside_one_large_class():
     photos, labels = noise_photos(6, 1)
-    assert "probably higher" in str(classifier().fit(photos[:12], labels[:12]).report_)
-    assert "probably higher" in str(classifier().fit(photos[4:14], labels[4:14]).report_)
+    for rows in (slice(12), slice(4, 14)):
+        report = classifier(reject=0.001).fit(photos[rows], labels[rows]).report_
+        assert report.unknown.share < 1 and "probably higher" in str(report)
+    assert "probably higher" not in str(classifier().fit(*labelled(["red", "blue"], 6)).report_), "it catches all"
 
 
 def test_a_burst_of_one_far_photo_is_not_a_new_class():

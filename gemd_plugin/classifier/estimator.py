@@ -546,7 +546,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         fitted = fitted_state(self)
         unknown = unknown_classes(fitted.decision, self.reject)
         if unknown is not None:
-            unknown = unknown._replace(cautions=reject_cautions(fitted.decision, fitted.gallery))
+            unknown = unknown._replace(cautions=reject_cautions(unknown, fitted.decision, fitted.gallery))
         return replace(self._report, unknown=unknown)
 
     @property

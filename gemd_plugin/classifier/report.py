@@ -65,10 +65,10 @@ class UnknownClasses(NamedTuple):
         )
 
 
-def reject_cautions(decision: Decision, gallery: Gallery) -> tuple[str, ...]:
+def reject_cautions(unknown: UnknownClasses, decision: Decision, gallery: Gallery) -> tuple[str, ...]:
     """Say what makes "none of these" unreliable with these photos. They must be of at least two classes."""
     shots, cautions = gallery.targets.bincount().cpu(), []
-    if 2 * shots.max() >= shots.sum():
+    if 2 * shots.max() >= shots.sum() and unknown.caught < unknown.photos:
         cautions.append("The true share is probably higher, because leaving out the largest class leaves few photos.")
 
     gaps = 1 - gram(decision.familiarity.centres).cpu()  # the mean distances between the photos of two classes

@@ -54,8 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="more photos to learn from, without labels and mostly of the same classes")  # fmt: skip
     add("--folds", type=int, metavar="N", help="the number of cross-validation folds, or 0 for none; default: 5")
     add("--compare", action="store_true",
-        help="cross-validate five models from small to most accurate, and the one that your flags choose; only --out "
-        "writes a file, of the latter; not with --add-to or --unlabelled")  # fmt: skip
+        help="cross-validate five models from small to most accurate, and the one that your flags choose; with --out, "
+        "write the model of your flags; not with --add-to or --unlabelled")  # fmt: skip
     add("--quiet", action="store_true", help="no progress bar")
     add("--split-file", metavar="FILE", help="a list such as train1.txt, or a folder of lists, that splits the images")
     add_reading_arguments(parser)
