@@ -17,7 +17,10 @@ from torch import Tensor
 FAR_SHARE = 0.1
 _CHANCE = 0.01  # the most for the binomial tail, times the number of clusters
 _NEARER = 1.2  # the least for (the distance to the nearest class) / (the distance between the cluster's two parts)
-_NEAR_COPY = 0.25  # near copies are closer than this share of the usual distance within a known class
+
+# Near copies are closer than this share of the usual distance within a known class. It is not tuned. It is stricter
+# than the rule for labelled photos, because a new class may be tighter than the known ones.
+_NEAR_COPY = 0.25
 
 
 def new_class_groups(sketches: Tensor, is_far: np.ndarray, centres: Tensor) -> list[list[int]]:

@@ -128,5 +128,6 @@ def _compare(settings: dict[str, Any], photos: list[Any], labels: list[Any], com
         trials.append(measure_model(name, chosen, classifier, photos))
         if chosen == settings:
             own = classifier
+        del classifier  # frees its descriptions before the next fit
     say(comparison_text(trials))
     return own
