@@ -3,9 +3,11 @@
 import hashlib
 import json
 import os
+import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
@@ -15,6 +17,7 @@ from gemd_plugin.printing import encodable, note
 
 PathLike = str | os.PathLike[str]
 
+_ABANDONED_SECONDS = 3600  # a writer that is alive changes its scratch file more often
 _announcements: dict[str, Callable[[], object]] = {}
 
 
@@ -26,7 +29,7 @@ def user_path(path: PathLike) -> Path:
 def lock_for(path: PathLike) -> BaseFileLock:
     target = Path(os.path.realpath(user_path(path)))
     check_writable(target)
-    return FileLock(target.with_name(f".{digest(target.name)[:8]}.lock"))
+    return FileLock(target.with_name(f"{_hidden_prefix(target)}.lock"))
 
 
 def say_when_replaced(path: PathLike, announce: Callable[[], object]) -> None:
@@ -44,6 +47,7 @@ def locked(path: PathLike) -> Iterator[None]:
         note(f"gemd: note: Waiting for another process that is changing {path}.")
         lock.acquire()
     try:
+        _remove_abandoned_scratch(Path(os.path.realpath(user_path(path))), seconds=0)
         yield
     finally:
         lock.release()
@@ -53,16 +57,23 @@ def locked(path: PathLike) -> Iterator[None]:
 def atomic_path(path: PathLike, *, durable: bool = True) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` if the block succeeds, and is deleted if it does not.
 
-    With `durable`, the data is flushed to the disk first, so that a power cut cannot leave an empty file.
+    A file that is replaced keeps its permissions. With `durable`, the data is flushed to the disk first, so that a
+    power cut cannot leave an empty file.
     """
     target = Path(os.path.realpath(user_path(path)))
     check_writable(target)
-    scratch = target.with_name(f".{uuid.uuid4().hex}.tmp{target.suffix}")
+    scratch = target.with_name(f"{_hidden_prefix(target)}{uuid.uuid4().hex[:24]}.tmp{target.suffix}")
+    if durable:  # the others are in caches, which have large folders and clean them by themselves
+        _remove_abandoned_scratch(target, _ABANDONED_SECONDS)
     try:
+        if target.exists():
+            scratch.touch(0o600)  # the file may be private
         yield scratch
         if durable:
             with scratch.open("r+b") as written:
                 os.fsync(written.fileno())
+        with suppress(FileNotFoundError, PermissionError):  # a new file, or a disk without permissions
+            shutil.copymode(target, scratch)
         if (announce := _announcements.pop(str(target), None)) and target.exists():
             announce()
         scratch.replace(target)
@@ -72,6 +83,26 @@ def atomic_path(path: PathLike, *, durable: bool = True) -> Iterator[Path]:
         raise
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def remove_scratch(scratch: Path) -> None:
+    """Remove a scratch file or folder."""
+    if scratch.is_dir():
+        shutil.rmtree(scratch)
+    else:
+        scratch.unlink()
+
+
+def _remove_abandoned_scratch(target: Path, seconds: float) -> None:
+    """Remove what a killed process left of its try to write `target`, if that has not changed for `seconds`."""
+    for scratch in target.parent.glob(f"{_hidden_prefix(target)}*.tmp*"):
+        with suppress(OSError):  # it may be gone already, or belong to another user
+            if not seconds or time.time() - scratch.stat().st_mtime > seconds:
+                remove_scratch(scratch)
+
+
+def _hidden_prefix(target: Path) -> str:
+    return f".{digest(target.name)[:8]}"
 
 
 def check_writable(path: PathLike) -> None:

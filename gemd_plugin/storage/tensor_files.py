@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -33,14 +34,16 @@ def write_tensor_file(
         raise ValueError(f"Cannot write {path}: its description must be plain JSON values. {error}.") from error
     plain = _storable(tensors)
     entries |= {"kind": kind, "format_version": str(version), "checksum": _checksum(plain, entries)}
-    with atomic_path(path) as scratch:
+    # safetensors writes through a hidden file of its own. In this folder, that is found again if the process is killed.
+    with atomic_path(path) as scratch, TemporaryDirectory(prefix=scratch.name, dir=scratch.parent) as folder:
         scratch.touch()
         mode = scratch.stat().st_mode  # safetensors would make the file readable by its owner alone
+        written = Path(folder, "tensors")
         try:
-            save_file(plain, scratch, entries)
+            save_file(plain, written, entries)
         except SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}") from error
-        scratch.chmod(mode)
+        written.replace(scratch).chmod(mode)
 
 
 def read_tensor_file(path: PathLike, kind: str, newest: int) -> tuple[dict[str, Tensor], dict[str, Any]]:

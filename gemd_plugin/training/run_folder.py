@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from gemd_plugin.data.source import ImageSet
 from gemd_plugin.errors import DataError, GemdError, a_few
-from gemd_plugin.files import PathLike, check_format_version, write_text
+from gemd_plugin.files import PathLike, check_format_version, remove_scratch, write_text
 from gemd_plugin.outputs import Kind, Output, check_outputs, starts_like
 from gemd_plugin.printing import note
 from gemd_plugin.training.recipe import DEFAULTS, Recipe
@@ -101,7 +101,7 @@ def claim(folder: Path, identity: RunIdentity, inputs: Sequence[PathLike | None]
         if record != stored:
             _write_record(folder, record)
         for leftover in folder.glob(_SCRATCH_FILES):  # of a process that was killed while it saved
-            leftover.unlink()
+            remove_scratch(leftover)
         try:
             yield
         except DataError:  # the user may now remove or replace an image, and must be able to resume afterwards
