@@ -8,15 +8,17 @@ import csv
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms
 
 # EPS is left out, because Pillow would run such a file as a program.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "HEIF")
@@ -24,6 +26,15 @@ SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".
 SUFFIXES += (".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif")
 OUTPUTS = ["probabilities", "none_of_these", "distance"]
 SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+UPRIGHT = {  # for each EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class Classifier:
@@ -32,18 +43,22 @@ class Classifier:
     def __init__(self, path: str) -> None:
         self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         metadata = self.session.get_modelmeta().custom_metadata_map
-        if metadata.get("format_version") != "1":
-            raise ValueError("it is not format version 1 of gemd export")
+        if metadata.get("format_version") not in ("1", "2"):
+            raise ValueError("it is not format version 1 or 2 of gemd export")
         self.classes = json.loads(metadata["classes"])
         self.preprocessing = json.loads(metadata["preprocessing"])
         self.reject = json.loads(metadata["reject"])
+        self.threshold = json.loads(metadata.get("threshold", "null"))  # with one, the file has the output "unsure"
 
     def __call__(self, pictures: list[Image.Image]) -> tuple[np.ndarray, np.ndarray]:
         """Classify N RGB pictures. Return the probabilities [N, classes], and whether each is "none of these" [N]."""
         return self.outputs(pictures, ["probabilities", "none_of_these"])
 
     def outputs(self, pictures: list[Image.Image], names: list[str]) -> list[np.ndarray]:
-        """Return the arrays with these names, which are among `OUTPUTS`."""
+        """Return the arrays with these names, which are among `OUTPUTS` and "unsure"."""
+        if not pictures:  # the graph needs at least one
+            blank = Image.new("RGB", (1, 1))
+            return [array[:0] for array in self.outputs([blank], names)]
         pixels = np.stack([resized(picture, self.preprocessing) for picture in pictures]).transpose(0, 3, 1, 2)
         return self.session.run(names, {"pixels": pixels.astype(np.float32) / 255})
 
@@ -54,7 +69,11 @@ def load(path: str) -> Image.Image:
     picture = Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN])
     if picture.mode == "F" or (picture.mode == "I" and picture.format == "TIFF"):
         raise ValueError("32-bit pixels have no fixed white; save it with 8 or 16 bits")
-    picture = ImageOps.exif_transpose(picture)
+    turn = None
+    with suppress(Exception):  # the pixels are still usable if the EXIF data is broken
+        turn = UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation))
+    if turn is not None:
+        picture = picture.transpose(turn)
     if picture.mode.startswith("I"):  # 16-bit grey
         deep = np.asarray(picture).astype(np.float32)
         deep[deep == picture.info.get("transparency", -1)] = 65535
@@ -116,7 +135,7 @@ def photos(path: str) -> Iterator[str]:
 
 def text_cell(text: str) -> str:
     """An apostrophe keeps a spreadsheet from running a name as a formula."""
-    return f"'{text}" if text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return f"'{text}" if re.match(r"'*([\t\r]|\s*[-=+@])", text) else text
 
 
 def main() -> int:
@@ -124,21 +143,26 @@ def main() -> int:
     parser.add_argument("model", metavar="FILE.onnx")
     parser.add_argument("paths", metavar="PHOTO", nargs="+", help="photos, or folders of them")
     parser.add_argument("--reject", action="store_true", help="answer 'none of these', at the file's rate")
+    parser.add_argument("--threshold", type=float, metavar="P", help="answer 'unsure' below P; default: the file's")
     parser.add_argument("--top", type=int, default=1, metavar="N", help="show the N likeliest classes")
     parser.add_argument("--distance", action="store_true", help="show how unlike the known classes each photo is")
     arguments = parser.parse_intermixed_args()
+    if not 0 <= (arguments.threshold or 0) <= 1:
+        parser.error("--threshold must be a probability from 0 to 1, such as 0.9")
     try:
         classifier = Classifier(arguments.model)
     except Exception as error:  # onnxruntime's errors share no base class
         sys.exit(f"error: {arguments.model} cannot be loaded ({error}). Give a file written by gemd export.")
     rejecting = arguments.reject or classifier.reject["applied"]
+    threshold = classifier.threshold if arguments.threshold is None else arguments.threshold
+    with_likeliest = rejecting or threshold is not None
     names = [str(name) for name in classifier.classes]
     top = max(1, min(arguments.top, len(names)))
 
     sys.stdout.reconfigure(errors="backslashreplace")
     writer = csv.writer(sys.stdout, lineterminator="\n")
     header = ["path", "label", "probability"]
-    if rejecting:
+    if with_likeliest:
         header.append("likeliest")
     for rank in range(2, top + 1):
         header += [f"label_{rank}", f"probability_{rank}"]
@@ -159,7 +183,9 @@ def main() -> int:
         row = [path, names[best], f"{probabilities[best]:.4f}"]
         if rejecting and unknown:
             row = [path, "none of these", ""]
-        if rejecting:
+        elif threshold is not None and probabilities[best] < threshold:
+            row[1] = "unsure"
+        if with_likeliest:
             row.append(names[best])
         for column in others:
             row += [names[column], f"{probabilities[column]:.4f}"]

@@ -49,9 +49,11 @@ def latex_text(name: object) -> str:
 
 
 def spreadsheet_text(text: str) -> str:
-    """Put an apostrophe before a CSV cell that a spreadsheet would otherwise run as a formula."""
-    risky = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{text}" if risky else text
+    """Put an apostrophe before a CSV cell that a spreadsheet would otherwise run as a formula.
+
+    Text that looks as if it had got such an apostrophe gets another one, so that a reader can always take one off.
+    """
+    return f"'{text}" if re.match(r"'*([\t\r]|\s*[-=+@])", text) else text
 
 
 def encodable(text: str, encoding: str | None = "utf-8") -> str:

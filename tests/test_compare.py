@@ -7,8 +7,8 @@ import pytest
 
 import gemd_plugin as gp
 from gemd_plugin.classifier import presets
+from gemd_plugin.classifier.intervals import binomial_interval
 from gemd_plugin.classifier.report import FitReport
-from gemd_plugin.classifier.scoring import binomial_interval
 from gemd_plugin.cli import build_parser
 from tests.photo_helpers import class_folders, tiny_backbone
 

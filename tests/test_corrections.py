@@ -1,16 +1,24 @@
 """Corrections, and the choice of what to label next."""
 
+import copy
 import csv
+import os
 import shutil
+import subprocess
+import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import gemd_plugin as gp
 from gemd_plugin.classifier.estimator import fitted_state
 from gemd_plugin.classifier.suggestion import most_useful
+from gemd_plugin.data.given import file_photo
 from gemd_plugin.maths.moments import unit_norm
 from tests.photo_helpers import class_folders, classifier, count_embedded, labelled, photo
 
@@ -88,6 +96,9 @@ def test_the_command_applies_a_table_and_its_flags_in_one_fit(model, gemd):
             "path,label\nphotos/red/0.png,green\nphotos/red/0.png,blue",
             "line 3: photos/red/0.png is corrected twice",
         ),
+        (("--relabel", "photos/red/0.png", ""), None, "the new one is empty"),
+        (("--rename", "red", " "), None, "the new one is empty"),
+        (("--merge", "red", "blue", ""), None, "the new one is empty"),
         ((), "path,action\nphotos/red/0.png,remvoe", "Did you mean 'remove'"),
         ((), "path,label\nabsent.png,red", "absent.png does not exist"),
         ((), "path,label\nphotos/red/0.png,", "asks for nothing"),
@@ -99,6 +110,174 @@ def test_a_mistaken_correction_changes_nothing(model, gemd, words, table, messag
     status, _, errors = gemd("correct", "model.safetensors", *["fix.csv"] * bool(table), *words)
     assert status == 1 and message in errors
     assert Path("model.safetensors").read_bytes() == before
+
+
+def page_row(name, action, label="", photo_set="fitted"):
+    return f"{name},{action},{label},{photo_set},{file_photo(name).key()}\n"
+
+
+PAGE_HEADER = "path,action,label,set,key\n"
+
+
+@pytest.fixture
+def twins(model):
+    """One photo is filed as red, and by mistake as blue too."""
+    shutil.copy("photos/red/0.png", "photos/blue/copy.png")
+    with pytest.warns(UserWarning, match="under two labels"):
+        classifier().fit("photos").save("model.safetensors")
+    Path("page.csv").write_text(PAGE_HEADER + page_row("photos/blue/copy.png", "remove"))
+    Path("hand.csv").write_text("path,action\nphotos/blue/copy.png,remove\n")
+    Path("label.csv").write_text("path,label\nphotos/blue/copy.png,red\n")
+
+
+WAYS_TO_REMOVE = [("page.csv",), ("hand.csv",), ("label.csv",), ("--remove", "photos/blue/copy.png")]
+
+
+@pytest.mark.parametrize("first", WAYS_TO_REMOVE)
+def test_removing_a_copy_again_spares_the_other_copy(first, twins, gemd):
+    printed = gemd("correct", "model.safetensors", *first)[1]
+    assert "1 removed, 0 relabelled, 0 added.\n  photos/blue/copy.png: removed from 'blue'\nFitted" in printed
+    for again in WAYS_TO_REMOVE:
+        status, printed, _ = gemd("correct", "model.safetensors", *again)
+        assert status == 0 and "0 removed, 0 relabelled, 0 added" in printed and held() == HELD
+    Path("photos/blue/copy.png").unlink()
+    assert "passed over" in gemd("correct", "model.safetensors", "hand.csv")[2]
+    classifier().fit("photos").save("model.safetensors")  # a new classifier has no history
+    assert "passed over" in gemd("correct", "model.safetensors", "page.csv")[2] and held() == HELD
+
+
+@pytest.mark.filterwarnings("ignore:.*also fitted")
+def test_rounds_of_test_corrections_add_up(twins, model, gemd):
+    Path("1.csv").write_text(
+        PAGE_HEADER
+        + page_row("photos/blue/copy.png", "remove", "", "test")
+        + page_row("photos/blue/0.png", "relabel", "red", "test")
+    )
+    Path("2.csv").write_text(PAGE_HEADER + page_row("photos/blue/0.png", "relabel", "green", "test"))
+    printed = gemd("score", "model.safetensors", "photos", "--corrections", "1.csv", "--corrections", "2.csv")[1]
+    assert "Applied 1.csv, 2.csv: 1 test photo(s) removed, 1 relabelled." in printed
+    shutil.move("photos", "moved")
+    report = model.score_report("moved", corrections=["1.csv", "1.csv", "2.csv"])
+    labels = {scored.photo.name.replace("moved", "photos"): scored.label for scored in report.outcomes}
+    assert labels == HELD | {"photos/blue/0.png": "green"}
+
+
+def test_the_command_names_what_it_changed(model, gemd):
+    class_folders(Path("more"), ["yellow"], 11)
+    model.partial_fit(sorted(Path("more/yellow").iterdir()), ["yellow"] * 11).save("model.safetensors")
+    words = ("--drop", "yellow", "--relabel", "photos/red/0.png", "blue")
+    lines = gemd("correct", "model.safetensors", *words)[1].splitlines()
+    assert lines[0].startswith("Labelled photos: 11 removed, 1 relabelled, 0 added.")
+    assert sorted(lines[1:3]) == [
+        "  all 11 photos: removed from 'yellow'",
+        "  photos/red/0.png: relabelled from 'red' to 'blue'",
+    ]
+
+
+def test_the_table_of_predict_goes_back_in(model, gemd):
+    photo("red", 9).save("new.png")
+    photo("yellow").save("odd.png")
+    gemd("predict", "model.safetensors", "new.png", "odd.png", "--reject", "0.01", "--out", "answers.csv")
+    assert "1 row(s) of answers.csv say 'none of these'" in gemd("correct", "model.safetensors", "answers.csv")[2]
+    gemd("predict", "model.safetensors", "odd.png", "--threshold", "1", "--out", "answers.csv")
+    assert "asks for nothing" in gemd("correct", "model.safetensors", "answers.csv")[2]
+    assert held() == HELD | {"new.png": "red"}
+    Path("mine.csv").write_text("path,label\nodd.png,unsure\n")
+    assert "New classes: 'unsure'" in gemd("correct", "model.safetensors", "mine.csv")[1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems forbid some of these names")
+@pytest.mark.parametrize("to_file", [True, False])
+def test_suggestions_with_odd_names_go_back_in(to_file, model, gemd):
+    names = [" a.png", "'=b.png", "-c.png", 'd,;"\n.png', "e\x1b\r.png", "f\\g.png", os.fsdecode(b"\xff/\xe9.png")]
+    for seed, name in enumerate(names, 20):
+        Path(name).parent.mkdir(exist_ok=True)
+        photo("red", seed).save(name)
+    words = ("suggest", "model.safetensors", *["--out", "next.csv"] * to_file, "--", *names)
+    printed = gemd(*words)[1]
+    table = Path("next.csv").read_bytes().decode() if to_file else printed
+    Path("next.csv").write_bytes(table.replace(",,", ",'+1,").encode())
+    for _ in range(2):
+        status, _, errors = gemd("correct", "model.safetensors", "next.csv")
+        assert status == 0, errors
+        assert held() == HELD | dict.fromkeys(names, "+1")
+
+
+CLASSES = ("blue", "green", "red", "new")
+FILES = {f"{name}/{seed}.png": (name, seed) for name in CLASSES[:3] for seed in range(3)}
+FILES |= {"blue/copy.png": ("red", 0), "green/copy.png": ("red", 0), "red/copy.png": ("blue", 1)}
+ANCHORS = {"blue/2.png", "green/2.png"}  # these stay, so that two classes are left
+ROWS = st.dictionaries(st.sampled_from(sorted(FILES.keys() - ANCHORS)), st.sampled_from([None, *CLASSES]), max_size=4)
+ROUNDS = st.lists(st.tuples(ROWS, st.sampled_from(["page", "hand", "method"]), st.booleans()), min_size=1, max_size=4)
+
+
+@pytest.fixture(scope="module")
+def with_copies(tmp_path_factory):
+    root = tmp_path_factory.mktemp("copies")
+    for name, content in FILES.items():
+        (root / name).parent.mkdir(exist_ok=True)
+        photo(*content).save(root / name)
+    with pytest.warns(UserWarning, match="under two labels"):
+        return root, classifier(folds=2).fit(root)
+
+
+@settings(max_examples=20, derandomize=True, deadline=None)
+@given(ROUNDS)
+def test_any_sequence_of_corrections_equals_a_fresh_fit(with_copies, rounds):
+    """The oracle is a dict from a file to its class. As on the page, a round names only photos that are held."""
+    root, model = with_copies[0], copy.copy(with_copies[1])
+    expected = {str(root / name): name.split("/")[0] for name in FILES}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", gp.errors.DataWarning)
+        for rows, way, twice in rounds:
+            rows = {str(root / name): label for name, label in rows.items() if str(root / name) in expected}
+            for _ in range(1 + twice):
+                apply_rows(model, rows, way, root / ".fix.csv")
+            wanted = {name: label for name, label in (expected | rows).items() if label is not None}
+            expected = held(model)
+            assert expected.items() <= wanted.items()  # of two copies that meet in one class, either may stay
+            assert contents(expected) == contents(wanted) and len(expected) == len(contents(wanted))
+        afresh = classifier(folds=2).fit(list(expected), list(expected.values()))
+    assert model.classes_.tolist() == afresh.classes_.tolist()
+    np.testing.assert_allclose(model.predict_proba(NEW), afresh.predict_proba(NEW), atol=1e-4)
+
+
+def contents(labels):
+    return {(Path(name).read_bytes(), label) for name, label in labels.items()}
+
+
+def apply_rows(model, rows, way, file):
+    if not rows:
+        return
+    if way == "method":
+        removed = [name for name, label in rows.items() if label is None]
+        relabelled = {name: label for name, label in rows.items() if label is not None}
+        if removed:
+            model.remove(removed)
+        if relabelled:
+            model.relabel(list(relabelled), list(relabelled.values()))
+    elif way == "page":
+        lines = [page_row(name, "relabel" if label else "remove", label or "") for name, label in rows.items()]
+        file.write_text(PAGE_HEADER + "".join(lines))
+        model.correct(file)
+    else:
+        lines = [f"{name},{'' if label else 'remove'},{label or ''}\n" for name, label in rows.items()]
+        file.write_text("path,action,label\n" + "".join(lines))
+        model.correct(file)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs modes and SIGKILL")
+def test_a_correction_keeps_the_files_mode_and_cleans_up_after_a_kill(model, gemd):
+    Path("model.safetensors").chmod(0o600)
+    script = (
+        "import os; from gemd_plugin.files import atomic_path\n"
+        "with atomic_path('model.safetensors') as scratch: os.mkdir(f'{scratch}x'); os.kill(os.getpid(), 9)"
+    )
+    source = str(Path(gp.__file__).parents[1])
+    assert subprocess.run([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": source}).returncode == -9
+    assert len(list(Path().glob(".*.tmp*"))) == 2
+    assert gemd("correct", "model.safetensors", "--drop", "red")[0] == 0
+    assert Path("model.safetensors").stat().st_mode & 0o777 == 0o600 and not list(Path().glob(".*.tmp*"))
 
 
 def test_suggestions_are_filled_in_and_applied(model, gemd):

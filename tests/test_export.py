@@ -12,9 +12,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from onnx import numpy_helper
 from PIL import Image
 
 import gemd_plugin as gp
+from gemd_plugin.classifier import onnx_int8
 from gemd_plugin.classifier.estimator import fitted_state
 from gemd_plugin.classifier.export import EXPORT, export_classifier
 from gemd_plugin.data.images import load_image
@@ -124,6 +126,63 @@ def test_numpy_scalars_are_exported_as_numbers(tmp_path):
     assert (served.preprocessing["size"], served.reject["rate"]) == (8, 0.25)
 
 
+@pytest.fixture
+def wide(tmp_path, monkeypatch):
+    """A classifier whose weights outweigh its graph."""
+    monkeypatch.chdir(tmp_path)
+    backbone = gp.create_backbone("resnet12", widths=(16, 48, 96, 192), image_size=16)
+    classifier = gp.ImageClassifier(backbone, "protonet", verbose=False).fit(class_folders(Path("photos"), count=3))
+    classifier.save("model.safetensors")
+    return classifier
+
+
+@pytest.mark.exports
+def test_a_threshold_is_in_the_file_and_the_script_applies_it(wide, gemd, capsys, monkeypatch):
+    class_folders(Path("new"), ["blue", "red", "yellow"], 5)
+    ordered = np.sort(wide.predict_proba(["new/blue", "new/red"]).max(1))
+    widest = np.diff(ordered).argmax()
+    flags = ("--threshold", ordered[widest : widest + 2].mean(), "--reject", 0.01)
+    expected = [row[1] for row in rows(gemd("predict", "model.safetensors", "new", *flags)[1])]
+    assert {"unsure", "none of these", "red"} <= set(expected)
+    assert gemd("export", "model.safetensors", *flags)[0] == 0
+    monkeypatch.setattr(sys, "argv", ["predict_onnx.py", "model.onnx", "new"])
+    assert EXAMPLE["main"]() == 0
+    assert [row[1] for row in rows(capsys.readouterr().out)] == expected
+
+    served = EXAMPLE["Classifier"]("model.onnx")
+    [unsure] = served.outputs([EXAMPLE["load"](file) for file in EXAMPLE["photos"]("new")], ["unsure"])
+    assert unsure.tolist() == [label == "unsure" for label in expected[1:]]
+    assert served.session.get_modelmeta().custom_metadata_map["format_version"] == "2"
+    assert [array.shape for array in served([])] == [(0, 3), (0,)]
+
+
+@pytest.mark.exports
+def test_int8_is_a_third_of_the_size_and_counts_the_changed_labels(wide, gemd, monkeypatch):
+    status, _, said = gemd("export", "model.safetensors", "--int8")
+    assert status == 0 and "0 of 9 labels changed" in said
+    weights = sum(parameter.nbytes for parameter in wide.model_.backbone.parameters())
+    assert Path("model.onnx").stat().st_size < 0.35 * weights
+    served = EXAMPLE["Classifier"]("model.onnx")
+    pictures = labelled(count=2, first=20)[0]
+    np.testing.assert_allclose(served(pictures)[0], wide.predict_proba(pictures), atol=0.02)
+    assert served.session.get_modelmeta().custom_metadata_map["format_version"] == "1"
+
+    rounded = onnx_int8._rounded
+
+    def ruined(tensor):
+        return rounded(numpy_helper.from_array(-numpy_helper.to_array(tensor), tensor.name))
+
+    monkeypatch.setattr(onnx_int8, "_rounded", ruined)
+    shutil.move("photos", "moved")
+    said = gemd("export", "model.safetensors", "--int8", "--check-on", "moved")[2]
+    files = list(EXAMPLE["photos"]("moved"))
+    probabilities, _ = EXAMPLE["Classifier"]("model.onnx")([EXAMPLE["load"](file) for file in files])
+    changed = (probabilities.argmax(1) != wide.predict_proba(files).argmax(1)).sum()
+    assert changed and f"{changed} of 9 labels changed" in said and "export without --int8" in said
+    assert "not checked on real photos" in gemd("export", "model.safetensors", "--int8")[2]
+    assert "absent.png" in gemd("export", "model.safetensors", "--int8", "--check-on", "absent.png")[2]
+
+
 def test_a_head_that_onnx_cannot_hold_is_refused_by_name(tmp_path, gemd):
     status, _, said = gemd("export", FOLDER / "classifiers" / "adm.safetensors", "--out", tmp_path / "out.onnx")
     assert status == 1 and "adm cannot be exported" in said and not list(tmp_path.iterdir())
@@ -160,6 +219,10 @@ def test_the_script_loads_as_the_library_does(tmp_path):
     turned[0x0112] = 6
     colours.save(tmp_path / "transparent.png")
     colours.convert("RGB").save(tmp_path / "turned.jpg", exif=turned)
+    for orientation in range(10):
+        turned[0x0112] = orientation
+        colours.save(tmp_path / f"turned{orientation}.png", exif=turned)
+    colours.save(tmp_path / "broken_exif.png", exif=b"Exif\0\0not a TIFF header")
     colours.convert("CMYK").save(tmp_path / "print.jpg")
     colours.convert("RGB").convert("P").save(tmp_path / "palette.gif", transparency=0)
     colours.convert("LA").save(tmp_path / "grey.png")

@@ -215,6 +215,12 @@ class OnTables(gp.ImageClassifier):
     def stream(self, X):
         return super().stream(self.pictures(X))
 
+    def transform(self, X):
+        return super().transform(self.pictures(X))
+
+    def fit_transform(self, X, y=None):
+        return super().fit_transform(self.pictures(X), y)
+
     def score(self, X, y):
         return super().score(self.pictures(X), y)
 
@@ -234,7 +240,10 @@ def test_scikit_learns_estimator_checks():
     estimator = OnTables(plain, "protonet", image_size=8, folds=0, verbose=False)
     checks = {check.func.__name__: check for _, check in estimator_checks.estimator_checks_generator(estimator)}
     checks.pop("check_methods_subset_invariance")(clone(estimator).set_params(backbone=double))
-    # Photos have no fixed number of features, and the other check is skipped unless a variable is set.
+    # Photos have no fixed number of features. This is the last thing that this check asks for.
+    with pytest.raises(AssertionError, match="number of features in transform"):
+        checks.pop("check_transformer_general")(clone(estimator))
+    # The first check asks for the same, and the other is skipped unless a variable is set.
     for name in checks.keys() - {"check_estimators_partial_fit_n_features", "check_array_api_input"}:
         checks[name](clone(estimator))
     assert {"check_classifiers_train", "check_classifiers_classes", "check_estimators_pickle"} <= checks.keys()

@@ -1,5 +1,6 @@
 """`gemd score`, against scikit-learn's metrics and SciPy's intervals."""
 
+import csv
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,8 @@ from sklearn import metrics
 
 import gemd_plugin as gp
 from gemd_plugin.classifier import partitions
+from gemd_plugin.classifier.intervals import balanced_interval
 from gemd_plugin.classifier.neighbours import sketches
-from gemd_plugin.classifier.scoring import balanced_interval
 from gemd_plugin.maths.moments import unit_norm
 from tests.photo_helpers import classifier, labelled, photo, tiny_backbone
 
@@ -81,6 +82,44 @@ def test_fit_takes_the_training_part_and_score_the_test_part(gemd, tmp_path, mon
     assert status == 1 and "not replaced" in errors
 
 
+def test_a_threshold_answers_unsure_apart_from_none_of_these(gemd, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = classifier(reject=0.01).fit(*labelled())
+    model.save("model.safetensors")
+    names = [f"data/{colour}/{seed}.png" for colour in ("blue", "red") for seed in range(20, 24)]
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        photo("yellow" if name == names[-1] else Path(name).parent.name, int(Path(name).stem)).save(name)
+    confidence, answers = model.predict_proba(names).max(1), model.predict(names)
+    threshold = float(np.median(confidence))
+    unsure = (confidence < threshold) & (answers != "none of these")
+    assert answers[-1] is None and confidence[-1] < threshold and unsure.any()
+
+    printed = gemd("predict", "model.safetensors", *names, "--threshold", threshold)[1]
+    rows = list(csv.DictReader(printed.splitlines()))
+    assert [row["label"] for row in rows] == np.where(unsure, "unsure", np.asarray(answers)).tolist()
+    assert [row["likeliest"] for row in rows[:-1]] == [Path(name).parent.name for name in names[:-1]]
+    printed = gemd("score", "model.safetensors", "data", "--threshold", threshold)[1]
+    right = sum(row["label"] == Path(row["path"]).parent.name for row in rows)
+    assert f"{right} of 8 photos right" in printed and f'{unsure.sum()} photo(s) are "unsure"' in printed
+    report, plain = model.score_report("data", threshold=threshold), model.score_report("data")
+    assert report.at_threshold(0.5) == plain.at_threshold(0.5) and report.confusions == plain.confusions
+
+    for bad in ("90", "-0.1", "nan"):
+        assert "from 0 to 1" in gemd("predict", "model.safetensors", "data", "--threshold", bad)[2]
+    model.rename({"red": "unsure"}).save("model.safetensors")
+    assert "A class is called 'unsure'" in gemd("predict", "model.safetensors", "data", "--threshold", "0.9")[2]
+    assert "is one photo, and has no label" in gemd("score", "model.safetensors", names[0])[2]
+
+
+def test_test_photos_from_the_unlabelled_pool_are_named():
+    pool, truth = labelled(count=1, first=20)
+    model = classifier().fit(*labelled(), unlabelled=pool[:2])
+    for score in (model.score, model.score_report):
+        with pytest.warns(gp.errors.ResultWarning, match=r"2 test photo\(s\) are among the unlabelled"):
+            score(pool, truth)
+
+
 def test_photos_of_other_classes_only_are_refused(fitted):
     with pytest.raises(ValueError, match=r"No test photo is of a class.*'Red'"):
         fitted.score_report([photo("red")], ["Red"])
@@ -102,6 +141,7 @@ def test_the_whole_path_on_a_gpu(fitted, tmp_path, monkeypatch):
     monkeypatch.setattr(partitions, "SHARD_PHOTOS", 6)
     model.partial_fit(pictures[:1], ["red"], unlabelled=pictures[1:]).rename({"red": "a"})
     assert len(model.suggest(pictures, 2)) == 2
+    np.testing.assert_allclose(np.linalg.norm(model.transform(pictures), axis=1), 1, atol=1e-3)
     report = model.score_report(pictures[2:4], ["green", "blue"])
     report.save_page(tmp_path / "page.html", fitted=labelled()[0] + pictures)
     assert report.accuracy == 0.5 and '"heat"' in (tmp_path / "page.html").read_text()

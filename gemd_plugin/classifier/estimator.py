@@ -4,6 +4,7 @@ The class checks its settings, reads its arguments and holds one `FittedClassifi
 new `FittedClassifier` with `fit_classifier`, and `_set_fitted` then replaces the old one.
 """
 
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,17 +13,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from sklearn import exceptions
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
 from torch import nn
 
-from gemd_plugin.classifier.corrections import (
-    Correction,
-    Corrections,
-    apply_corrections,
-    apply_test_corrections,
-    read_fitted_corrections,
-    read_test_corrections,
-)
+from gemd_plugin.classifier.correction_tables import read_fitted_corrections
+from gemd_plugin.classifier.corrections import Corrections, apply_corrections
+from gemd_plugin.classifier.embeddings import embedding_size, embeddings, fitted_embeddings
 from gemd_plugin.classifier.fitted import FitInput, FittedClassifier, fit_classifier
 from gemd_plugin.classifier.labels import (
     Label,
@@ -32,11 +28,13 @@ from gemd_plugin.classifier.labels import (
     plain_labels,
     with_one_spelling,
 )
+from gemd_plugin.classifier.matching import Correction
 from gemd_plugin.classifier.model import checked_views, photo_model
 from gemd_plugin.classifier.predicted_labels import PredictedLabels
-from gemd_plugin.classifier.prediction import Prediction, predictions, raising_errors
+from gemd_plugin.classifier.prediction import AnswerRule, Prediction, check_threshold, predictions, raising_errors
 from gemd_plugin.classifier.report import FitReport, fit_report, reject_cautions, unknown_classes
-from gemd_plugin.classifier.scoring import ScoreReport, right_answers, score_photos
+from gemd_plugin.classifier.rounds import Rounds, apply_rounds
+from gemd_plugin.classifier.scoring import ScoreReport, ScoreSetup, right_answers, score_photos
 from gemd_plugin.classifier.storage import CLASSIFIER, read_classifier, write_classifier
 from gemd_plugin.classifier.suggestion import Suggestions, suggest
 from gemd_plugin.contract import Head, check_support_size
@@ -57,7 +55,7 @@ class _NotFittedError(NotFittedError, exceptions.NotFittedError):
     """Both our error and scikit-learn's, so that an `except` clause for either one catches it."""
 
 
-class ImageClassifier(ClassifierMixin, BaseEstimator):
+class ImageClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
     """A scikit-learn classifier for photos, which needs as little as one photo per class.
 
     A frozen backbone describes each photo once, and a few-shot head is fitted on the descriptions. The classifier
@@ -91,7 +89,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             may be mislabelled), and the share of an `unknown` class that `reject` would catch.
 
     Raises:
-        NotFittedError: From every method but `fit`, `partial_fit` and `load`, if the classifier is not fitted.
+        NotFittedError: From every method that does not fit or load, if the classifier is not fitted.
 
     Examples:
         >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)  # tiny, to be quick
@@ -154,7 +152,8 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             >>> classifier.fit(["photos/red/0.png", "photos/blue/0.png"], ["warm", "cold"]).classes_.tolist()
             ['cold', 'warm']
         """
-        return self._add_photos(None, X, y, unlabelled)
+        self._add_photos(None, X, y, unlabelled)
+        return self
 
     def partial_fit(
         self, X: Any, y: Iterable[Label] | None = None, classes: Any = None, unlabelled: Any = None
@@ -186,7 +185,8 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             ['green']
         """
         earlier = self._fitted if self.__sklearn_is_fitted__() else None
-        return self._add_photos(earlier, X, y, unlabelled, classes)
+        self._add_photos(earlier, X, y, unlabelled, classes)
+        return self
 
     # Predicting.
 
@@ -258,6 +258,72 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         fitted = fitted_state(self)
         return predictions(fitted, fitted.find_photos(X), self.reject)
 
+    # Embedding.
+
+    def transform(self, X: Any) -> np.ndarray:
+        """Return a compact vector for each photo, for clustering, search, or the next step of a `Pipeline`.
+
+        The vectors have length 1, so their dot products are cosines. They stress the features that the fit relies on.
+        Vectors of two fits cannot be compared, so transform your photos again after a fit or a correction.
+
+        Args:
+            X: As in `predict`. The photos may be of any classes.
+
+        Returns:
+            Vectors [photos, D] in float32. D is 4,096, or less for a head whose own vectors are shorter.
+
+        Raises:
+            DataError: If a photo cannot be read.
+
+        Examples:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> classifier = gp.ImageClassifier(backbone, verbose=False).fit("photos")
+            >>> red, other_red, blue = classifier.transform([f"photos/{n}.png" for n in ("red/0", "red/1", "blue/0")])
+            >>> bool(red @ other_red > red @ blue)
+            True
+        """
+        fitted = fitted_state(self)
+        return embeddings(fitted, fitted.find_photos(X))
+
+    def fit_transform(self, X: Any, y: Iterable[Label] | None = None, unlabelled: Any = None) -> np.ndarray:
+        """Call `fit`, and return the `transform` of its labelled photos. Each photo is described only once.
+
+        Args:
+            X: As in `fit`.
+            y: As in `fit`.
+            unlabelled: As in `fit`.
+
+        Returns:
+            Vectors [photos, D], in the order of `X`.
+
+        Raises:
+            DataError: As in `fit`.
+            ValueError: As in `fit`.
+
+        Examples:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> len(gp.ImageClassifier(backbone, verbose=False).fit_transform("photos"))
+            18
+        """
+        photos = self._add_photos(None, X, y, unlabelled)
+        return fitted_embeddings(self._fitted, photos)
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Name the columns of `transform`, as scikit-learn's `set_output` and `ColumnTransformer` need.
+
+        Args:
+            input_features: Not used.
+
+        Returns:
+            The names "embedding0", "embedding1" and so on.
+
+        Examples:
+            >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
+            >>> gp.ImageClassifier(backbone, verbose=False).fit("photos").get_feature_names_out()[0]
+            'embedding0'
+        """
+        return np.array([f"embedding{column}" for column in range(embedding_size(fitted_state(self)))], dtype=object)
+
     # Scoring.
 
     def score(self, X: Any, y: Iterable[Label] | None = None, sample_weight: Any = None) -> float:
@@ -287,14 +353,20 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         return float(np.average(right, weights=sample_weight))
 
     def score_report(
-        self, X: Any, y: Iterable[Label] | None = None, corrections: PathLike | None = None
+        self,
+        X: Any,
+        y: Iterable[Label] | None = None,
+        corrections: PathLike | Sequence[PathLike] | None = None,
+        threshold: float | None = None,
     ) -> ScoreReport:
         """Measure the classifier as `gemd score` does. Unreadable photos are left out, with a warning.
 
         Args:
             X: As in `score`.
             y: One label for each photo.
-            corrections: A CSV file that was saved from the report's page. Its rows for test photos are applied first.
+            corrections: A CSV file that was saved from the report's page, or several, the oldest first. Their rows for
+                test photos are applied before scoring.
+            threshold: If it is set, a photo whose highest probability is below it gets the answer "unsure".
 
         Returns:
             A `ScoreReport`. Print it, read its figures, or call its `save_page`.
@@ -311,11 +383,14 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             (1.0, ClassScore(photos=1, precision=1.0, recall=1.0))
         """
         fitted = fitted_state(self)
-        changes = [] if corrections is None else read_test_corrections(corrections)
+        check_threshold(threshold)
         photos, labels = labelled_photos(X, y, "score", show=bool(self.verbose))
-        if changes:
-            photos, labels = apply_test_corrections(photos, labels, changes)
-        return score_photos(fitted, photos, labels, self.reject, show=bool(self.verbose))
+        files = [corrections] if isinstance(corrections, str | os.PathLike) else corrections
+        rounds = Rounds()
+        if files:
+            photos, labels, rounds = apply_rounds(files, fitted, photos, labels)
+        setup = ScoreSetup(fitted, AnswerRule(self.reject, threshold), rounds, show=bool(self.verbose))
+        return score_photos(setup, photos, labels)
 
     def suggest(self, X: Any, count: int = 10) -> Suggestions:
         """Choose the photos that are most worth labelling next: doubtful, typical, and unlike each other.
@@ -350,7 +425,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
             The classifier itself.
 
         Raises:
-            ValueError: If the classifier does not hold one of the photos, or fewer than two classes would be left.
+            ValueError: If the classifier never held one of the photos, or fewer than two classes would be left.
 
         Examples:
             >>> backbone = gp.create_backbone("resnet12", widths=(8, 8, 16, 16), image_size=32)
@@ -454,7 +529,8 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
 
         Args:
             corrections: A CSV file with the column `path`, and the column `label` or `action`. The page of
-                `score_report` saves such a file. Its rows for test photos are skipped, with a warning.
+                `score_report` saves such a file. Its rows for test photos are skipped, with a warning. Applying a file
+                a second time changes nothing.
 
         Returns:
             The classifier itself.
@@ -473,7 +549,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         """
         fitted = fitted_state(self)
         if not isinstance(corrections, Corrections):
-            corrections = Corrections(read_fitted_corrections(corrections))
+            corrections = Corrections(read_fitted_corrections(corrections, fitted.classes))
         return self._refit(fitted.model, apply_corrections(fitted, corrections), fitted)
 
     # Saving and loading.
@@ -564,6 +640,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.one_d_array = True
         tags.input_tags.three_d_array = True
         tags.input_tags.string = True
+        tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
 
     def _check_settings(self) -> None:
@@ -573,8 +650,8 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
 
     def _add_photos(
         self, earlier: FittedClassifier | None, X: Any, y: Any, unlabelled: Any, classes: Any = None
-    ) -> "ImageClassifier":
-        """Fit on the photos of the `earlier` fit, if there is one, and on the new photos."""
+    ) -> list[Photo]:
+        """Fit on the photos of the `earlier` fit, if there is one, and on the new photos. Return those of `X`."""
         self._check_settings()
         photos, labels = labelled_photos(X, y, "fit", show=bool(self.verbose))
         check_support_size(len(photos))
@@ -595,7 +672,8 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         if unlabelled is not None:
             model.head.check_unlabelled()
             pool = find_photos(unlabelled, expected_count(unlabelled, data.array_shapes))
-        return self._refit(model, data.with_photos(photos, labels, pool), earlier)
+        self._refit(model, data.with_photos(photos, labels, pool), earlier)
+        return photos
 
     def _refit(self, model: FewShotModel, data: FitInput, earlier: FittedClassifier | None) -> "ImageClassifier":
         if earlier is not None:

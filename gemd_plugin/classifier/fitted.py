@@ -64,6 +64,7 @@ class FittedClassifier(NamedTuple):
         awaited: Classes that were declared to `partial_fit` and have no photos yet.
         array_shapes: The shapes of the photos that were given as arrays. See `expected_count`.
         views: The kinds of view whose descriptions are averaged, for every photo.
+        history: The `trace` of each correction that was applied, and of each photo that a correction removed.
     """
 
     model: FewShotModel
@@ -73,6 +74,7 @@ class FittedClassifier(NamedTuple):
     awaited: tuple[Label, ...] = ()
     array_shapes: frozenset[Shape] = frozenset()
     views: tuple[str, ...] = ()
+    history: frozenset[str] = frozenset()
 
     @property
     def classes(self) -> list[Label]:
@@ -131,7 +133,7 @@ class FitInput(NamedTuple):
     Attributes:
         sources: The new photos, by their keys.
         declared_classes: Classes that are kept even if they have no photos.
-        array_shapes, views: As in `FittedClassifier`.
+        array_shapes, views, history: As in `FittedClassifier`.
     """
 
     labelled: Sequence[PhotoEntry] = ()
@@ -140,11 +142,13 @@ class FitInput(NamedTuple):
     declared_classes: Sequence[Label] = ()
     array_shapes: frozenset[Shape] = frozenset()
     views: tuple[str, ...] = ()
+    history: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, fitted: FittedClassifier) -> "FitInput":
         """Return what a classifier holds now."""
-        return cls(fitted.gallery.entries, fitted.pool_entries, {}, fitted.awaited, fitted.array_shapes, fitted.views)
+        labelled, unlabelled = fitted.gallery.entries, fitted.pool_entries
+        return cls(labelled, unlabelled, {}, fitted.awaited, fitted.array_shapes, fitted.views, fitted.history)
 
     def with_photos(self, photos: Sequence[Photo], labels: Sequence[Label], pool: Iterable[Photo] = ()) -> "FitInput":
         """Return a copy that holds these labelled photos and the unlabelled `pool` too. It reads their files."""
@@ -176,7 +180,7 @@ def fit_classifier(
     gallery = build_gallery(model, data.views, data.labelled, galleries, data.sources, show)
     decision = decide(model.head, gallery.descriptions, gallery.targets, folds, pool.descriptions if pool else None)
     awaited = tuple(sorted(declared - set(labels)))
-    return FittedClassifier(model, gallery, decision, pool, awaited, data.array_shapes, data.views)
+    return FittedClassifier(model, gallery, decision, pool, awaited, data.array_shapes, data.views, data.history)
 
 
 def _check_classes(with_photos: set[Label], declared: set[Label]) -> None:

@@ -45,6 +45,11 @@ class PhotoEntry(NamedTuple):
         return cls(label, photo.key(), photo.name, _absolute_file(photo.name))
 
     @property
+    def identity(self) -> tuple[str, str, str]:
+        """What stays the same when the photo is relabelled. Two copies of a photo differ in it."""
+        return self.key, self.name, self.path
+
+    @property
     def file(self) -> str:
         """`path`, or else the file that `name` means from the current folder, or else ""."""
         return self.path or _absolute_file(self.name)

@@ -12,7 +12,7 @@ import numpy as np
 from sklearn import exceptions
 from torch.utils.data import Dataset
 
-from gemd_plugin.data.class_names import one_spelling
+from gemd_plugin.data.class_names import one_spelling, plain_name
 from gemd_plugin.data.given import listed_photos
 from gemd_plugin.data.hugging_face import is_hugging_face
 from gemd_plugin.data.photo import Photo
@@ -27,6 +27,7 @@ from gemd_plugin.printing import note
 Label = str | int | float
 
 NONE_OF_THESE = "none of these"
+UNSURE = "unsure"
 
 
 class _DataConversionWarning(DataWarning, exceptions.DataConversionWarning):
@@ -60,8 +61,12 @@ def labelled_photos(
         return photos, labels
 
     location = os.fspath(data) if isinstance(data, str | os.PathLike) else ""
-    is_image_file = is_image_name(location) and user_path(location).is_file()
-    if is_image_file or not (location or isinstance(data, ImageSet | Dataset) or is_hugging_face(data)):
+    if is_image_name(location) and user_path(location).is_file():
+        raise ValueError(
+            f"{location} is one photo, and has no label. To {purpose}, give a folder with one sub-folder per class, or "
+            "in Python the labels as y. To find the photo's class, use predict."
+        )
+    if not (location or isinstance(data, ImageSet | Dataset) or is_hugging_face(data)):
         raise ValueError(  # scikit-learn's checks ask for the first sentence
             "The classifier requires y to be passed, but the target y is None. Give photos and their labels, or a "
             "folder with one sub-folder per class."
@@ -111,6 +116,11 @@ def plain_labels(labels: Any) -> list[Label]:
 def check_one_kind(labels: Iterable[Label]) -> None:
     if len({isinstance(label, str) for label in labels}) > 1:
         raise ValueError("The labels mix strings and numbers. Use one kind for all classes.")
+
+
+def check_class_name(label: Label) -> None:
+    if not plain_name(str(label)):
+        raise ValueError("A class needs a name, but the new one is empty. Give a name, or remove the photos.")
 
 
 def as_classes(labels: Sequence[Label], classes: Sequence[Label]) -> list[Label]:

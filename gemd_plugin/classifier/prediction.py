@@ -3,6 +3,8 @@
 import math
 from collections import namedtuple
 from collections.abc import Iterable, Iterator
+from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,6 +38,25 @@ class Prediction(namedtuple("Prediction", "name label probabilities error", defa
     probabilities: np.ndarray
     error: DataError | None
     distance: float = math.nan
+
+
+class AnswerRule(NamedTuple):
+    """When a photo gets no class: "none of these" by `reject`, or else "unsure" below the probability `threshold`."""
+
+    reject: float | None = None
+    threshold: float | None = None
+
+    @property
+    def may_give_no_class(self) -> bool:
+        return self.reject is not None or self.threshold is not None
+
+    def is_unsure(self, probability: float) -> bool:
+        return self.threshold is not None and probability < self.threshold
+
+
+def check_threshold(threshold: object) -> None:
+    if threshold is not None and not (isinstance(threshold, Real) and 0 <= float(threshold) <= 1):
+        raise ValueError(f"The threshold must be a probability from 0 to 1, such as 0.9, not {threshold!r}.")
 
 
 def predictions(fitted: FittedClassifier, photos: Iterable[Photo], reject: float | None) -> Iterator[Prediction]:

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from gemd_plugin.classifier.decision import Decision
 from gemd_plugin.classifier.gallery import Gallery, PhotoEntry
+from gemd_plugin.classifier.intervals import binomial_interval
 from gemd_plugin.classifier.labels import Label
 from gemd_plugin.classifier.novelty import DEFAULT_REJECT
-from gemd_plugin.classifier.scoring import binomial_interval
 from gemd_plugin.errors import a_few
 from gemd_plugin.maths.moments import gram
-from gemd_plugin.printing import plain_text
+from gemd_plugin.printing import counted, plain_text
 
 _SHOWN_SUSPECTS = 10
 # The distance within a class, over that to the other classes. It was above 0.3 for 99% of classes of different
@@ -145,7 +145,7 @@ class FitReport:
             "photos right)."
         ]
         if self.tested < self.photos:
-            lines.append(f"It leaves out {self.photos - self.tested} class(es) with a single photo.")
+            lines.append(f"It leaves out {counted(self.photos - self.tested, 'class', 'classes')} with a single photo.")
         return lines
 
     def _suspect_lines(self) -> list[str]:

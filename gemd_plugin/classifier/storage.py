@@ -28,7 +28,7 @@ FORMAT_VERSION = 3
 """Version 2 added the photos' absolute paths, "pool" and "awaited". "array_shapes" and "modules" are optional.
 
 Version 3 added "views", "stranger_distances" and "independent_distances", and where they apply "feature_weights" and
-the tensors "process.*".
+the tensors "process.*". "history" is optional.
 """
 
 _PROCESS_TENSORS = ("basis", "labels", "allowances", "known", "strangers")
@@ -61,6 +61,7 @@ def write_classifier(path: PathLike, fitted: FittedClassifier, settings: Mapping
         "awaited": fitted.awaited,
         "array_shapes": sorted(fitted.array_shapes),
         "views": fitted.views,
+        "history": sorted(fitted.history),
         "scale": decision.scale,
         "distance_between_classes": familiarity.between,
         "independent_distances": familiarity.independent,
@@ -139,7 +140,8 @@ def _restore(
     awaited = tuple(metadata.get("awaited", ()))
     array_shapes = frozenset(tuple(shape) for shape in metadata.get("array_shapes", ()))
     views = checked_views(model, metadata.get("views", ()))
-    return FittedClassifier(model, gallery, decision, pool, awaited, array_shapes, views)
+    history = frozenset(metadata.get("history", ()))
+    return FittedClassifier(model, gallery, decision, pool, awaited, array_shapes, views, history)
 
 
 def _novelty(

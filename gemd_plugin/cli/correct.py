@@ -3,6 +3,7 @@
 import argparse
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from gemd_plugin.cli.fit import add_device_argument, add_own_backbone_argument
@@ -13,13 +14,17 @@ from gemd_plugin.printing import note, say
 
 if TYPE_CHECKING:
     from gemd_plugin.classifier.corrections import Corrections
-    from gemd_plugin.classifier.fitted import FittedClassifier
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a file written by gemd fit")
-    add("table", nargs="?", metavar="CSV", help="corrections from the page of gemd score, or from gemd suggest")
+    add(
+        "table",
+        nargs="?",
+        metavar="CSV",
+        help="corrections from the page of gemd score, or from suggest or predict",
+    )
     add("--remove", nargs="+", action="extend", default=[], metavar="PHOTO", help="photos to forget, or their folders")
     add("--relabel", nargs=2, action="append", default=[], metavar=("PHOTO", "CLASS"), help="change a photo's class")
     add("--rename", nargs=2, action="append", default=[], metavar=("OLD", "NEW"), help="rename a class")
@@ -32,10 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from gemd_plugin.classifier.changes import describe_changes
+    from gemd_plugin.classifier.correction_tables import read_fitted_corrections
     from gemd_plugin.classifier.estimator import ImageClassifier, fitted_state
     from gemd_plugin.classifier.storage import CLASSIFIER
 
-    corrections = _corrections(arguments)
+    by_flags = _corrections_of_flags(arguments)
     out = arguments.out or arguments.model
     if arguments.out:
         check_outputs(Output(out, CLASSIFIER), inputs=[arguments.table], announce=out != arguments.model)
@@ -45,15 +52,17 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.model, device=arguments.device, verbose=verbose, backbone=arguments.backbone
         )
         before = fitted_state(classifier)
-        classifier.correct(corrections)
+        by_table = read_fitted_corrections(arguments.table, before.classes) if arguments.table else []
+        classifier.correct(replace(by_flags, photos=[*by_table, *by_flags.photos]))
         classifier.save(out)
-    say(_summary(before, fitted_state(classifier)))
+    say(describe_changes(before, fitted_state(classifier)))
     say(classifier.report_)
     note(f"Wrote {out}")
 
 
-def _corrections(arguments: argparse.Namespace) -> "Corrections":
-    from gemd_plugin.classifier.corrections import Correction, Corrections, read_fitted_corrections
+def _corrections_of_flags(arguments: argparse.Namespace) -> "Corrections":
+    from gemd_plugin.classifier.corrections import Corrections
+    from gemd_plugin.classifier.matching import Correction
     from gemd_plugin.data.given import file_photo
 
     if not any(getattr(arguments, name) for name in ("table", "remove", "relabel", "rename", "merge", "drop")):
@@ -63,8 +72,7 @@ def _corrections(arguments: argparse.Namespace) -> "Corrections":
         if not classes:
             raise ValueError("--merge needs the classes to join, and then the name of the joined class.")
         merges += [(old, joined) for old in classes]
-    photos = read_fitted_corrections(arguments.table) if arguments.table else []
-    photos += [Correction(file_photo(path), None) for path in arguments.remove]
+    photos = [Correction(file_photo(path), None) for path in arguments.remove]
     photos += [Correction(file_photo(path), label) for path, label in arguments.relabel]
     return Corrections(photos, arguments.drop, renamed=_new_names(arguments.rename), merged=_new_names(merges))
 
@@ -76,21 +84,3 @@ def _new_names(pairs: Sequence[tuple[str, str]]) -> dict[Any, Any]:
     if repeated:
         raise ValueError(f"The classes {a_few(repeated)} are changed in two ways. Keep one change for each class.")
     return dict(pairs)
-
-
-def _summary(before: "FittedClassifier", after: "FittedClassifier") -> str:
-    old = {entry.key: entry.label for entry in before.gallery.entries}
-    new = {entry.key: entry.label for entry in after.gallery.entries}
-    removed, added = len(old.keys() - new.keys()), len(new.keys() - old.keys())
-    relabelled = sum(old[key] != new[key] for key in old.keys() & new.keys())
-    summary = f"Labelled photos: {removed} removed, {relabelled} relabelled, {added} added."
-    if forgotten := len({entry.key for entry in before.pool_entries} - {entry.key for entry in after.pool_entries}):
-        summary += f" Unlabelled photos: {forgotten} fewer."
-
-    new_classes = sorted(set(after.classes) - set(before.classes))
-    if new_classes:
-        summary += f" New classes: {a_few(new_classes)}."
-    lost_classes = sorted(set(before.classes) - set(after.classes))
-    if lost_classes:
-        summary += f" Classes gone: {a_few(lost_classes)}."
-    return summary

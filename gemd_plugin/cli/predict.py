@@ -1,4 +1,4 @@
-"""`gemd predict`, and the handling of MODEL, --reject and CSV output that other commands share with it."""
+"""`gemd predict`, and the handling of MODEL, --reject, --threshold and CSV output that other commands share with it."""
 
 import argparse
 import csv
@@ -16,7 +16,7 @@ from gemd_plugin.progress import progress_bar
 
 if TYPE_CHECKING:
     from gemd_plugin.classifier.estimator import ImageClassifier
-    from gemd_plugin.classifier.prediction import Prediction
+    from gemd_plugin.classifier.prediction import AnswerRule, Prediction
 
 _HEADER = rb"path,label,probability(,likeliest)?(,label_\d+,probability_\d+)*(,distance)?\r?\n"
 PREDICTIONS = Kind("a table of predictions", starts_like(_HEADER))
@@ -46,7 +46,7 @@ def _is_rate(word: Any) -> bool:
 def add_model_and_data(
     parser: argparse.ArgumentParser, metavar: str | None = None, nargs: str | None = None, help_text: str = ""
 ) -> None:
-    """Add MODEL, a second positional argument if `metavar` is given, and --reject.
+    """Add MODEL, a second positional argument if `metavar` is given, --reject and --threshold.
 
     The positional values all go into the list `arguments.paths`, MODEL first. argparse cannot require them, because
     --reject may have taken one. So the command checks their number, and calls `arguments.usage_error` if it is wrong.
@@ -59,24 +59,30 @@ def add_model_and_data(
     add("--reject", action=_RejectAction, nargs="?", const=0.05, metavar="RATE",
         help="answer 'none of these' for photos that are unlike every class; RATE is the share of photos of known "
         "classes that may be lost; default: 0.05")  # fmt: skip
+    add("--threshold", type=float, metavar="P",
+        help="answer 'unsure' if the likeliest class has a probability below P, such as 0.9")  # fmt: skip
     add_own_backbone_argument(parser)
     parser.set_defaults(usage_error=parser.error)
 
 
 def load_model(arguments: argparse.Namespace) -> "ImageClassifier":
-    """Load MODEL, and apply --reject."""
+    """Load MODEL, apply --reject, and check --threshold."""
     from gemd_plugin.classifier.estimator import ImageClassifier
-    from gemd_plugin.classifier.labels import NONE_OF_THESE
+    from gemd_plugin.classifier.labels import NONE_OF_THESE, UNSURE
+    from gemd_plugin.classifier.prediction import check_threshold
 
+    check_threshold(arguments.threshold)
     classifier = ImageClassifier.load(
         arguments.paths[0], device=arguments.device, verbose=not arguments.quiet, backbone=arguments.backbone
     )
     if arguments.reject is not None:
         classifier.set_params(reject=arguments.reject)
-    if classifier.reject is not None and NONE_OF_THESE in classifier.classes_.tolist():
-        raise ValueError(
-            f"A class is called {NONE_OF_THESE!r}, as rejected photos are. Rename it with gemd correct --rename."
-        )
+    for answer, setting, photos in (
+        (NONE_OF_THESE, classifier.reject, "rejected photos"),
+        (UNSURE, arguments.threshold, "photos below --threshold"),
+    ):
+        if setting is not None and answer in classifier.classes_.tolist():
+            raise ValueError(f"A class is called {answer!r}, as {photos} are. Rename it with gemd correct --rename.")
     return classifier
 
 
@@ -109,6 +115,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if len(arguments.paths or ()) < 2:
         arguments.usage_error("the following arguments are required: MODEL, PATH")
+    from gemd_plugin.classifier.prediction import AnswerRule
+
     check_integer("--top", arguments.top)
     out = arguments.out or None
     check_outputs(Output(out, PREDICTIONS), inputs=arguments.paths)
@@ -116,20 +124,20 @@ def run(arguments: argparse.Namespace) -> int:
     predictions = classifier.stream(arguments.paths[1:])
     names = [str(name) for name in classifier.classes_]
     top = min(arguments.top, len(names))
-    rejecting = classifier.reject is not None
+    rule = AnswerRule(classifier.reject, arguments.threshold)
 
     written = unreadable = 0
     rows_on_terminal = out is None and sys.stdout.isatty()
     show = not arguments.quiet and not rows_on_terminal
     with csv_writer(out) as write, progress_bar(None, "predicting", "photo", show=show) as bar:
-        write(_header(top, rejecting, arguments.distance))
+        write(_header(top, rule, arguments.distance))
         for prediction in predictions:
             bar.update()
             if prediction.error:
                 bar.write(terminal_text(f"gemd: error: {prediction.error}"), file=Terminal(sys.stderr))
                 unreadable += 1
             else:
-                write(_row(prediction, names, top, rejecting, arguments.distance))
+                write(_row(prediction, names, top, rule, arguments.distance))
                 written += 1
     if out:
         note(f"Wrote {written} prediction(s) to {out}")
@@ -138,9 +146,9 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if unreadable else 0
 
 
-def _header(top: int, rejecting: bool, with_distance: bool) -> list[str]:
+def _header(top: int, rule: "AnswerRule", with_distance: bool) -> list[str]:
     header = ["path", "label", "probability"]
-    if rejecting:
+    if rule.may_give_no_class:
         header.append("likeliest")
     for rank in range(2, top + 1):
         header += [f"label_{rank}", f"probability_{rank}"]
@@ -149,16 +157,19 @@ def _header(top: int, rejecting: bool, with_distance: bool) -> list[str]:
     return header
 
 
-def _row(prediction: "Prediction", names: Sequence[str], top: int, rejecting: bool, with_distance: bool) -> list[str]:
-    from gemd_plugin.classifier.labels import NONE_OF_THESE
+def _row(
+    prediction: "Prediction", names: Sequence[str], top: int, rule: "AnswerRule", with_distance: bool
+) -> list[str]:
+    from gemd_plugin.classifier.labels import NONE_OF_THESE, UNSURE
 
     probabilities = prediction.probabilities
     best, *others = (-probabilities).argsort(kind="stable")[:top]
     if prediction.label is None:  # no probability, since a reader would take it for the confidence in the rejection
         row = [prediction.name, NONE_OF_THESE, ""]
     else:
-        row = [prediction.name, names[best], f"{probabilities[best]:.4f}"]
-    if rejecting:
+        answer = UNSURE if rule.is_unsure(probabilities[best]) else names[best]
+        row = [prediction.name, answer, f"{probabilities[best]:.4f}"]
+    if rule.may_give_no_class:
         row.append(names[best])
     for column in others:
         row += [names[column], f"{probabilities[column]:.4f}"]

@@ -12,7 +12,7 @@ from gemd_plugin.data.text import read_text
 from gemd_plugin.data.walk import is_image_name
 from gemd_plugin.errors import DataError
 from gemd_plugin.files import PathLike, user_path
-from gemd_plugin.printing import spreadsheet_text
+from gemd_plugin.printing import encodable, spreadsheet_text, terminal_text
 
 _DELIMITERS = "\t;,|"
 _TOP_ROWS = 50  # the header is looked for in this many rows
@@ -116,6 +116,15 @@ def unclear(table: Table, columns: Sequence[int], role: str, flag: str) -> Colum
 def column_key(name: str) -> str:
     """Reduce a name to lower-case letters and digits, so that "File name" and "file_name" are the same."""
     return re.sub(r"[\W_]", "", name.casefold())
+
+
+def cell_forms(name: str) -> set[str]:
+    """Return what a name may be after gemd has written it to a CSV or a terminal, and has read it back as a cell.
+
+    Bytes that are not Unicode are written as escapes, and reading changes line ends and takes spaces off the ends.
+    """
+    written = (encodable(name), encodable(terminal_text(name)))
+    return {name, *written, *(re.sub("\r\n?", "\n", text).strip() for text in written)}
 
 
 def is_number(cell: str) -> bool:

@@ -1,0 +1,77 @@
+// The user's marks. A mark is the class that a photo should have: its present one to keep it, or null to remove it.
+//
+// The browser stores each mark as an item of its own, under the photo's id. So two tabs never write over each other's
+// marks, and the page of a later round finds the marks that were not applied yet.
+
+import { data, fitted, photosById } from "data";
+
+const PREFIX = "gemd mark ";
+const choices = new Map(); // by a photo's id: { from, to, time }; without `to`, a mark was undone
+const listeners = [];
+const waiting = new Map(data.rounds.waiting.map(([row, label]) => [fitted[row].id, label]));
+let storageWorks = true;
+
+/** Return the photo's mark, or undefined if it has none. */
+export function markOf(photo) {
+  const choice = choices.get(photo.id);
+  // If the photo's class has changed since, the mark was applied or is out of date. But a removal is still wanted.
+  const holds = choice && (choice.from === photo.current || (choice.to === null && photo.current !== null));
+  return holds ? choice.to : waiting.get(photo.id);
+}
+
+/** Mark a photo. The mark undefined takes its mark away. */
+export function setMark(photo, to) {
+  const choice = { from: photo.current, to, time: Date.now() };
+  choices.set(photo.id, choice);
+  withStorage((storage) => storage.setItem(PREFIX + photo.id, JSON.stringify(choice)));
+  notify();
+}
+
+export function isChanged(photo) {
+  const mark = markOf(photo);
+  return mark !== undefined && mark !== photo.current;
+}
+
+/** The photos that are marked to be relabelled or removed, in the order of marking. */
+export function changedPhotos() {
+  const ids = new Set([...waiting.keys(), ...choices.keys()]);
+  const timeOf = (photo) => choices.get(photo.id)?.time ?? 0;
+  const changed = [...ids].map((id) => photosById.get(id)).filter(isChanged);
+  return changed.sort((a, b) => timeOf(a) - timeOf(b));
+}
+
+/** Whether the marks outlast this tab. A browser may forbid storage, or have no room left. */
+export function marksAreStored() {
+  return storageWorks;
+}
+
+export function onMarksChange(listener) {
+  listeners.push(listener);
+}
+
+/** Take in the marks of other tabs and of earlier visits. */
+export function readStoredMarks(keys) {
+  withStorage((storage) => {
+    for (const key of keys ?? Object.keys(storage)) {
+      const id = key.slice(PREFIX.length);
+      const stored = key.startsWith(PREFIX) && photosById.has(id) && JSON.parse(storage.getItem(key));
+      if (stored && stored.time >= (choices.get(id)?.time ?? 0)) choices.set(id, stored);
+    }
+  });
+  notify();
+}
+
+function withStorage(action) {
+  try {
+    action(localStorage);
+  } catch {
+    storageWorks = false;
+  }
+}
+
+function notify() {
+  for (const listener of listeners) listener();
+}
+
+addEventListener("storage", ({ key }) => key && readStoredMarks([key]));
+addEventListener("pageshow", () => readStoredMarks());
