@@ -97,6 +97,7 @@ def test_the_command_applies_a_table_and_its_flags_in_one_fit(model, gemd):
             "line 3: photos/red/0.png is corrected twice",
         ),
         (("--relabel", "photos/red/0.png", ""), None, "the new one is empty"),
+        ((), "path,label\nphotos/red/0.png,Sky\nphotos/red/1.png,sky", "'sky' would be a new class beside 'Sky'"),
         (("--rename", "red", " "), None, "the new one is empty"),
         (("--merge", "red", "blue", ""), None, "the new one is empty"),
         ((), "path,action\nphotos/red/0.png,remvoe", "Did you mean 'remove'"),
@@ -136,7 +137,8 @@ WAYS_TO_REMOVE = [("page.csv",), ("hand.csv",), ("label.csv",), ("--remove", "ph
 @pytest.mark.parametrize("first", WAYS_TO_REMOVE)
 def test_removing_a_copy_again_spares_the_other_copy(first, twins, gemd):
     printed = gemd("correct", "model.safetensors", *first)[1]
-    assert "1 removed, 0 relabelled, 0 added.\n  photos/blue/copy.png: removed from 'blue'\nFitted" in printed
+    assert "1 removed, 0 relabelled, 0 added." in printed
+    assert "  photos/blue/copy.png: removed from 'blue' (a copy of it stays)\nFitted" in printed
     for again in WAYS_TO_REMOVE:
         status, printed, _ = gemd("correct", "model.safetensors", *again)
         assert status == 0 and "0 removed, 0 relabelled, 0 added" in printed and held() == HELD
@@ -144,6 +146,34 @@ def test_removing_a_copy_again_spares_the_other_copy(first, twins, gemd):
     assert "passed over" in gemd("correct", "model.safetensors", "hand.csv")[2]
     classifier().fit("photos").save("model.safetensors")  # a new classifier has no history
     assert "passed over" in gemd("correct", "model.safetensors", "page.csv")[2] and held() == HELD
+
+
+def test_a_removed_copy_is_known_after_a_move_and_can_come_back(twins, gemd):
+    gemd("correct", "model.safetensors", "hand.csv")
+    shutil.move("photos", "moved")
+    assert "passed over" in gemd("correct", "model.safetensors", "--remove", "moved/blue/copy.png")[2]
+    Path("back.csv").write_text("path,label\nmoved/blue/copy.png,blue\n")
+    for _ in range(2):
+        assert gemd("correct", "model.safetensors", "back.csv")[0] == 0
+        assert held() == HELD | {"moved/blue/copy.png": "blue"}
+    assert "photos/red/0.png: removed" in gemd("correct", "model.safetensors", "--remove", "moved/red/0.png")[1]
+
+
+def test_a_row_does_not_bring_back_a_renamed_class(model):
+    Path("fix.csv").write_text(PAGE_HEADER + page_row("photos/blue/0.png", "relabel", "new"))
+    model.correct("fix.csv").relabel("photos/blue/0.png", "blue").correct("fix.csv").rename({"new": "newer"})
+    with pytest.warns(UserWarning, match="passed over"):
+        assert held(model.correct("fix.csv")) == HELD | {"photos/blue/0.png": "newer"}
+
+
+def test_a_row_for_a_deleted_test_photo_spares_its_copy_in_another_class(model):
+    names = ["test/red/day/0.png", "test/blue/day/0.png", "test/blue/day/1.png"]
+    for name, picture in zip(names, [photo("red", 20), photo("red", 20), photo("blue", 20)], strict=True):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        picture.save(name)
+    Path("fix.csv").write_text(PAGE_HEADER + page_row(names.pop(1), "remove", "", "test"))
+    with pytest.warns(UserWarning, match="passed over|no test photos"):
+        assert len(model.score_report(names, ["red", "blue"], "fix.csv").outcomes) == 2
 
 
 @pytest.mark.filterwarnings("ignore:.*also fitted")

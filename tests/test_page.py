@@ -227,6 +227,33 @@ def test_a_later_page_keeps_what_was_not_saved_or_not_applied(page, gemd):
     assert saved_rows(page) == [("stray.png", "remove", ""), ("two.png", "remove", "")]
 
 
+def test_an_old_tab_and_a_new_round_keep_each_others_marks(page, gemd, visit):
+    button(card_of(page, "two.png"), f"Relabel as {FORMULA}").click()
+    saved_rows(page)
+    button(card_of(page, "one.png"), "Remove").click()
+    gemd("score", "model.safetensors", Path("data").absolute(), "--html", "next.html", "--corrections", "fix.csv")
+    later = visit("next.html")
+    later.keyboard.press("4")
+    button(later.locator("#earlier-list"), "Keep").click()
+    expected = [("<b>one.png", "remove", ""), ("two.png", "relabel", f"'{FORMULA}")]
+    assert saved_rows(later) == saved_rows(page) == expected
+
+
+def test_a_mark_outlasts_a_new_class_name_but_does_not_come_back_once_applied(page, gemd):
+    def marks_after(*words):
+        assert gemd("correct", "model.safetensors", *words)[0] == 0
+        gemd("score", "model.safetensors", "data", "--html", "page.html")
+        page.reload()
+        return page.inner_text("#mark-count")
+
+    stray = f"data/train/{HOSTILE}/stray.png"
+    page.keyboard.type("3nkplgreen\n")  # L works on a marked photo too
+    page.keyboard.press("Escape")
+    assert saved_rows(page) == [("stray.png", "relabel", "green")]
+    assert marks_after("--rename", HOSTILE, "blue") == "1"
+    assert marks_after("fix.csv") == marks_after("--relabel", stray, "blue") == "0"
+
+
 def test_a_browser_without_storage_says_so(page):
     page.add_init_script("Storage.prototype.setItem = () => { throw new Error('full'); }")
     page.reload()
@@ -241,7 +268,7 @@ def test_only_enter_or_a_suggestion_chooses_a_class(page):
     for key in ("Tab", "Escape"):
         field.press_sequentially("xk")
         page.keyboard.press(key)
-    for refused in (" ", "None of these"):
+    for refused in (" ", "None of these", "unsure"):
         field.fill(refused)
         page.keyboard.press("Enter")
     expect(page.locator("#mark-count")).to_have_text("0")
@@ -336,10 +363,13 @@ def test_the_figures_are_the_commands(workplace, gemd, visit):
     rows = list(csv.DictReader(gemd(*command.replace("PHOTOS", "data/test").split()[1:])[1].splitlines()))
     assert 0 < int(counts[2]) == sum(row["label"] == "unsure" for row in rows) == 6 - int(counts[1])
 
-    gemd(*words, "--threshold", "0.99")
+    printed = gemd(*words, "--threshold", "0.995")[1]
     page.reload()
+    expect(page.locator("#threshold-command")).to_contain_text("--threshold 0.995")
+    unsure = re.search(r"Unsure: (\d)", page.inner_text("#threshold-effect"))[1]
+    assert f'{unsure} photo(s) are "unsure"' in printed
     expect(page.locator("#matrix .column").last).to_have_text("unsure")
-    expect(page.locator("#unsure-list .card")).to_have_count(int(counts[2]))
+    expect(page.locator("#unsure-list .card")).to_have_count(int(unsure))
 
 
 @pytest.mark.parametrize("size", [(700, 560), (360, 640)])

@@ -18,11 +18,15 @@ def describe_changes(before: FittedClassifier, after: FittedClassifier) -> str:
     """Return a line of counts, and then a line for each photo that was removed, relabelled or added."""
     changed = _changed_photos(before.gallery.entries, after.gallery.entries)
     class_sizes = Counter(entry.label for entry in before.gallery.entries)
+    keys = {entry.key for entry in after.gallery.entries}
+    copies = {entry.name for entry in before.gallery.entries if entry.key in keys}
     lines = [_counts(changed) + _other_changes(before, after)]
     for (old, new), names in changed.items():
         if old is not None and len(names) == class_sizes[old] > _MOST_LINES_OF_A_CLASS:
             names = [f"all {len(names):,} photos"]
-        lines += [f"  {plain_text(name)}: {_in_words(old, new)}" for name in sorted(names)]
+        for name in sorted(names):
+            remark = " (a copy of it stays)" if new is None and name in copies else ""
+            lines.append(f"  {plain_text(name)}: {_in_words(old, new)}{remark}")
     return "\n".join(lines)
 
 

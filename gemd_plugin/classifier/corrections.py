@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from gemd_plugin.classifier.fitted import FitInput, FittedClassifier
 from gemd_plugin.classifier.gallery import PhotoEntry
+from gemd_plugin.classifier.history import class_renamed, photo_changed, photo_removed
 from gemd_plugin.classifier.labels import Label, as_classes, check_class_name
-from gemd_plugin.classifier.matching import Correction, match, traces_of
+from gemd_plugin.classifier.matching import Correction, match
 from gemd_plugin.data.class_names import plain_name
 from gemd_plugin.errors import a_few, unknown
 
@@ -31,7 +33,7 @@ def apply_corrections(fitted: FittedClassifier, corrections: Corrections) -> Fit
     relabelled = [entry._replace(label=label) for entry, label in changed.items() if label is not None]
     still_unlabelled = [entry for entry in held.unlabelled if entry not in changed]
     data = held._replace(labelled=[*unchanged, *relabelled], unlabelled=still_unlabelled)
-    data = data.with_photos([photo for photo, _ in matches.additions], [label for _, label in matches.additions])
+    data = _with_additions(data, matches.additions)
 
     dropped = {_existing_class(label, classes) for label in corrections.dropped}
     new_names = _new_class_names(corrections, classes, dropped)
@@ -42,8 +44,19 @@ def apply_corrections(fitted: FittedClassifier, corrections: Corrections) -> Fit
             distinct.setdefault((label, entry.key), entry._replace(label=label))
 
     remaining = {entry.identity for entry in (*distinct.values(), *data.unlabelled)}
-    gone = [traces_of(entry, None) for entry in before if entry.identity not in remaining]
-    return data._replace(labelled=list(distinct.values()), history=held.history.union(matches.traces, *gone))
+    events = [*matches.events, *map(photo_changed, changed), *map(class_renamed, new_names)]
+    events += [event for entry in before if entry.identity not in remaining for event in photo_removed(entry)]
+    return data._replace(labelled=list(distinct.values()), history=held.history.with_events(events))
+
+
+def _with_additions(data: FitInput, additions: Sequence[Correction]) -> FitInput:
+    """Unlike in `partial_fit`, a photo that comes back does not replace its copy in another class."""
+    keys = {addition.key for addition in additions}
+    copies = [entry for entry in data.labelled if entry.key in keys]
+    data = data._replace(labelled=[entry for entry in data.labelled if entry.key not in keys])
+    labels: list[Any] = [addition.label for addition in additions]
+    data = data.with_photos([addition.photo for addition in additions], labels)
+    return data._replace(labelled=[*copies, *data.labelled])
 
 
 def _new_class_names(corrections: Corrections, classes: Sequence[Label], dropped: set[Label]) -> dict[Label, Label]:

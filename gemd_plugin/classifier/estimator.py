@@ -270,7 +270,8 @@ class ImageClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
             X: As in `predict`. The photos may be of any classes.
 
         Returns:
-            Vectors [photos, D] in float32. D is 4,096, or less for a head whose own vectors are shorter.
+            Vectors [photos, D] in float32. D is 4,096, or less for a head whose own vectors are shorter. For a folder,
+            the rows are in the order in which `stream` names its photos.
 
         Raises:
             DataError: If a photo cannot be read.
@@ -294,7 +295,7 @@ class ImageClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
             unlabelled: As in `fit`.
 
         Returns:
-            Vectors [photos, D], in the order of `X`.
+            Vectors [photos, D], in the order of `X`. A dataset gives only the photos that are fitted, class by class.
 
         Raises:
             DataError: As in `fit`.

@@ -102,6 +102,7 @@ def export_classifier(
     exported = Exported(difference, model.ByteSize())
     if int8_photos is not None:
         model = with_int8_weights(model)
+        model.metadata_props.add(key="weights", value=json.dumps("int8"))
         sessions = [session, session_of(model.SerializeToString())]
         exported = exported._replace(int8=check_int8(sessions, int8_photos, fitted.model.preprocessing, rule, show))
     with atomic_path(path) as scratch:

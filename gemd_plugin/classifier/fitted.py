@@ -21,6 +21,7 @@ from gemd_plugin.classifier.gallery import (
     widened,
     without_unlabelled_folder,
 )
+from gemd_plugin.classifier.history import History
 from gemd_plugin.classifier.labels import Label, check_one_kind
 from gemd_plugin.classifier.neighbours import Neighbours
 from gemd_plugin.data.given import Shape, expected_count, find_photos, listed_photos
@@ -64,7 +65,7 @@ class FittedClassifier(NamedTuple):
         awaited: Classes that were declared to `partial_fit` and have no photos yet.
         array_shapes: The shapes of the photos that were given as arrays. See `expected_count`.
         views: The kinds of view whose descriptions are averaged, for every photo.
-        history: The `trace` of each correction that was applied, and of each photo that a correction removed.
+        history: What it remembers of its corrections.
     """
 
     model: FewShotModel
@@ -74,7 +75,7 @@ class FittedClassifier(NamedTuple):
     awaited: tuple[Label, ...] = ()
     array_shapes: frozenset[Shape] = frozenset()
     views: tuple[str, ...] = ()
-    history: frozenset[str] = frozenset()
+    history: History = History()
 
     @property
     def classes(self) -> list[Label]:
@@ -142,7 +143,7 @@ class FitInput(NamedTuple):
     declared_classes: Sequence[Label] = ()
     array_shapes: frozenset[Shape] = frozenset()
     views: tuple[str, ...] = ()
-    history: frozenset[str] = frozenset()
+    history: History = History()
 
     @classmethod
     def of(cls, fitted: FittedClassifier) -> "FitInput":

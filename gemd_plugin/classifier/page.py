@@ -132,7 +132,12 @@ def _fitted_cards(
 ) -> list[_Card]:
     """Every fitted photo has a card, because the user may have marked it on an earlier page. Few have a picture."""
     cards: list[_Card] = [
-        {"name": encodable(entry.name), "key": entry.key, "label": classes.of[entry.label]}
+        {
+            "name": encodable(entry.name),
+            "key": entry.key,
+            "label": classes.of[entry.label],
+            "revision": fitted.history.revision(entry),
+        }
         for entry in fitted.gallery.entries
     ]
     for row, photo in shown.items():

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from gemd_plugin.classifier.labels import UNSURE
 from gemd_plugin.classifier.prediction import AnswerRule
 from gemd_plugin.classifier.scored_photos import ScoredPhoto, count_answers
 from gemd_plugin.classifier.scoring import THRESHOLDS, ScoreReport, interval_text, percent, setup_of
@@ -39,17 +40,17 @@ def overview(report: ScoreReport) -> dict[str, Any]:
         ],
         "curve": [_at_threshold(report, counted, level / 100) for level in range(100)],
         "levels": [round(100 * level) for level in THRESHOLDS],
-        "firstLevel": min(round(100 * threshold), 99),
+        "start": _at_threshold(report, counted, threshold),
     }
 
 
 def commands(rule: AnswerRule, typed: TypedWords | None) -> dict[str, str]:
-    """The page adds --threshold to the last two. A page that was saved from Python has placeholders."""
+    """The page adds --corrections or --threshold. A page that was saved from Python has placeholders."""
     model, score = typed or TypedWords(["MODEL"], ["MODEL", "DATA"])
     reject = [] if rule.reject is None else ["--reject", str(rule.reject)]
     words = {
         "correct": [model[0], "corrections.csv", *model[1:]],
-        "score": [*score, "--corrections", "corrections.csv"],
+        "score": score,
         "predict": [model[0], "PHOTOS", *model[1:], *reject],
         "export": [*model, *reject],
     }
@@ -62,18 +63,19 @@ def _headline_figures(report: ScoreReport, counted: Sequence[ScoredPhoto]) -> li
     mistakes = sum(photos for _, _, photos in report.confusions)
     among = f"among {len(counted):,} test photos"
     if unsure := sum(scored.unsure for scored in counted):
-        among += f"; {unsure:,} more are unsure"
+        among += f", of which {unsure:,} got the answer {UNSURE!r}"
     return [
         ("Accuracy", percent(report.accuracy), interval_text(report.interval)),
         ("Balanced accuracy", percent(report.balanced_accuracy), interval_text(report.balanced_interval)),
         ("Mistakes", f"{mistakes:,}", among),
-        ("Lowest recall", percent(recalls[worst]), encodable(str(worst))),
+        ("Lowest recall", percent(recalls[worst]), encodable(worst) if isinstance(worst, str) else f"class {worst}"),
     ]
 
 
 def _at_threshold(report: ScoreReport, counted: Sequence[ScoredPhoto], threshold: float) -> dict[str, Any]:
     answered, accuracy = report.at_threshold(threshold)
-    return {**count_answers(counted, threshold)._asdict(), "answered": _share(answered), "accuracy": _share(accuracy)}
+    counts = count_answers(counted, threshold)._asdict()
+    return {"threshold": float(threshold), **counts, "answered": _share(answered), "accuracy": _share(accuracy)}
 
 
 def _share(value: float | None) -> dict[str, Any]:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from gemd_plugin.classifier.correction_tables import read_corrections
 from gemd_plugin.classifier.fitted import FittedClassifier
 from gemd_plugin.classifier.gallery import PhotoEntry
+from gemd_plugin.classifier.history import History, path_corrected
 from gemd_plugin.classifier.labels import Label
-from gemd_plugin.classifier.matching import Correction, match, trace
+from gemd_plugin.classifier.matching import Correction, match
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.tables import cell_forms
 from gemd_plugin.errors import DataError, DataWarning
@@ -31,7 +32,7 @@ class Rounds(NamedTuple):
     Attributes:
         applied: The changes to the test photos.
         not_found: The rows for test photos that are not among those of this score.
-        waiting: By a row of the gallery, the new label, or `None` to remove, that `gemd correct` has not applied yet.
+        waiting: What `gemd correct` has not applied yet: a row of the gallery, and its new label, or `None`.
     """
 
     files: Sequence[str] = ()
@@ -61,7 +62,7 @@ def apply_rounds(
     new_labels: dict[PhotoEntry, Label | None] = {}
     not_found: dict[tuple[str, str], Correction] = {}
     for table in tables:
-        matches = match([row._replace(may_add=False) for row in table.test], entries, classes, "test")
+        matches = match([row._replace(may_add=False) for row in table.test], entries, classes, "test", History())
         new_labels |= matches.new_labels
         not_found |= {(row.key, row.photo.name): row for row in matches.not_found}
 
@@ -88,11 +89,11 @@ def _entry(photo: Photo, label: Label) -> PhotoEntry:
 
 def _waiting(rows: Sequence[Correction], fitted: FittedClassifier) -> list[tuple[int, Label | None]]:
     """Find the rows of a page that would change a fitted photo, and that were never applied."""
-    newest = {(row.key, row.photo.name): row for row in rows if row.key}
+    newest = {(row.key, row.photo.name): row for row in rows if row.is_from_page}
     waiting = []
     for index, entry in enumerate(fitted.gallery.entries):
         for name in cell_forms(entry.name):
             row = newest.get((entry.key, name))
-            if row and row.label != str(entry.label) and trace(name, row.label) not in fitted.history:
+            if row and row.label != str(entry.label) and path_corrected(name, row.label) not in fitted.history:
                 waiting.append((index, row.label))
     return waiting

@@ -1,6 +1,7 @@
 """A fitted classifier as one .safetensors file: the model, the photos' descriptions, and the fit."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from gemd_plugin.backbones.names import is_function
 from gemd_plugin.classifier.decision import Decision
 from gemd_plugin.classifier.fitted import FittedClassifier
 from gemd_plugin.classifier.gallery import Gallery, PhotoEntry
+from gemd_plugin.classifier.history import History
 from gemd_plugin.classifier.model import PHOTO_BACKBONE, PHOTO_HEAD, checked_views
 from gemd_plugin.classifier.novelty import Familiarity
 from gemd_plugin.classifier.novelty_process import ProcessFamiliarity
@@ -61,7 +63,7 @@ def write_classifier(path: PathLike, fitted: FittedClassifier, settings: Mapping
         "awaited": fitted.awaited,
         "array_shapes": sorted(fitted.array_shapes),
         "views": fitted.views,
-        "history": sorted(fitted.history),
+        "history": dict(sorted(fitted.history.counts.items())),
         "scale": decision.scale,
         "distance_between_classes": familiarity.between,
         "independent_distances": familiarity.independent,
@@ -140,7 +142,7 @@ def _restore(
     awaited = tuple(metadata.get("awaited", ()))
     array_shapes = frozenset(tuple(shape) for shape in metadata.get("array_shapes", ()))
     views = checked_views(model, metadata.get("views", ()))
-    history = frozenset(metadata.get("history", ()))
+    history = History(Counter(metadata.get("history", {})))
     return FittedClassifier(model, gallery, decision, pool, awaited, array_shapes, views, history)
 
 

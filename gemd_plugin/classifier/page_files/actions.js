@@ -11,7 +11,7 @@ export function suggestedClass(photo) {
   return likeliest === photo.current ? undefined : likeliest;
 }
 
-/** The row sends the event "marked" when a mark is made in it. The event's detail says whether a key made it. */
+/** The row sends the event "marked" when a mark is made in it. Its detail is { byKey, before }. */
 export function actions(photo) {
   const row = make("div", { class: "actions", "data-photo": photo.id });
   fill(row, photo);
@@ -24,7 +24,8 @@ function fill(row, photo) {
     const card = row.closest(".card");
     card.focus({ preventScroll: true }); // the button is about to go, and the focus would go with it
     setMark(photo, label);
-    if (label !== undefined) card.dispatchEvent(new CustomEvent("marked", { bubbles: true, detail: { byKey } }));
+    const detail = { byKey, before: mark };
+    if (label !== undefined) card.dispatchEvent(new CustomEvent("marked", { bubbles: true, detail }));
   };
   const button = (text, key, label) => {
     // The second click of a double click would land on the button that has taken this one's place.
@@ -41,8 +42,8 @@ function fill(row, photo) {
     const suggested = suggestedClass(photo);
     row.replaceChildren(button("Keep", "K", photo.current), button("Remove", "X", null));
     if (suggested !== undefined) row.append(button(`Relabel as ${suggested}`, "R", suggested));
-    row.append(classField(choose));
   }
+  row.append(classField(choose));
 }
 
 function markInWords(photo, mark) {

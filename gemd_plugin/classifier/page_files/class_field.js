@@ -70,14 +70,19 @@ function typedClass(text) {
   const names = allClasses();
   if (!loosely(text)) return "";
   if (names.includes(text.trim())) return text.trim();
-  const isSameNumber = (name) => /^\s*\d+\s*$/.test(text) && Number(name) === Number(text);
-  return names.find((name) => loosely(name) === loosely(text) || isSameNumber(name)) ?? text.trim();
+  return names.find((name) => ignoringSpelling(name) === ignoringSpelling(text)) ?? text.trim();
+}
+
+/** As `_ignoring_spelling` in matching.py. */
+function ignoringSpelling(name) {
+  const isNumber = /^[-+]?\d*[.,]?\d+(e[-+]?\d+)?$/i.test(name.trim());
+  return isNumber ? Number(name.replace(",", ".")) : loosely(name);
 }
 
 function loosely(name) {
   return name
     .normalize()
-    .toLowerCase()
+    .toUpperCase()
     .replace(/\p{Cf}/gu, "")
     .replace(/[_\s]/g, " ")
     .trim();
@@ -85,7 +90,8 @@ function loosely(name) {
 
 function objectionTo(name) {
   if (!isNewClass(name)) return "";
-  if (loosely(name) === classes[data.none]) return "This is an answer, and not a class. Remove the photo instead.";
+  const answers = [classes[data.none], classes[data.unsure]].map(loosely);
+  if (answers.includes(loosely(name))) return "This is an answer, and not a class. Keep the photo, or remove it.";
   if (data.numbered && !/^-?\d+$/.test(name)) return "The classes are whole numbers, so a new one must be too.";
   return "";
 }

@@ -34,8 +34,9 @@ function showMarks() {
   byId("not-stored").hidden = marksAreStored();
   byId("nothing-marked").hidden = photos.length > 0;
   byId("how-to-apply").hidden = !sets.size;
-  const commands = [data.commands.correct, data.commands.score];
-  byId("apply-commands").textContent = (sets.has("fitted") ? commands : commands.slice(1)).join("\n");
+  const correct = sets.has("fitted") ? `${data.commands.correct}\n` : "";
+  const flag = sets.has("test") ? " --corrections corrections.csv" : "";
+  byId("apply-commands").textContent = correct + data.commands.score + flag;
 
   // The list keeps its length, its scroll position and the focus.
   const list = byId("mark-list");

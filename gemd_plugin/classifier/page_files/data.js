@@ -4,28 +4,27 @@
 export const data = JSON.parse(document.getElementById("data").textContent);
 export const { classes, fitted, tested } = data;
 
-/** Every photo that can be marked, by its id. A photo has the same id on every page. */
-export const photosById = new Map();
-
-function idOf(set, photo) {
-  return JSON.stringify([set, photo.key, photo.name]);
-}
-
-function register(photo, set, current) {
-  Object.assign(photo, { set, current, id: idOf(set, photo) });
-  photosById.set(photo.id, photo);
-  return photo;
-}
-
-for (const photo of fitted) register(photo, "fitted", classes[photo.label]);
-for (const photo of tested) register(photo, "test", classes[photo.label]);
+for (const photo of fitted) Object.assign(photo, { set: "fitted", current: classes[photo.label] });
+for (const photo of tested) Object.assign(photo, { set: "test", current: classes[photo.label] });
+const testedByName = new Map(tested.map((photo) => [photo.key + photo.name, photo]));
 
 /** The test photos that earlier rounds have changed. `was` is the class that the data gives them. */
 export const correctedEarlier = data.rounds.applied.map((change) => {
-  const photo = photosById.get(idOf("test", change)) ?? register(change, "test", change.now);
-  photo.was = change.was;
-  return photo;
+  const photo = testedByName.get(change.key + change.name) ?? change;
+  return Object.assign(photo, { set: "test", current: change.now, was: change.was });
 });
+
+/** Every photo that can be marked, by its id. */
+export const photosById = withIds(new Set([...fitted, ...tested, ...correctedEarlier]));
+
+/** An id holds only the end of the path, so it stays the same if the folder moves. Copies may need the whole path. */
+function withIds(photos) {
+  const shortId = (photo) => JSON.stringify([photo.set, photo.key, ...photo.name.split(/[/\\]/).slice(-2)]);
+  const uses = new Map();
+  for (const photo of photos) uses.set(shortId(photo), (uses.get(shortId(photo)) ?? 0) + 1);
+  for (const photo of photos) photo.id = shortId(photo) + (uses.get(shortId(photo)) > 1 ? photo.name : "");
+  return new Map([...photos].map((photo) => [photo.id, photo]));
+}
 
 /** The kind of a test photo's answer. The figures leave out "lacking" photos, whose class the classifier lacks. */
 export function outcomeOf({ label, answer }) {

@@ -6,22 +6,30 @@
 import { data, fitted, photosById } from "data";
 
 const PREFIX = "gemd mark ";
-const choices = new Map(); // by a photo's id: { from, to, time }; without `to`, a mark was undone
+// By a photo's id, what is stored: { change, kept, revision, time }. With neither of the first two, a mark was undone.
+const choices = new Map();
 const listeners = [];
+// The marks in the files of earlier rounds that `gemd correct` has not applied yet.
 const waiting = new Map(data.rounds.waiting.map(([row, label]) => [fitted[row].id, label]));
 let storageWorks = true;
 
 /** Return the photo's mark, or undefined if it has none. */
 export function markOf(photo) {
   const choice = choices.get(photo.id);
-  // If the photo's class has changed since, the mark was applied or is out of date. But a removal is still wanted.
-  const holds = choice && (choice.from === photo.current || (choice.to === null && photo.current !== null));
-  return holds ? choice.to : waiting.get(photo.id);
+  const isOutOfDate = choice?.revision < photo.revision; // `gemd correct` has changed this fitted photo since
+  if (!choice || isOutOfDate) return waiting.get(photo.id);
+  if (choice.change !== undefined && choice.change !== photo.current) return choice.change;
+  return choice.kept === photo.current ? choice.kept : undefined;
 }
 
 /** Mark a photo. The mark undefined takes its mark away. */
-export function setMark(photo, to) {
-  const choice = { from: photo.current, to, time: Date.now() };
+export function setMark(photo, mark) {
+  const choice = { revision: photo.revision, time: Date.now() };
+  if (mark === photo.current) choice.kept = mark;
+  else choice.change = mark;
+  // A change that is applied on this page may still be open on an earlier one, so Keep and Undo leave it.
+  const wasApplied = choices.get(photo.id)?.change === photo.current;
+  if (wasApplied && choice.change === undefined) choice.change = photo.current;
   choices.set(photo.id, choice);
   withStorage((storage) => storage.setItem(PREFIX + photo.id, JSON.stringify(choice)));
   notify();

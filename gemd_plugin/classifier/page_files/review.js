@@ -107,7 +107,7 @@ function afterMark(byKey, before) {
 }
 
 function typeClass() {
-  dialog.querySelector("input")?.focus();
+  dialog.querySelector("input").focus();
 }
 
 /** Undo this photo's mark. If it has none, go back to the last photo that was marked, and undo that one's. */
@@ -137,7 +137,7 @@ export function setUpReview() {
   onPlaceChange(show);
   onMarksChange(showProgress);
   addEventListener("keydown", onKey);
-  dialog.addEventListener("marked", (event) => afterMark(event.detail.byKey));
+  dialog.addEventListener("marked", ({ detail }) => afterMark(detail.byKey, detail.before));
   dialog.addEventListener("close", () => dialog.open || closeReviews()); // as by a phone's gesture for Back
   // Not "click": a selection of text that ends outside the dialog would close it.
   dialog.addEventListener("mousedown", ({ target }) => target === dialog && closeReviews());

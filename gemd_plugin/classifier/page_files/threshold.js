@@ -13,44 +13,46 @@ const PLOT = { left: 44, width: 500, bottom: 204, height: 176 }; // in the units
 
 export function setUpThreshold() {
   const slider = byId("threshold");
-  const choose = (level) => {
-    slider.value = level;
-    show(level);
+  const choose = (point) => {
+    slider.value = 100 * point.threshold;
+    show(point);
   };
   const line = (level) => {
-    const { right, wrong, unsure, answered, accuracy } = data.curve[level];
-    return [asFlag(level), count(right), count(wrong), count(unsure), answered.text, accuracy.text];
+    const { threshold, right, wrong, unsure, answered, accuracy } = data.curve[level];
+    return [asFlag(threshold), count(right), count(wrong), count(unsure), answered.text, accuracy.text];
   };
   const header = ["Threshold", "Right", "Wrong", "Unsure", "Answered", "Accuracy"];
-  showTable(byId("thresholds"), header, data.levels.map(line), { choose: (row) => choose(data.levels[row]) });
+  const chooseRow = (row) => choose(data.curve[data.levels[row]]);
+  showTable(byId("thresholds"), header, data.levels.map(line), { choose: chooseRow });
   useArrowKeys(byId("thresholds"), ".choice");
-  slider.addEventListener("input", () => show(Number(slider.value)));
-  choose(data.firstLevel);
+  slider.addEventListener("input", () => show(data.curve[slider.value]));
+  choose(data.start);
 }
 
-function asFlag(level) {
-  return (level / 100).toFixed(2);
+function asFlag(threshold) {
+  return threshold.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: 20 });
 }
 
-function show(level) {
-  const { right, wrong, unsure, rejected, accuracy } = data.curve[level];
+function show({ threshold, right, wrong, unsure, rejected, accuracy }) {
   const bold = (words) => make("b", {}, words);
   const all = plural(right + wrong + unsure + rejected, "photo");
-  const words = ["At ", bold(asFlag(level)), ", ", bold(count(right + wrong)), ` of ${all} get a class`];
+  const words = ["At ", bold(asFlag(threshold)), ", ", bold(count(right + wrong)), ` of ${all} get a class`];
   if (accuracy.value !== null) {
     words.push(": ", bold(`${count(right)} right`), " and ", bold(`${count(wrong)} wrong`));
   }
   words.push(". Unsure: ", bold(count(unsure)), rejected ? `. None of these: ${count(rejected)}.` : ".");
   byId("threshold-effect").replaceChildren(...words);
   const commands = [data.commands.predict, data.commands.export];
-  byId("threshold-command").textContent = commands.map((start) => `${start} --threshold ${asFlag(level)}`).join("\n");
-  drawCurve(level);
+  byId("threshold-command").textContent = commands
+    .map((start) => `${start} --threshold ${asFlag(threshold)}`)
+    .join("\n");
+  drawCurve(threshold);
 }
 
-function drawCurve(level) {
+function drawCurve(threshold) {
   const lowest = Math.min(...data.curve.flatMap((row) => [row.answered.value, row.accuracy.value ?? 1]));
   const floor = Math.min(0.8, Math.floor(5 * lowest) / 5);
-  const x = (threshold) => PLOT.left + PLOT.width * threshold;
+  const x = (probability) => PLOT.left + PLOT.width * probability;
   const y = (share) => PLOT.bottom - (PLOT.height * (share - floor)) / (1 - floor);
 
   const parts = [text("Threshold", x(0.5), PLOT.bottom + 33, "middle")];
@@ -65,7 +67,7 @@ function drawCurve(level) {
     const points = values.map((value, percent) => `${percent ? "L" : "M"}${x(percent / 100)} ${y(value)}`);
     parts.push(stroke(points.join(""), colour, 2.5), text(`● ${name}`, x(legendAt), 14, "start", `fill: ${colour}`));
   }
-  byId("curve").replaceChildren(...parts, stroke(`M${x(level / 100)} ${y(1)}V${y(floor)}`, "var(--ink)"));
+  byId("curve").replaceChildren(...parts, stroke(`M${x(threshold)} ${y(1)}V${y(floor)}`, "var(--ink)"));
 }
 
 function stroke(path, colour, width = 1) {
