@@ -242,9 +242,8 @@ def right_answers(
     fitted: FittedClassifier, photos: Sequence[Photo], labels: Sequence[Label], reject: float | None
 ) -> list[bool]:
     """Say of each photo whether its answer is right. For a class that the classifier lacks, a rejection is right."""
-    outcomes, unreadable = score_each(
-        fitted, photos, as_classes(labels, fitted.classes), AnswerRule(reject), show=False
-    )
+    labels = as_classes(labels, fitted.classes)
+    outcomes, unreadable = score_each(fitted, photos, labels, AnswerRule(reject), show=False)
     if unreadable:
         raise unreadable[0]
     if leak := Leak([scored.photo.name for scored in outcomes if scored.fitted], len(outcomes)):

@@ -19,12 +19,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a file written by gemd fit")
-    add(
-        "table",
-        nargs="?",
-        metavar="CSV",
-        help="corrections from the page of gemd score, or from suggest or predict",
-    )
+    add("table", nargs="?", metavar="CSV", help="corrections from the page of gemd score, or from suggest or predict")
     add("--remove", nargs="+", action="extend", default=[], metavar="PHOTO", help="photos to forget, or their folders")
     add("--relabel", nargs=2, action="append", default=[], metavar=("PHOTO", "CLASS"), help="change a photo's class")
     add("--rename", nargs=2, action="append", default=[], metavar=("OLD", "NEW"), help="rename a class")

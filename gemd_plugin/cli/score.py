@@ -59,6 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _typed_words(arguments: argparse.Namespace) -> "TypedWords":
+    """Leave out --corrections, since the file that the page saves takes the place of all earlier ones."""
     from gemd_plugin.classifier.page_overview import TypedWords
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
