@@ -58,7 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
         within = f"{exported.difference:.0e}"
         note(f"Wrote {out}. On trial pictures its probabilities are within {within} of the classifier's.")
     else:
-        note(f"Wrote {out}: {user_path(out).stat().st_size / 1e6:.1f} MB in place of {exported.full_bytes / 1e6:.1f}.")
+        size = user_path(out).stat().st_size / 1e6
+        note(f"Wrote {out}: {size:.1f} MB in place of {exported.full_bytes / 1e6:.1f} MB.")
         _report_int8(exported.int8, on_own_photos=not arguments.check_on)
 
 
@@ -74,7 +75,7 @@ def _photos_to_check(fitted: "FittedClassifier", paths: Sequence[str]) -> list["
 
 
 def _report_int8(check: "Int8Check", on_own_photos: bool) -> None:
-    moved = f"a probability moved by at most {check.difference:.3f}"
+    moved = f"a probability moved by at most {check.difference:.2g}"
     if not check.photos:
         message = (
             "The 8-bit file was not checked on real photos, because the classifier's own are not where they were at "
