@@ -63,7 +63,8 @@ def test_fit_score_correct_and_export(real_images, gemd, capsys, tmp_path, monke
         printed.setdefault(Path(words[0]).stem, []).append(output)
 
     assert "mislabelled:\n  flowers/train/iris/6.jpg" in printed["fit"][0]
-    assert "iris/6.jpg" not in printed["correct"][0]
+    changes, _, report = printed["correct"][0].partition("Fitted")
+    assert "iris/6.jpg: relabelled from 'iris' to 'daffodil'" in changes and "iris/6.jpg" not in report
     assert all(f"\n{name} " in printed["fit"][1] for name in ("small", "linear probe", "default", "with views"))
     assert float(re.match(r"Accuracy: (.*?)%", printed["score"][0])[1]) >= 90
     assert Path("report.html").stat().st_size > 100_000
