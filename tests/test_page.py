@@ -254,6 +254,22 @@ def test_a_mark_outlasts_a_new_class_name_but_does_not_come_back_once_applied(pa
     assert marks_after("fix.csv") == marks_after("--relabel", stray, "blue") == "0"
 
 
+def test_a_mark_made_after_saving_outlasts_the_older_file(page, gemd):
+    def apply_and_reload():
+        assert gemd("correct", "model.safetensors", "fix.csv")[0] == 0
+        gemd("score", "model.safetensors", "data", "--html", "page.html")
+        page.reload()
+
+    page.keyboard.type("3nlgreen\np")
+    saved_rows(page)
+    page.keyboard.press("r")
+    page.keyboard.press("Escape")
+    apply_and_reload()
+    assert saved_rows(page) == [("stray.png", "relabel", f"'{FORMULA}")]
+    apply_and_reload()
+    expect(page.locator("#mark-count")).to_have_text("0")
+
+
 def test_a_browser_without_storage_says_so(page):
     page.add_init_script("Storage.prototype.setItem = () => { throw new Error('full'); }")
     page.reload()

@@ -2,7 +2,7 @@
 
 import { correctedEarlier, data } from "data";
 import { make } from "elements";
-import { changedPhotos, isChanged, markOf, readStoredMarks } from "marks";
+import { changedPhotos, isChanged, markOf, readStoredMarks, setMarksSaved } from "marks";
 
 export function rowsToSave() {
   const earlier = correctedEarlier.filter((photo) => !isChanged(photo));
@@ -18,6 +18,7 @@ export function saveCsv() {
   const lines = ["path,action,label,set,key", ...rowsToSave().map((cells) => cells.map(quoted).join())];
   const file = new Blob(["\ufeff", lines.join("\r\n"), "\r\n"], { type: "text/csv" });
   make("a", { href: URL.createObjectURL(file), download: "corrections.csv" }).click();
+  setMarksSaved();
 }
 
 function row(photo, set, label) {

@@ -6,7 +6,7 @@
 import { data, fitted, photosById } from "data";
 
 const PREFIX = "gemd mark ";
-// By a photo's id, what is stored: { change, kept, revision, time }. With neither of the first two, a mark was undone.
+// By a photo's id, { change, kept, revision, time, saved }. With neither of the first two, a mark was undone.
 const choices = new Map();
 const listeners = [];
 // The marks in the files of earlier rounds that `gemd correct` has not applied yet.
@@ -16,7 +16,8 @@ let storageWorks = true;
 /** Return the photo's mark, or undefined if it has none. */
 export function markOf(photo) {
   const choice = choices.get(photo.id);
-  const isOutOfDate = choice?.revision < photo.revision; // `gemd correct` has changed this fitted photo since
+  // `gemd correct` has changed this fitted photo since. But a change that is in no file yet must not be lost.
+  const isOutOfDate = choice?.revision < photo.revision && (choice.saved || choice.change === undefined);
   if (!choice || isOutOfDate) return waiting.get(photo.id);
   if (choice.change !== undefined && choice.change !== photo.current) return choice.change;
   return choice.kept === photo.current ? choice.kept : undefined;
@@ -30,9 +31,21 @@ export function setMark(photo, mark) {
   // A change that is applied on this page may still be open on an earlier one, so Keep and Undo leave it.
   const wasApplied = choices.get(photo.id)?.change === photo.current;
   if (wasApplied && choice.change === undefined) choice.change = photo.current;
+  store(photo, choice);
+  notify();
+}
+
+/** Record that the present marks are in a file. */
+export function setMarksSaved() {
+  for (const photo of changedPhotos()) {
+    const choice = choices.get(photo.id);
+    if (choice?.change === markOf(photo)) store(photo, { ...choice, revision: photo.revision, saved: true });
+  }
+}
+
+function store(photo, choice) {
   choices.set(photo.id, choice);
   withStorage((storage) => storage.setItem(PREFIX + photo.id, JSON.stringify(choice)));
-  notify();
 }
 
 export function isChanged(photo) {
