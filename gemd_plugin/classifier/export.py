@@ -41,7 +41,7 @@ _REMEDY = "Fit with a head such as gemd_multi or gemd_t, or serve this classifie
 class _ExportedModule(nn.Module):
     """What the file computes for one picture. It holds a copy of the classifier, on the CPU."""
 
-    def __init__(self, fitted: FittedClassifier, rate: float, rule: AnswerRule) -> None:
+    def __init__(self, fitted: FittedClassifier, rule: AnswerRule) -> None:
         super().__init__()
         decision, novelty = fitted.decision, fitted.decision.novelty
         self.model = copy.deepcopy(fitted.model).cpu().eval().requires_grad_(False)
@@ -50,7 +50,8 @@ class _ExportedModule(nn.Module):
         self.novelty = replace(novelty, **self.novelty_tensors)  # type: ignore[arg-type]
         self.views = fitted.views
         self.scale = decision.scale
-        self.limit = novelty.limit(rate)
+        self.rate = DEFAULT_REJECT if rule.reject is None else rule.reject
+        self.limit = novelty.limit(self.rate)
         self.rule = rule
         self.output_names = ["probabilities", "none_of_these", "distance"]
         if rule.threshold is not None:
@@ -115,8 +116,7 @@ def _checked_model(fitted: FittedClassifier, rule: AnswerRule) -> tuple[onnx.Mod
     head, preprocessing = fitted.model.head, fitted.model.preprocessing
     head_name = head.name or type(head.classifier).__name__
     _check_exportable(fitted, head_name)
-    rate = DEFAULT_REJECT if rule.reject is None else rule.reject
-    module = _ExportedModule(fitted, rate, rule)
+    module = _ExportedModule(fitted, rule)
     if module.size_in_bytes() > _MAX_TENSOR_BYTES:
         raise GemdError("This classifier is larger than the 2 GB of one ONNX file. Use a smaller backbone or dim.")
     metadata = {
@@ -124,7 +124,7 @@ def _checked_model(fitted: FittedClassifier, rule: AnswerRule) -> tuple[onnx.Mod
         "head": head_name,
         "classes": label_array(fitted.classes, fitted.classes).tolist(),  # as in `classes_`
         "preprocessing": asdict(preprocessing),
-        "reject": {"applied": rule.reject is not None, "rate": rate, "distance": module.limit},
+        "reject": {"applied": rule.reject is not None, "rate": module.rate, "distance": module.limit},
     }
     if rule.threshold is not None:
         metadata |= {"format_version": FORMAT_VERSION, "threshold": rule.threshold}

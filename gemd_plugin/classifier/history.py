@@ -56,8 +56,12 @@ def photo_removed(entry: PhotoEntry) -> Iterator[str]:
         yield from _path_ends(entry.key, name)
 
 
+def with_slashes(name: str) -> str:
+    return name.replace("\\", "/")
+
+
 def path_parts(name: str) -> list[str]:
-    return name.replace("\\", "/").split("/")
+    return with_slashes(name).split("/")
 
 
 def _path_ends(key: str, name: str) -> list[str]:

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from gemd_plugin.classifier.gallery import PhotoEntry
-from gemd_plugin.classifier.history import History, class_renamed, path_corrected, path_parts
+from gemd_plugin.classifier.history import History, class_renamed, path_corrected, path_parts, with_slashes
 from gemd_plugin.classifier.labels import Label, as_classes, check_class_name
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.tables import cell_forms, is_number
@@ -133,12 +133,12 @@ class _EntryFinder:
         for entry in entries:
             self._by_key.setdefault(entry.key, []).append(entry)
             self._by_file.setdefault(entry.file, []).append(entry)
-            for name in {_with_slashes(form) for form in cell_forms(entry.name)}:
+            for name in {with_slashes(form) for form in cell_forms(entry.name)}:
                 self._by_name.setdefault(name, []).append(entry)
 
     def by_name(self, correction: Correction, content: str) -> list[PhotoEntry]:
         """Return the entries that the correction names: by their file, by their name, or by a folder above them."""
-        name = _with_slashes(correction.photo.name)
+        name = with_slashes(correction.photo.name)
         path = _absolute(name)
         named = self._by_name.get(name, [])
         # With `may_add`, a file that has changed must not match its old entry: it is to be read again.
@@ -204,10 +204,6 @@ def _key_if_readable(photo: Photo) -> str:
         return ""
 
 
-def _with_slashes(name: str) -> str:
-    return name.replace("\\", "/")
-
-
 def _common_end(name: str, other: str) -> int:
     """Count the parts at the end that two paths share."""
     pairs = zip(reversed(path_parts(name)), reversed(path_parts(other)), strict=False)
@@ -215,7 +211,7 @@ def _common_end(name: str, other: str) -> int:
 
 
 def _absolute(name: str) -> str:
-    return os.path.abspath(user_path(_with_slashes(name)))  # noqa: PTH100
+    return os.path.abspath(user_path(with_slashes(name)))  # noqa: PTH100
 
 
 def _checked_label(label: Label, classes: Sequence[Label]) -> Label:
