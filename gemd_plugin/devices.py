@@ -1,11 +1,13 @@
 """Choosing devices, and starting one process on each."""
 
 import os
+import re
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gemd_plugin.errors import check_integer
+from gemd_plugin.errors import SpeedWarning, check_integer
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -14,9 +16,13 @@ _MAX_DEVICES, _MAX_NODES = 64, 4096
 
 
 def choose_device(device: str | torch.device = "auto") -> torch.device:
-    """Check a device's name. "auto" means CUDA if there is a GPU, else the CPU. Apple's "mps" must be named."""
+    """Check a device's name. "auto" means CUDA if a GPU works, else the CPU. Apple's "mps" must be named."""
     if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if not torch.cuda.is_available():
+            return torch.device("cpu")
+        if problem := _lack_of_code(torch.device("cuda")):
+            warnings.warn(f"The CPU is used. {problem}", SpeedWarning, stacklevel=1)
+        return torch.device("cpu" if problem else "cuda")
     try:
         chosen = torch.device(device)
     except (RuntimeError, TypeError):
@@ -25,9 +31,29 @@ def choose_device(device: str | torch.device = "auto") -> torch.device:
         raise ValueError(f"Unknown device {device!r}. Choose auto, cpu, cuda, cuda:N or mps.")
     if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device is {device}, but this machine has {torch.cuda.device_count()} GPUs. Use cpu or auto.")
+    if chosen.type == "cuda" and (problem := _lack_of_code(chosen)):
+        raise ValueError(f"device is {device}, which cannot be used. {problem} Or use cpu.")
     if chosen.type == "mps" and not torch.backends.mps.is_available():
         raise ValueError("device is mps, but torch finds no Apple GPU on this machine. Use cpu or auto.")
     return chosen
+
+
+def _lack_of_code(gpu: torch.device) -> str | None:
+    """Say so if this build of torch has no code for the card, as its usual builds have none for a V100 or a GTX 1080.
+
+    Code for sm_XY runs on cards X.Y to X.9. Code for compute_XY is compiled on the spot, for any card from X.Y on.
+    """
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not builds:  # as in a build for AMD's cards
+        return None
+    card = torch.cuda.get_device_capability(gpu)
+    for kind, major, minor in builds:
+        if card >= (int(major), int(minor)) and (kind == "compute" or card[0] == int(major)):
+            return None
+    return (
+        f"torch {torch.__version__} has no code for the {torch.cuda.get_device_name(gpu)} (compute capability "
+        f"{card[0]}.{card[1]}). To use this card, install a build of torch that supports it, from pytorch.org."
+    )
 
 
 def is_distributed() -> bool:
@@ -47,7 +73,8 @@ def launch(device: str | torch.device = "auto", devices: int = 1, nodes: int = 1
         nodes = int(os.environ["WORLD_SIZE"]) // devices
     first = chosen.index or 0
     if chosen.type == "cuda":
-        choose_device(f"cuda:{first + devices - 1}")  # refuses more GPUs than there are
+        for index in reversed(range(first, first + devices)):
+            choose_device(f"cuda:{index}")  # refuses a GPU that is absent or too old
     fabric = Fabric(
         accelerator=chosen.type,
         devices=list(range(first, first + devices)) if chosen.type == "cuda" else devices,

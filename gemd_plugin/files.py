@@ -32,19 +32,24 @@ def lock_for(path: PathLike) -> BaseFileLock:
     return FileLock(target.with_name(f"{_hidden_prefix(target)}.lock"))
 
 
+def if_lock_is_stale(lock: BaseFileLock) -> str:
+    """Without `flock`, as on some clusters, the lock is the file itself. It stays if its process was killed."""
+    return f"If no such process is running, on this machine or another, delete {lock.lock_file}."
+
+
 def say_when_replaced(path: PathLike, announce: Callable[[], object]) -> None:
     """Have `announce` called when `atomic_path` replaces this file. A command that fails before that says nothing."""
     _announcements[os.path.realpath(user_path(path))] = announce
 
 
 @contextmanager
-def locked(path: PathLike) -> Iterator[None]:
-    """Lock `path` while it is read, changed and written again. Another process that wants the lock waits."""
+def locked(path: PathLike, patience: float = 0) -> Iterator[None]:
+    """Lock `path` while it is changed. Another process that wants the lock waits, and says so after `patience` s."""
     lock = lock_for(path)
     try:
-        lock.acquire(timeout=0)
+        lock.acquire(timeout=patience)
     except Timeout:
-        note(f"gemd: note: Waiting for another process that is changing {path}.")
+        note(f"gemd: note: Waiting for another process that is changing {path}. {if_lock_is_stale(lock)}")
         lock.acquire()
     try:
         _remove_abandoned_scratch(Path(os.path.realpath(user_path(path))), seconds=0)

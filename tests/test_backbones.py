@@ -110,11 +110,6 @@ def test_bad_arguments(call, message):
         call()
 
 
-def test_cuda_is_the_default_where_present(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert choose_device().type == "cuda"
-
-
 def test_a_backbone_without_weights_is_seeded_and_announced():
     with pytest.warns(UserWarning, match="random"):
         first, second = (load_backbone("resnet12", widths=(4, 4, 4, 4)).backbone for _ in range(2))

@@ -54,7 +54,7 @@ def workspace(tmp_path, monkeypatch, gemd):
 @pytest.mark.parametrize(("page", "script"), list(scripts()))
 def test_python_blocks_run(page, script, workspace, capsys):
     """A page's blocks run as one script. Where a text block follows one, it is that block's output."""
-    text, namespace = page.read_text(encoding="utf-8"), {}
+    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
     for block in script:
         capsys.readouterr()
         exec(compile(block, page.name, "exec"), namespace)

@@ -8,12 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from gemd_plugin.data.images import MAX_FILE_BYTES, read_image_file
 from gemd_plugin.errors import DataError
-from gemd_plugin.files import atomic_path, cache_root, check_writable, digest
+from gemd_plugin.files import atomic_path, cache_root, check_writable, digest, locked
 
+_COPY_SECONDS = 120  # a copy takes less, so a longer wait deserves a note
 _SPAN = struct.Struct("<QQ")
 _ROWS_AT_ONCE = 32
 _BUFFER_BYTES = 2**20
@@ -79,7 +78,7 @@ class Shard:
             raise DataError(
                 f"Reading {self.path} needs room in the cache. Set GEMD_CACHE to a folder: {error}"
             ) from error
-        with FileLock(self._copy.with_name(f".{self._stem}.lock")):  # the workers of a data loader wait for the first
+        with locked(self._copy, patience=_COPY_SECONDS):  # the workers of a data loader wait for the first
             if self._copy.exists():
                 return
             for outdated in self._copy.parent.glob(f"{self._stem}-*.images"):

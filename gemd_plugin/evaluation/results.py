@@ -14,7 +14,7 @@ from filelock import Timeout
 from gemd_plugin.errors import BusyError, DataError, ResultWarning
 from gemd_plugin.evaluation.journal import Journal
 from gemd_plugin.evaluation.records import Result
-from gemd_plugin.files import PathLike, check_format_version, lock_for, user_path, write_text
+from gemd_plugin.files import PathLike, check_format_version, if_lock_is_stale, lock_for, user_path, write_text
 from gemd_plugin.outputs import Kind
 from gemd_plugin.schemas import validated
 
@@ -93,7 +93,8 @@ def claimed(path: PathLike | None) -> Iterator[None]:
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        raise BusyError(f"Another run is writing {path}. Wait for it, or choose another --out.") from None
+        remedy = f"Wait for it, or choose another --out. {if_lock_is_stale(lock)}"
+        raise BusyError(f"Another run is writing {path}. {remedy}") from None
     try:
         yield
     finally:

@@ -51,6 +51,15 @@ class Projection(nn.Module):
         return reduced.mT.unflatten(2, maps.shape[2:])
 
 
+class _Pointwise(nn.Conv2d):
+    """A 1x1 convolution. On CUDA it is a matrix product, because cuDNN would round to TF32 even inside a head."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if not maps.is_cuda:
+            return super().forward(maps)
+        return nn.functional.linear(maps.movedim(1, -1), self.weight.flatten(1)).movedim(-1, 1)
+
+
 class Convolution(nn.Sequential):
     """The papers' trained reduction. Like a backbone, it computes in the dtype of its weights, even after `.half()`."""
 
@@ -67,7 +76,7 @@ def make_reduction(in_channels: int, dim: int | None, kind: ReductionKind = "ort
     if kind in ("orthogonal", "groups"):
         return Projection(in_channels, dim, groups=kind == "groups") if dim < in_channels else nn.Identity()
     check_integer("dim", dim, 1, MAX_TRAINED_DIM)
-    convolution = nn.Conv2d(in_channels, dim, 1, bias=False)
+    convolution = _Pointwise(in_channels, dim, 1, bias=False)
     nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
     layers = [convolution, nn.BatchNorm2d(dim)]
     if kind == "conv_bn_relu":

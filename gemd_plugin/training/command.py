@@ -32,6 +32,7 @@ from gemd_plugin.training import starting_model
 from gemd_plugin.training.batches import ClassFeed, Feed
 from gemd_plugin.training.engine import TrainingLoop
 from gemd_plugin.training.frozen import training_images
+from gemd_plugin.training.loader import check_script_has_guard
 from gemd_plugin.training.objectives import Objective
 from gemd_plugin.training.pace import StepTimer
 from gemd_plugin.training.ready_features import check_start_suits, ready_features, stand_in_for
@@ -88,6 +89,7 @@ class TrainingCommand:
         announce: bool = False,
         **settings: Any,
     ) -> None:
+        check_script_has_guard()
         self.name = name
         reading = ReadOptions(**{key: settings.pop(key) for key in OPTION_NAMES if key in settings})
         runtime_settings = {key.name: settings.pop(key.name) for key in fields(Runtime) if key.name in settings}

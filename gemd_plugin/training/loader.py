@@ -1,6 +1,7 @@
 """Loading the batches that a feed has planned, in worker processes where that helps."""
 
 import math
+import multiprocessing
 import pickle
 import shutil
 from collections.abc import Iterable
@@ -25,6 +26,15 @@ def default_workers(device: torch.device) -> int:
     if device.type != "cuda":
         return 0
     return min(_MAX_WORKERS, core_count() // torch.cuda.device_count())
+
+
+def check_script_has_guard() -> None:
+    """A worker that is spawned imports the user's script. Without a guard, it would start the training again."""
+    if getattr(multiprocessing.current_process(), "_inheriting", False):  # Python's own mark, during that import
+        raise GemdError(
+            "A worker that loads images has imported your script, and so began to train as well. "
+            'Put the call under `if __name__ == "__main__":`, or give workers=0.'
+        )
 
 
 def loader(

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from gemd_plugin.data.source import ImageSet
 from gemd_plugin.errors import DataError, GemdError, a_few
-from gemd_plugin.files import PathLike, check_format_version, remove_scratch, write_text
+from gemd_plugin.files import PathLike, check_format_version, if_lock_is_stale, remove_scratch, write_text
 from gemd_plugin.outputs import Kind, Output, check_outputs, starts_like
 from gemd_plugin.printing import note
 from gemd_plugin.training.recipe import DEFAULTS, Recipe
@@ -94,7 +94,8 @@ def claim(folder: Path, identity: RunIdentity, inputs: Sequence[PathLike | None]
     try:
         lock.acquire()
     except Timeout as error:
-        raise GemdError(f"Another process is training in {folder}. Stop it, or choose another --out.") from error
+        remedy = f"Stop it, or choose another --out. {if_lock_is_stale(lock)}"
+        raise GemdError(f"Another process is training in {folder}. {remedy}") from error
     try:
         stored = stored_record(folder)
         record = identity.record() if stored is None else _resumed_record(folder, stored, identity)
