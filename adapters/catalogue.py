@@ -28,6 +28,8 @@ ClassFiles = dict[str, list[str]]
 class FileSet(ImageSet):
     """A set of image files. `files` maps each class name to paths that are absolute or start at `root`."""
 
+    thread_safe = True
+
     def __init__(self, root: Path, split: str, files: Mapping[str, Sequence[str]], layout: str) -> None:
         self.root = root.absolute()
         self.name = dataset_name(root)
@@ -46,7 +48,7 @@ class FileSet(ImageSet):
         return self.root / self.image_name(image)
 
     def photo(self, image: ImageId) -> Photo:
-        return Photo(os.fspath(self.path(image)), partial(self.read, image))
+        return Photo(os.fspath(self.path(image)), partial(self.read, image), thread_safe=self.thread_safe)
 
     def released_fingerprint(self) -> str:
         sizes = [[file_size(self.root / path) for path in paths] for paths in self._files]

@@ -15,8 +15,9 @@ import gemd_plugin as gp
 from gemd_plugin.backbones.names import DEFAULT_BACKBONE
 from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
 from gemd_plugin.data.source import photo_of
+from gemd_plugin.describing.batches import keys_of
 from gemd_plugin.describing.cache import MapCache
-from gemd_plugin.describing.embedder import Embedder, keys_of
+from gemd_plugin.describing.embedder import Embedder
 from gemd_plugin.plugins import head_abilities
 from gemd_plugin.specs import parse_spec
 
@@ -85,10 +86,10 @@ def all_maps(embedder, photos, stages):
     return {stage: torch.cat([maps[stage] for maps in batches]) for stage in stages}
 
 
-def real_episode(folder, device, ways=20, shots=10, queries=10, size=168, stages=(-1,)):
+def real_episode(folder, device, ways=20, shots=10, queries=10, size=168, stages=(-1,), index=0):
     """(support, targets, query, targets) of the default backbone; 168 px gives 11x11. Queries are shuffled."""
     images = gp.open_dataset(folder, "all")
-    episode = EpisodeSampler(images, default_protocol(images, ways, shots, queries))[0]
+    episode = EpisodeSampler(images, default_protocol(images, ways, shots, queries))[index]
     backbone = gp.create_backbone(DEFAULT_BACKBONE, image_size=size).eval().requires_grad_(False)
     backbone.place(device)
     embedder = Embedder(backbone, cache=MapCache())

@@ -46,6 +46,15 @@ RECORD_ELEMENTS = 2**28
 LAYER_ELEMENTS = Budget(cpu=2**20, gpu=2**28)
 """The elements that a group of episodes holds during one step of a structured layer."""
 
+MATCHED_ELEMENTS = 2**28
+"""Support images x ways x nodes x channels of one episode whose matches DeepEMD keeps. They take a gigabyte."""
+
+BATCHES_AHEAD = 2
+"""The batches of images that are decoded or pass the backbone, while the head works on an earlier one."""
+
+BATCHES_AHEAD_OF_EPISODES = Budget(cpu=32, gpu=4)
+"""The same, while an evaluation fits a whole batch of episodes. A CPU's batches of images are far smaller."""
+
 MAX_EPISODES_PER_BATCH = 64
 _CPU_EPISODE_BYTES = 2**28
 _CPU_PIXELS, _CUDA_PIXELS = 2**18, 2**23
@@ -144,6 +153,12 @@ class Batcher:
 
     def __init__(self, size: int, unit: str = "image", remedy: str = "Use a smaller image size.") -> None:
         self.size, self.unit, self.remedy = size, unit, remedy
+
+    def batches(self, items: Iterable[_Item]) -> Iterator[list[_Item]]:
+        """Divide the items into batches. Each has the `size` of the moment at which it is drawn."""
+        remaining = iter(items)
+        while batch := list(islice(remaining, self.size)):
+            yield batch
 
     def map(self, work: Callable[[list[_Item]], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
         """Yield the result of `work` on each batch, in order. Items are drawn only when they are needed."""

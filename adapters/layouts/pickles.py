@@ -27,6 +27,7 @@ class PickledSet(ImageSet):
     """A split that is held in memory. Each image is a uint8 array [H, W, 3], or the bytes of an image file."""
 
     layout = "pickles"
+    thread_safe = True
 
     def __init__(self, name: str, split: str, pictures: Mapping[str, Sequence[np.ndarray | bytes]]) -> None:
         self.name, self.split = name, split

@@ -25,6 +25,7 @@ class RecordSet(ImageSet):
 
     official = True
     layout = "Meta-Dataset records"
+    thread_safe = True
 
     def __init__(self, folder: Path, split: str) -> None:
         self.folder = folder.resolve()
@@ -72,7 +73,8 @@ class RecordSet(ImageSet):
 
     def photo(self, image: ImageId) -> Photo:
         """Decode as TensorFlow does, which ignores EXIF rotation and transparency."""
-        return Photo(str(self.folder / self.image_name(image)), partial(self.read, image), as_stored=True)
+        name = str(self.folder / self.image_name(image))
+        return Photo(name, partial(self.read, image), as_stored=True, thread_safe=self.thread_safe)
 
     def fingerprint(self) -> str:
         """Cover every record. That is cheap, because the index of a file holds a hash of all its CRCs."""

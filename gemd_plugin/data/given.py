@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from scipy.sparse import issparse
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
@@ -26,7 +25,7 @@ _CHANNELS = (1, 3, 4)
 
 
 def file_photo(path: str) -> Photo:
-    return Photo(path, partial(read_image_file, user_path(path) if path.startswith("~") else path))
+    return Photo(path, partial(read_image_file, user_path(path) if path.startswith("~") else path), thread_safe=True)
 
 
 def as_photo(item: Any, name: str = "The photo") -> Photo:
@@ -43,7 +42,7 @@ def as_photo(item: Any, name: str = "The photo") -> Photo:
         is_missing = item is None or isinstance(item, float)  # pandas marks an empty cell with NaN
         what = item if is_missing else f"of {type(item)}"
         raise ValueError(f"{name} is {what}. Give paths, open files, bytes, PIL images, arrays or tensors.")
-    return Photo(name, partial(_content, item, name))
+    return Photo(name, partial(_content, item, name), thread_safe=isinstance(item, bytes))
 
 
 def listed_photos(source: Any, count: int | None = None) -> list[Photo]:
@@ -117,7 +116,7 @@ def _items(source: Any, count: int | None) -> Iterable[Any]:
     if isinstance(source, np.ndarray):  # of paths or other objects
         is_row_or_column = source.size == max(source.shape, default=1)
         return source.ravel().tolist() if is_row_or_column else source
-    if issparse(source):
+    if hasattr(source, "tocsr"):  # as SciPy's sparse matrices have; SciPy is slow to import
         raise ValueError("A sparse matrix holds no photos. Give paths, images or a dense stack of pixels.")
     if isinstance(source, _ONE_PHOTO) or _is_open_file(source) or not isinstance(source, Iterable):
         return [source]

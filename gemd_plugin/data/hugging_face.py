@@ -65,7 +65,9 @@ def photos_of(dataset: Any) -> list[Photo]:
     if len(columns) > 1:
         raise ValueError(f"The Dataset has several columns of images: {a_few(columns)}. Keep one with select_columns.")
     images = _undecoded_images(dataset, columns[0]) if columns else []
-    return [Photo(f"Dataset[{row}]", partial(_image_bytes, images, row)) for row in range(len(images))]
+    return [
+        Photo(f"Dataset[{row}]", partial(_image_bytes, images, row), thread_safe=True) for row in range(len(images))
+    ]
 
 
 def _undecoded_images(dataset: Any, column: str) -> Any:

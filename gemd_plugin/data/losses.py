@@ -49,8 +49,7 @@ def find_loss(picture: Image.Image, is_sixteen_bits: bool) -> str | None:
 
 def unreadable_bands(content: bytes) -> str | None:
     """Describe the bands of a TIFF that Pillow does not open, such as "13 bands of 16 bits"."""
-    with suppress(Exception), warnings.catch_warnings():  # any other file fails here, and counts as damaged
-        warnings.simplefilter("ignore")
+    with suppress(Exception):  # any other file fails here, and counts as damaged
         is_big = content[2] == 43
         tags = TiffImagePlugin.ImageFileDirectory_v2(content[: 16 if is_big else 8])
         file = io.BytesIO(content)

@@ -29,12 +29,14 @@ class Photo(NamedTuple):
         read: A function that returns the image's content.
         as_stored: Whether to ignore rotation and transparency when decoding, as Meta-Dataset does.
         view: A mirror, zoom, shift or turn to apply after the preprocessing.
+        thread_safe: Whether other threads may read and decode it. That is not known of a user's code or picture.
     """
 
     name: str
     read: Callable[[], Content]
     as_stored: bool = False
     view: View | None = None
+    thread_safe: bool = False
 
     def load(self) -> Image.Image:
         """Read the image and decode it to RGB."""

@@ -14,6 +14,8 @@ class RowSet(ImageSet):
         image_names: A name for each row. The default is the dataset's name and the row's number.
     """
 
+    thread_safe = True
+
     def __init__(self, name: str, split: str, image_names: Sequence[str] | None = None) -> None:
         self.name, self.split, self._image_names = name, split, image_names
 

@@ -63,6 +63,7 @@ class ImageSet(ABC):
             empty for a few-shot benchmark, whose splits hold different classes.
         skipped_rows: The number of bad rows that `skip_bad_rows` has left out.
         unofficial_split: Whether these are records with the name of a dataset of Meta-Dataset, but another split.
+        thread_safe: Whether several threads may call `read` at once. Images are then decoded on all cores.
 
     Examples:
         >>> from PIL import Image
@@ -95,6 +96,7 @@ class ImageSet(ABC):
     image_splits: tuple[str, ...] = ()
     skipped_rows: int = 0
     unofficial_split: bool = False
+    thread_safe: bool = False
 
     @abstractmethod
     def read(self, image: ImageId) -> bytes | Image.Image:
@@ -134,7 +136,7 @@ class ImageSet(ABC):
         Returns:
             A handle that reads and decodes the image when asked, and holds its name for error messages.
         """
-        return Photo(self.image_name(image), partial(self.read, image))
+        return Photo(self.image_name(image), partial(self.read, image), thread_safe=self.thread_safe)
 
     def image_name(self, image: ImageId) -> str:
         """Name one image for messages and predictions.
@@ -239,7 +241,7 @@ def photo_of(images: ImageSet, image: ImageId) -> Photo:
     """
     if type(images).load is ImageSet.load:
         return images.photo(image)
-    return Photo(images.image_name(image), partial(images.load, image))
+    return Photo(images.image_name(image), partial(images.load, image), thread_safe=images.thread_safe)
 
 
 def _key_if_readable(images: ImageSet, image: ImageId) -> str | None:

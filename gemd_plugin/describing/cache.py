@@ -2,19 +2,24 @@
 
 import threading
 import warnings
-from typing import Any
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from gemd_plugin.budgets import core_count
 from gemd_plugin.describing.disk_cache import DEFAULT_DISK_GB, DEFAULT_MEMORY_GB, DiskCache
 from gemd_plugin.describing.fingerprints import raw_bytes
 from gemd_plugin.errors import SpeedWarning
+from gemd_plugin.maths.threads import thread_pool
 
 _OVERHEAD_BYTES = 512  # a small tensor costs far more than its elements
 _TOLERATED_REPEATS = 64
+_WRITERS = 6  # one thread takes about five times as long to write an image's maps as a GPU to compute them
 _HEADER_BYTES = 32  # an entry on disk begins with four int64: H, W, C and the bytes of one element
 
 
@@ -67,19 +72,32 @@ class RepeatCounter:
             )
 
 
+class NewMaps(NamedTuple):
+    """Maps [H, W, C] on the CPU, for the cache. They are `needed` if this run will ask for them."""
+
+    key: str
+    maps: Tensor
+    needed: bool
+
+
 class MapCache:
     """Keeps the maps [H, W, C] of one image and one stage under each key. With `disk_gb=0`, it uses only memory."""
 
     def __init__(self, disk_gb: float = DEFAULT_DISK_GB, memory_gb: float = DEFAULT_MEMORY_GB) -> None:
         self._disk = DiskCache(disk_gb) if disk_gb > 0 else None
         self._memory = TensorCache(memory_gb)
-        self._lock = threading.Lock()  # several threads call `get`, and even a look-up changes an LRU cache
+        self._lock = threading.Lock()  # several threads use the memory, and even a look-up changes an LRU cache
+        self._unwritten: dict[str, Tensor] = {}
+        self._writes: list[Future[None]] = []
+        self._writers: ThreadPoolExecutor | None = None
 
     @property
     def on_disk(self) -> bool:
         return self._disk is not None and self._disk.writable
 
     def get(self, key: str) -> Tensor | None:
+        if (unwritten := self._unwritten.get(key)) is not None:
+            return unwritten
         with self._lock:
             pair = self._memory.get(key)
         if pair is not None:
@@ -90,15 +108,42 @@ class MapCache:
         *shape, element_size = np.frombuffer(content[:_HEADER_BYTES], dtype="<i8").tolist()
         return torch.from_numpy(np.frombuffer(content[_HEADER_BYTES:], dtype=f"<f{element_size}").reshape(shape))
 
-    def put(self, key: str, maps: Tensor, *, to_disk: bool, needed: bool) -> None:
-        """Keep maps that are on the CPU.
+    def put(self, batch: Sequence[NewMaps], *, to_disk: bool) -> None:
+        """Keep a batch of maps. Other threads write them while the next batch is computed, so call `flush` at the end.
 
         Args:
-            to_disk: Whether they may be written to disk. The key must then be valid in later runs too.
-            needed: Whether this run will ask for them. If so, they go to memory when they do not go to disk.
+            to_disk: Whether they may be written to disk. The keys must then be valid in later runs too. Maps that
+                do not go to disk go to memory, if they are needed.
         """
-        if to_disk and self._disk is not None:
-            header = np.array([*maps.shape, maps.element_size()], "<i8").tobytes()
-            self._disk.put(key, header + raw_bytes(maps))
-        if needed and not (to_disk and self.on_disk):  # the write above may have found the disk unusable
-            self._memory.put(key, maps)
+        if not (to_disk and self.on_disk):
+            for new in batch:
+                self._keep_in_memory(new)
+            return
+        self._wait_for_writes()  # so that a slow disk cannot fill the memory
+        self._writers = self._writers or thread_pool(min(_WRITERS, core_count()), cores=1)
+        self._unwritten = {new.key: new.maps for new in batch}
+        self._writes = [self._writers.submit(self._write, new) for new in batch]
+
+    def flush(self) -> None:
+        """Wait until all maps are written, and end the threads that write them."""
+        self._wait_for_writes()
+        if self._writers is not None:
+            self._writers.shutdown()
+            self._writers = None
+
+    def _wait_for_writes(self) -> None:
+        while self._writes:
+            self._writes.pop().result()
+        self._unwritten = {}
+
+    def _write(self, new: NewMaps) -> None:
+        assert self._disk is not None
+        header = np.array([*new.maps.shape, new.maps.element_size()], "<i8").tobytes()
+        self._disk.put(new.key, header + raw_bytes(new.maps))
+        if not self.on_disk:  # a write has found the disk unusable
+            self._keep_in_memory(new)
+
+    def _keep_in_memory(self, new: NewMaps) -> None:
+        if new.needed:
+            with self._lock:
+                self._memory.put(new.key, new.maps)

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from gemd_plugin.budgets import BATCHES_AHEAD
 from gemd_plugin.contract import Head, evaluating
 from gemd_plugin.data.photo import Photo
+from gemd_plugin.describing.batches import Batches, Reading
 from gemd_plugin.describing.cache import MapCache
-from gemd_plugin.describing.embedder import Embedder, Reading, StageMaps
+from gemd_plugin.describing.embedder import Embedder, StageMaps
 from gemd_plugin.describing.views import mean_description
 from gemd_plugin.maths.precision import full_precision
 from gemd_plugin.models.few_shot import FewShotModel
@@ -26,7 +28,8 @@ def describe(
     model: FewShotModel, photos: Iterable[Photo], batch_size: int | None = None, cache: MapCache | None = None
 ) -> Iterator[DescribedBatch]:
     """Describe photos batch by batch, so that memory does not grow with their number. The options are `Embedder`'s."""
-    return describe_with(Embedder(model.backbone, cache=cache, batch_size=batch_size), model.head, photos)
+    embedder = Embedder(model.backbone, cache=cache, batch_size=batch_size)
+    return (DescribedBatch(*batch) for batch in describe_with(embedder, model.head, photos))
 
 
 def describe_views(model: FewShotModel, photos: Iterable[Photo], views: Sequence[str]) -> Iterator[DescribedBatch]:
@@ -41,11 +44,13 @@ def describe_views(model: FewShotModel, photos: Iterable[Photo], views: Sequence
     return (DescribedBatch(*batch) for batch in Embedder(model.backbone).map_pixels(describe_images, photos))
 
 
-def describe_with(embedder: Embedder, head: Head, photos: Iterable[Photo]) -> Iterator[DescribedBatch]:
+def describe_with(
+    embedder: Embedder, head: Head, photos: Iterable[Photo], ahead: int = BATCHES_AHEAD
+) -> Batches[Tensor]:
     """Like `describe`, with an embedder that several heads can share."""
 
     def describe_maps(maps: StageMaps) -> Tensor:
         with evaluating(head):
             return head.describe(maps_for(head, maps))
 
-    return (DescribedBatch(*batch) for batch in embedder.map(describe_maps, photos, head.stages, head.views))
+    return embedder.map(describe_maps, photos, head.stages, head.views, ahead)

@@ -2,7 +2,9 @@
 
 import os
 import re
+import threading
 import time
+import uuid
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -11,12 +13,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gemd_plugin.errors import SpeedWarning
-from gemd_plugin.files import atomic_path, cache_root
+from gemd_plugin.files import cache_root
 
 DEFAULT_DISK_GB = 20.0
 DEFAULT_MEMORY_GB = 2.0
 
-_OUR_FILE_NAME = re.compile(r"[0-9a-f]{32}|\.[0-9a-f]{32}\.tmp")  # a key, or the scratch file of `atomic_path`
+_OUR_FILE_NAME = re.compile(r"[0-9a-f]{32}|\.[0-9a-f]{32}\.tmp")  # a key, or a scratch file
 _ABANDONED_SECONDS = 600  # a scratch file of this age was left by a killed process
 _CHECKSUM_BYTES = 4
 
@@ -38,6 +40,7 @@ class DiskCache:
         self.limit = int(limit_gb * 2**30)
         self.writable = True
         self._room = 0  # bytes that may be written before the folder is measured again
+        self._lock = threading.Lock()  # for `_room` and `writable`, since several threads write
 
     def get(self, key: str) -> memoryview | None:
         path = self._path(key)
@@ -57,19 +60,19 @@ class DiskCache:
         if not self.writable or size > self.limit // 10:
             return
         try:
-            if size > self._room:
-                self._make_room()
-            self._room -= size
-            with atomic_path(self._path(key), durable=False) as scratch, scratch.open("wb") as file:
-                file.write(content)
-                file.write(_checksum(key, content))
+            with self._lock:
+                if size > self._room:
+                    self._make_room()
+                self._room -= size
+            _write(self._path(key), content + _checksum(key, content))
         except FileNotFoundError:
             pass  # another process has just cleared the cache
-        except (OSError, ValueError) as error:
-            self.writable = False
-            warnings.warn(
-                f"Going on without the disk cache: {error}. Set GEMD_CACHE to move it.", SpeedWarning, stacklevel=2
-            )
+        except OSError as error:
+            with self._lock:
+                is_first_failure, self.writable = self.writable, False
+            if is_first_failure:
+                message = f"Going on without the disk cache: {error}. Set GEMD_CACHE to move it."
+                warnings.warn(message, SpeedWarning, stacklevel=2)
 
     def usage(self) -> tuple[int, int]:
         """Return the number of files and their total bytes."""
@@ -107,6 +110,18 @@ class DiskCache:
             if delete:
                 Path(file.path).unlink(missing_ok=True)
                 total -= file.size
+
+
+def _write(path: Path, content: bytes) -> None:
+    """Write atomically. `atomic_path` makes four times as many system calls, and at each the threads take turns."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        scratch.write_bytes(content)
+        scratch.replace(path)
+    except OSError:
+        scratch.unlink(missing_ok=True)
+        raise
 
 
 def _checksum(key: str, content: bytes | memoryview) -> bytes:

@@ -1,13 +1,14 @@
 """From photos to a backbone's feature maps, in batches and through a cache.
 
 Each photo is read once, and its content is hashed. If the cache has maps for that hash, they are used. Otherwise the
-photo is decoded, preprocessed and passed through the backbone, and its maps go into the cache.
+photo is decoded, preprocessed and passed through the backbone, and its maps go into the cache. These steps overlap;
+see overlap.py.
 """
 
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -20,12 +21,14 @@ from torch import Tensor, nn
 
 from gemd_plugin.abilities import Stage, offered_stages
 from gemd_plugin.backbones.backbone import Backbone
-from gemd_plugin.budgets import Batcher, images_per_batch
+from gemd_plugin.budgets import BATCHES_AHEAD, Batcher, images_per_batch
 from gemd_plugin.contract import evaluating
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.preprocessing import Preprocessing
-from gemd_plugin.describing.cache import MapCache, RepeatCounter
+from gemd_plugin.describing.batches import Batches, Computed, Reading, keys_of
+from gemd_plugin.describing.cache import MapCache, NewMaps, RepeatCounter
 from gemd_plugin.describing.fingerprints import fingerprint, raw_bytes
+from gemd_plugin.describing.overlap import Overlapped
 from gemd_plugin.describing.views import viewed
 from gemd_plugin.errors import DataError, SpeedWarning, check_integer
 from gemd_plugin.files import digest
@@ -38,25 +41,6 @@ StageMaps = dict[Stage, Tensor]
 _Result = TypeVar("_Result")
 
 _CROPS_PER_IMAGE = 8  # an estimate; if a head takes far more, the batch is halved when memory runs out
-
-
-class Reading(NamedTuple):
-    """The outcome of reading one photo: the hash of the content that was read, or else the error."""
-
-    photo: Photo
-    key: str | None
-    fault: DataError | None = None
-
-
-def keys_of(readings: Iterable[Reading]) -> list[str]:
-    """Return the key of each reading, or raise the error of the first photo that could not be read."""
-    keys = []
-    for reading in readings:
-        if reading.key is None:
-            assert reading.fault is not None
-            raise reading.fault
-        keys.append(reading.key)
-    return keys
 
 
 @dataclass
@@ -118,51 +102,48 @@ class Embedder:
         photos: Iterable[Photo],
         stages: Sequence[Stage],
         crops: nn.Module | None = None,
-    ) -> Iterator[tuple[list[Reading], _Result | None]]:
-        """Apply `function` to the maps of the photos, one batch at a time.
+        ahead: int = BATCHES_AHEAD,
+    ) -> Batches[_Result]:
+        """Apply `function` to the maps of the photos, one batch at a time. The first batches begin at once.
 
         Args:
             function: It gets the maps [N, C, H, W] of each stage, for the N readable photos of a batch. If it runs
                 out of memory, the batch is halved and tried again.
-            photos: They are read only as they are needed, so there may be any number.
+            photos: Only a few batches of them are read ahead, so there may be any number.
             stages: The outputs of the backbone that `function` needs.
             crops: The module, if the head has one as its `views`, that cuts each image into crops before the backbone.
                 That differs from a photo's `view`, which is one augmentation such as a mirror image.
-
-        Yields:
-            The readings of all photos of a batch, and the function's result, which is `None` if no photo is readable.
+            ahead: How many batches may be decoded and pass the backbone, before `function` has taken them.
         """
         self.wanted_stages.update(stages)
         if self.cache is not None:
             self._model_key(crops)  # compute it now, or several threads would do so at once
-
-        def process(batch: list[Photo]) -> tuple[list[Reading], _Result | None]:
-            opened = self._open_all(batch, stages, crops)
-            readings = [photo.reading for photo in opened]
-            readable = [photo for photo in opened if photo.reading.fault is None]
-            if not readable:
-                return readings, None
-            return readings, function(self._batch_maps(readable, stages, crops))
-
         batcher = self._image_batcher if crops is None else self._crop_batcher
-        return batcher.map(process, photos)
 
-    def map_pixels(
-        self, function: Callable[[Tensor], _Result], photos: Iterable[Photo]
-    ) -> Iterator[tuple[list[Reading], _Result | None]]:
+        def compute(opened: list[_OpenedPhoto]) -> list[Computed[StageMaps]]:
+            return _in_parts(batcher, partial(self._batch_maps, stages=stages, crops=crops), opened)
+
+        def on_rows(maps: StageMaps, rows: slice) -> _Result:
+            return function({stage: values[rows] for stage, values in maps.items()})
+
+        open_photo = partial(self._open, stages=stages, crops=crops)
+        work = Overlapped(batcher.batches(photos), open_photo, compute, ahead, self.device)
+        return Batches(work, on_rows, batcher, self.cache)
+
+    def map_pixels(self, function: Callable[[Tensor], _Result], photos: Iterable[Photo]) -> Batches[_Result]:
         """Like `map`, but `function` gets the backbone's input [N, 3, size, size], and nothing is cached."""
-
-        def process(batch: list[Photo]) -> tuple[list[Reading], _Result | None]:
-            opened = self._open_all(batch, stages=(), crops=None)
-            is_any_readable = any(photo.reading.fault is None for photo in opened)
-            result = function(self._backbone_input(opened)) if is_any_readable else None
-            return [photo.reading for photo in opened], result
-
-        return self._image_batcher.map(process, photos)
+        batcher = self._image_batcher
+        open_photo = partial(self._open, stages=(), crops=None)  # without stages, no maps come from the cache
+        compute = partial(_in_parts, batcher, self._backbone_input)
+        work = Overlapped(batcher.batches(photos), open_photo, compute, BATCHES_AHEAD, self.device)
+        return Batches(work, lambda pixels, rows: function(pixels[rows]), batcher, cache=None)
 
     def pixels(self, photos: Sequence[Photo]) -> tuple[list[str], Tensor]:
         """Return the photos' keys and the backbone's input [N, 3, size, size]. An unreadable photo is an error."""
-        opened = self._open_all(photos, stages=(), crops=None)  # without stages, no maps come from the cache
+        open_photo = partial(self._open, stages=(), crops=None)
+        with closing(Overlapped([list(photos)], open_photo, list, 1, self.device)) as work:
+            opened = work.next_result()
+        assert opened is not None
         return keys_of(photo.reading for photo in opened), self._backbone_input(opened)
 
     def identity(self) -> str:
@@ -170,15 +151,6 @@ class Embedder:
         return self._model_key(None).key
 
     # Reading photos.
-
-    def _open_all(
-        self, photos: Sequence[Photo], stages: Sequence[Stage], crops: nn.Module | None
-    ) -> list[_OpenedPhoto]:
-        open_photo = partial(self._open, stages=stages, crops=crops)
-        if self.device.type == "cpu" or self.backbone is None:
-            return [open_photo(photo) for photo in photos]
-        with ThreadPoolExecutor() as pool:  # one thread cannot decode as fast as a GPU computes
-            return list(pool.map(open_photo, photos))
 
     def _open(self, photo: Photo, stages: Sequence[Stage], crops: nn.Module | None) -> _OpenedPhoto:
         try:
@@ -199,6 +171,9 @@ class Embedder:
 
     def _batch_maps(self, photos: list[_OpenedPhoto], stages: Sequence[Stage], crops: nn.Module | None) -> StageMaps:
         """Return the maps [N, C, H, W] of readable photos. Only those without maps pass through the backbone."""
+        for photo in photos:
+            if photo.maps is None:  # a copy of it may have passed the backbone since it was opened
+                photo.maps = self._cached_maps(photo.reading, stages, crops)
         new_photos = [photo for photo in photos if photo.maps is None]
         if new_photos:
             computed = self._run_backbone(self._backbone_input(new_photos), crops)
@@ -253,15 +228,16 @@ class Embedder:
         if to_disk:  # it also gets the stages that other installed heads read, since a later run may need them
             stages.update(["vector", *offered_stages(stages_in_use(), computed)])
         on_cpu = {stage: maps.cpu().permute(0, 2, 3, 1) for stage, maps in computed.items() if stage in stages}
+        batch = []
         for index, photo in enumerate(photos):
             photo.maps = {stage: maps[index] for stage, maps in on_cpu.items()}
             for stage, maps in photo.maps.items():
-                key = self._cache_key(photo.reading, stage, crops)
-                self.cache.put(key, maps, to_disk=to_disk, needed=stage in self.wanted_stages)
+                batch.append(NewMaps(self._cache_key(photo.reading, stage, crops), maps, stage in self.wanted_stages))
             size = sum(maps.nbytes for maps in photo.maps.values())
             flag = "--disk-gb" if to_disk else "--memory-gb"
             photo_key = self._cache_key(photo.reading, -1, crops)  # the key of any one stage would do
             self._repeats.count(photo_key, size, flag)
+        self.cache.put(batch, to_disk=to_disk)
 
     def _cache_key(self, reading: Reading, stage: Stage, crops: nn.Module | None) -> str:
         return digest([self._model_key(crops).key, stage, reading.key, reading.photo.view])
@@ -302,6 +278,18 @@ class Embedder:
         output = hash_output()
         is_repeatable = hash_output() == output
         return digest(contents, output) if is_repeatable else None
+
+
+def _in_parts(
+    batcher: Batcher, work: Callable[[list[_OpenedPhoto]], _Result], opened: list[_OpenedPhoto]
+) -> list[Computed[_Result]]:
+    """Call `work` on the readable photos. There is one part, unless memory has run out."""
+
+    def one_part(photos: list[_OpenedPhoto]) -> Computed[_Result]:
+        readable = [photo for photo in photos if photo.reading.fault is None]
+        return Computed([photo.reading for photo in photos], work(readable) if readable else None)
+
+    return list(batcher.map(one_part, opened))
 
 
 def _environment(device: torch.device) -> list[object]:

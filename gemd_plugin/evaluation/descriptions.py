@@ -1,17 +1,19 @@
 """A cache of descriptions in memory, so that an image is described once and not in every episode."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from itertools import islice
 from typing import NamedTuple
 
 from torch import Tensor
 
+from gemd_plugin.budgets import BATCHES_AHEAD_OF_EPISODES
 from gemd_plugin.contract import Head
 from gemd_plugin.data.photo import Photo, View
 from gemd_plugin.data.source import ImageId, ImageSet, photo_of
+from gemd_plugin.describing.batches import keys_of
 from gemd_plugin.describing.cache import RepeatCounter, TensorCache
 from gemd_plugin.describing.describer import describe_with
-from gemd_plugin.describing.embedder import keys_of
 from gemd_plugin.describing.fingerprints import fingerprint
 from gemd_plugin.evaluation.evaluated_sets import EvaluatedSet
 
@@ -24,6 +26,18 @@ class ImageView(NamedTuple):
 
     def photo(self, images: ImageSet) -> Photo:
         return photo_of(images, self.image)._replace(view=self.view)
+
+
+Described = dict[ImageView, tuple[Tensor, str]]
+"""Each view's description, and the hash of the image's content."""
+
+
+class Request(NamedTuple):
+    """Descriptions that are on their way. Call either `collect` or `cancel`. Without `has_work`, all were cached."""
+
+    collect: Callable[[], Described]
+    cancel: Callable[[], None]
+    has_work: bool
 
 
 def describer_key(head: Head) -> object:
@@ -45,10 +59,12 @@ class DescriptionCache:
         self._repeats = RepeatCounter("are described") if memory_gb else None
         self.on_batch: Callable[[int], object] = lambda count: None
 
-    def get(
-        self, dataset: EvaluatedSet, head: Head, describer: object, wanted: Sequence[ImageView]
-    ) -> dict[ImageView, tuple[Tensor, str]]:
-        """Return each view's description, and the hash of the image's content. `describer` is the head's key."""
+    def get(self, dataset: EvaluatedSet, head: Head, describer: object, wanted: Sequence[ImageView]) -> Described:
+        """Describe the wanted views. `describer` is the head's key."""
+        return self.request(dataset, head, describer, wanted).collect()
+
+    def request(self, dataset: EvaluatedSet, head: Head, describer: object, wanted: Sequence[ImageView]) -> Request:
+        """Like `get`, but it returns as soon as other threads have begun to decode the images and run the backbone."""
         described, missing = {}, []
         for item in dict.fromkeys(wanted):
             cached = self._memory.get((describer, dataset, item))
@@ -58,15 +74,24 @@ class DescriptionCache:
                 described[item] = cached
 
         photos = (item.photo(dataset.images) for item in missing)
-        waiting = iter(missing)
-        for readings, descriptions in describe_with(dataset.embedder, head, photos):
-            keys = keys_of(readings)
-            assert descriptions is not None
-            self.on_batch(len(keys))
-            for item, description, key in zip(islice(waiting, len(keys)), descriptions, keys, strict=True):
-                described[item] = description, key
-                dataset.warn_if_copy(item.image, key)
-                self._memory.put((describer, dataset, item), description, key)
-                if self._repeats is not None:
-                    self._repeats.count((describer, dataset, item), description.nbytes, "--memory-gb")
-        return described
+        batches = describe_with(dataset.embedder, head, photos, BATCHES_AHEAD_OF_EPISODES.on(dataset.embedder.device))
+
+        def collect() -> Described:
+            waiting = iter(missing)
+            with closing(batches):
+                for readings, descriptions in batches:
+                    keys = keys_of(readings)
+                    assert descriptions is not None
+                    self.on_batch(len(keys))
+                    for item, description, key in zip(islice(waiting, len(keys)), descriptions, keys, strict=True):
+                        described[item] = description, key
+                        dataset.warn_if_copy(item.image, key)
+                        self._keep((describer, dataset, item), description, key)
+            return described
+
+        return Request(collect, batches.close, has_work=bool(missing))
+
+    def _keep(self, cache_key: object, description: Tensor, content_key: str) -> None:
+        self._memory.put(cache_key, description, content_key)
+        if self._repeats is not None:
+            self._repeats.count(cache_key, description.nbytes, "--memory-gb")

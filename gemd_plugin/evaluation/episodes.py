@@ -1,7 +1,8 @@
 """The evaluation loop: one head on the episodes of one dataset."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
+from functools import partial
 from itertools import chain
 from statistics import fmean
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from gemd_plugin.contract import Support
 from gemd_plugin.data.episodes import Episode
 from gemd_plugin.describing.views import named_views
 from gemd_plugin.errors import NonFiniteError
-from gemd_plugin.evaluation.descriptions import DescriptionCache, ImageView, describer_key
+from gemd_plugin.evaluation.descriptions import Described, DescriptionCache, ImageView, Request, describer_key
 from gemd_plugin.evaluation.jobs import EvaluationJob
 from gemd_plugin.evaluation.journal import EpisodeResult
 from gemd_plugin.files import digest
@@ -33,13 +34,23 @@ class _ScoredEpisode(NamedTuple):
     keys: list[str]
 
 
+class _Round(NamedTuple):
+    """Episodes whose images are described together, by their indices."""
+
+    episodes: dict[int, Episode]
+    request: Request
+
+
 def episode_content(episode: Episode, keys: Iterable[str]) -> str:
     """A hash of an episode's images and classes. `keys` are the hashes of the support and then of the queries."""
     return digest("".join(keys).encode(), episode.support_targets, episode.query_targets)
 
 
 class EpisodeLoop:
-    """Runs a job's episodes. A head that declares `batches` gets several at once, of any ways and shots."""
+    """Runs a job's episodes, in rounds. While the head fits one round, the images of the next pass the backbone.
+
+    A head that declares `batches` gets a whole round at once, of any ways and shots. Others get one episode at a time.
+    """
 
     def __init__(self, job: EvaluationJob, cache: DescriptionCache) -> None:
         self.job = job
@@ -47,21 +58,44 @@ class EpisodeLoop:
         self._describer = describer_key(job.head)
         self._device = job.dataset.embedder.device
         self._views = named_views(job.entrant.views)
-        self.batches = Batcher(self._batch_size(), "episode", "Ask for fewer ways or shots, or lower --memory-gb.")
+        self._round_size = 1 if job.trains_backbone else self._episodes_that_fit()
+        batch_size = self._round_size if job.head.abilities.batches else 1
+        self.batches = Batcher(batch_size, "episode", "Ask for fewer ways or shots, or lower --memory-gb.")
 
-    def run(self, indices: Iterable[int]) -> Iterator[EpisodeResult]:
-        return chain.from_iterable(self.batches.map(self._run_batch, indices))
+    def run(self, indices: Sequence[int]) -> Generator[EpisodeResult, None, None]:
+        if self.job.trains_backbone:
+            for results in self.batches.map(self._run_finetuned, indices):
+                yield from results
+            return
+        rounds = map(self._begin, Batcher(self._round_size).batches(indices))
+        following = next(rounds, None)
+        try:
+            while following is not None:
+                episodes, described = following.episodes, following.request.collect()
+                following = next(rounds, None)
+                overlapped = following is not None and following.request.has_work
+                for results in self.batches.map(partial(self._run_frozen, described, overlapped), episodes.items()):
+                    yield from results
+                del described  # before the next round is collected
+        finally:
+            if following is not None:
+                following.request.cancel()
 
-    def describe(self, episodes: Sequence[Episode]) -> dict[ImageView, tuple[Tensor, str]]:
+    def describe(self, episodes: Sequence[Episode]) -> Described:
         """Return the description and the hash of every image and view in the episodes."""
-        wanted = [item for episode in episodes for item in self._support(episode) + self._queries(episode)]
-        return self._cache.get(self.job.dataset, self.job.head, self._describer, wanted)
+        return self._request(episodes).collect()
 
-    def _batch_size(self) -> int:
+    def _request(self, episodes: Sequence[Episode]) -> Request:
+        wanted = [item for episode in episodes for item in self._support(episode) + self._queries(episode)]
+        return self._cache.request(self.job.dataset, self.job.head, self._describer, wanted)
+
+    def _begin(self, indices: Sequence[int]) -> _Round:
+        episodes = {index: self.job.sampler[index] for index in indices}
+        return _Round(episodes, self._request(list(episodes.values())))
+
+    def _episodes_that_fit(self) -> int:
         """It depends on shapes and never on timings, so that a run repeats exactly."""
         job = self.job
-        if job.trains_backbone or not job.head.abilities.batches:
-            return 1
         episodes = [job.sampler[index] for index in range(SAMPLED_EPISODES)]
         first = ImageView(episodes[0].support[0])
         description, _ = self._cache.get(job.dataset, job.head, self._describer, [first])[first]
@@ -83,21 +117,25 @@ class EpisodeLoop:
     def _queries(self, episode: Episode) -> list[ImageView]:
         return [ImageView(image) for image in episode.query]
 
-    def _run_batch(self, indices: list[int]) -> list[EpisodeResult]:
-        episodes = [self.job.sampler[index] for index in indices]
+    def _run_frozen(
+        self, described: Described, overlapped: bool, batch: list[tuple[int, Episode]]
+    ) -> list[EpisodeResult]:
         with torch.no_grad():
-            if self.job.trains_backbone:
-                scored, seconds = self._score_finetuned(*episodes)
-            else:
-                scored, seconds = self._score_frozen(episodes)
+            scored, seconds = self._score_frozen([episode for _, episode in batch], described)
         return [
-            self._result(index, episode, scores, seconds / len(indices))
-            for index, episode, scores in zip(indices, episodes, scored, strict=True)
+            self._result(index, episode, scores, seconds / len(batch), overlapped)
+            for (index, episode), scores in zip(batch, scored, strict=True)
         ]
 
-    def _score_frozen(self, episodes: list[Episode]) -> tuple[list[_ScoredEpisode], float]:
-        """Fit and score on cached descriptions. Also return the seconds that fitting and scoring took."""
-        described = self.describe(episodes)
+    def _run_finetuned(self, indices: list[int]) -> list[EpisodeResult]:
+        (index,) = indices
+        episode = self.job.sampler[index]
+        with torch.no_grad():
+            scored, seconds = self._score_finetuned(episode)
+        return [self._result(index, episode, scored, seconds, overlapped=False)]
+
+    def _score_frozen(self, episodes: list[Episode], described: Described) -> tuple[list[_ScoredEpisode], float]:
+        """Fit and score on the descriptions. Also return the seconds that fitting and scoring took."""
 
         def stacked(items: list[ImageView]) -> Tensor:
             return torch.stack([described[item][0] for item in items])
@@ -127,7 +165,7 @@ class EpisodeLoop:
             scored.append(_ScoredEpisode(scores, keys))
         return scored, seconds
 
-    def _score_finetuned(self, episode: Episode) -> tuple[list[_ScoredEpisode], float]:
+    def _score_finetuned(self, episode: Episode) -> tuple[_ScoredEpisode, float]:
         """Fine-tune a copy of the backbone on the support set, and score the queries with it."""
         dataset, embedder = self.job.dataset, self.job.dataset.embedder
         assert embedder.backbone is not None
@@ -143,9 +181,11 @@ class EpisodeLoop:
         # The queries are described in parts but scored together, because a transductive head learns from all of them.
         parts = Batcher(embedder.batch_size).map(lambda rows: tuned.describe(query[rows]), range(len(query)))
         logits = tuned.head.score_described(torch.cat(list(parts))).cpu()
-        return [_ScoredEpisode(logits, keys)], time.perf_counter() - started
+        return _ScoredEpisode(logits, keys), time.perf_counter() - started
 
-    def _result(self, index: int, episode: Episode, scored: _ScoredEpisode, seconds: float) -> EpisodeResult:
+    def _result(
+        self, index: int, episode: Episode, scored: _ScoredEpisode, seconds: float, overlapped: bool
+    ) -> EpisodeResult:
         logits, keys = scored
         if logits.isnan().any():
             label = self.job.entrant.label
@@ -161,6 +201,7 @@ class EpisodeLoop:
             predicted=predicted,
             probabilities=logits.double().softmax(1).amax(1).round(decimals=4).tolist(),
             copies=sum(key in support_keys for key in keys[len(episode.support) :]),
+            overlapped=overlapped,
         )
 
     def _clock(self) -> float:

@@ -18,6 +18,7 @@ class EpisodeResult:
         predicted: The predicted target of each query.
         probabilities: The softmax probability of each prediction.
         copies: The number of queries that are copies of a support image.
+        overlapped: Whether the backbone worked at the same time, so that `seconds` is more than the head needs.
     """
 
     index: int
@@ -27,6 +28,7 @@ class EpisodeResult:
     predicted: list[int]
     probabilities: list[float]
     copies: int = 0
+    overlapped: bool = False
 
 
 class Journal:

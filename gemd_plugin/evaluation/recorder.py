@@ -64,6 +64,7 @@ class Recorder:
     def add_row(self, job: EvaluationJob, results: Sequence[EpisodeResult], tuning: TuningRecord | None) -> None:
         accuracies = [result.accuracy for result in results]
         mean, interval = mean_and_interval(accuracies)
+        timed = [result for result in results if not result.overlapped] or results
         images, sampler = job.dataset.images, job.sampler
         fingerprint, former_fingerprint = self._fingerprints[job.dataset]
         sampling = (images.name, images.split, sampler.protocol.recorded(), sampler.seed)
@@ -83,7 +84,7 @@ class Recorder:
             former_episodes_fingerprint=digest(former_fingerprint, *sampling),
             episode_keys="".join(result.content[:KEY_LENGTH] for result in results),
             copied_queries=sum(result.copies for result in results),
-            seconds_per_episode=fmean(result.seconds for result in results),
+            seconds_per_episode=fmean(result.seconds for result in timed),
             accuracies=accuracies,
         )
         entries = as_entries(row)

@@ -1,6 +1,7 @@
 """Running jobs. Each process runs its share of the episodes, and skips those that are in the journal."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -57,12 +58,13 @@ class Runner:
         if not indices:
             return []
         self._cache.on_batch = _image_counter(bar)
-        for result in self.loop(job).run(indices):
-            if self.journal is not None:
-                self.journal.append(job.key, result)
-            self._finished[job][result.index] = result
-            if bar is not None:
-                bar.update()
+        with closing(self.loop(job).run(indices)) as results:  # an interruption must stop the threads that work ahead
+            for result in results:
+                if self.journal is not None:
+                    self.journal.append(job.key, result)
+                self._finished[job][result.index] = result
+                if bar is not None:
+                    bar.update()
         return [self._finished[job][index] for index in indices]
 
     def finish(self, job: EvaluationJob, episodes: int, *, show_bar: bool = True) -> list[EpisodeResult]:

@@ -22,8 +22,13 @@ def on_threads(work: Callable[[int], _Result], indices: range, device: torch.dev
     workers = min(cores, _MAX_WORKERS, len(indices))
     if device.type != "cpu" or workers < 2:
         return [work(index) for index in indices]
-    with ThreadPoolExecutor(workers, initializer=_limit_this_thread, initargs=(cores // workers,)) as pool:
+    with thread_pool(workers, cores // workers) as pool:
         return list(pool.map(work, indices))
+
+
+def thread_pool(workers: int, cores: int) -> ThreadPoolExecutor:
+    """Up to `workers` threads, in each of which torch uses `cores` cores."""
+    return ThreadPoolExecutor(workers, initializer=_limit_this_thread, initargs=(cores,))
 
 
 def _limit_this_thread(cores: int) -> None:
