@@ -4,20 +4,15 @@ Every solver takes P pairs of images at once: the cosines S [P, n, m] between th
 `sources` [P, n] and `targets` [P, m]. Moving mass from node i to node j costs 1 - S_ij.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from gemd_plugin.errors import check_integer, check_number
-from gemd_plugin.heads.structured import MAX_STEPS, Batch, Group
 from gemd_plugin.kernels.dispatch import Kernel
 from gemd_plugin.maths import transport
+from gemd_plugin.maths.span import MAX_STEPS
 
 _MAX_KERNEL_COLUMNS = 2048
-
-LayerFlow = Callable[[Tensor, Tensor, Tensor, Batch], Tensor]
-"""`FlowSolver.flow` inside the structured layer. The last argument says which images the pairs belong to."""
 
 
 class FlowSolver:
@@ -28,10 +23,6 @@ class FlowSolver:
     def similarity(self, cosines: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
         """Return sum_ij F_ij S_ij for each pair, [P], with gradients for the cosines and for the weights."""
         return (self.flow(cosines, sources, targets) * cosines).sum((1, 2))
-
-    def layer_flow(self, group: Group) -> LayerFlow:
-        """Return the function that finds the flows while the structured layer trains on `group`."""
-        return lambda cosines, sources, targets, _batch: self.flow(cosines, sources, targets)
 
     def recorded_elements(self, pairs: int, rows: int, columns: int) -> int:
         """Estimate the elements that autograd keeps of the solver's steps, so that chunks can be sized."""
@@ -102,35 +93,32 @@ class Sinkhorn(_IterativeSolver):
     def flow(self, cosines: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
         return SINKHORN(1 - cosines, sources, targets, self.regularisation, self.steps)[0]
 
-    def layer_flow(self, group: Group) -> LayerFlow:
-        if self.warm_steps is None:
-            return super().layer_flow(group)
-        images, nodes, _ = group.descriptions.shape
-        ways = group.onehot.shape[1]
-        row_scalings = group.onehot.new_ones(images, ways, nodes)
-
-        def warm_flow(cosines: Tensor, sources: Tensor, targets: Tensor, batch: Batch) -> Tensor:
-            steps = self.steps if batch.epoch == 0 else self.warm_steps
-            start = row_scalings[batch.images]
-            flow, end = SINKHORN(1 - cosines, sources, targets, self.regularisation, steps, start.flatten(0, 2))
-            row_scalings[batch.images] = end.view(start.shape)
-            return flow
-
-        return warm_flow
+    def flow_from(
+        self, start: Tensor, cosines: Tensor, sources: Tensor, targets: Tensor, *, is_warm: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Return the flows and the rows' scalings [P, n]. `start` holds the last scalings, or 1 if not `is_warm`."""
+        steps = self.warm_steps if is_warm else self.steps
+        return SINKHORN(1 - cosines, sources, targets, self.regularisation, steps, start)
 
     def recorded_elements(self, pairs: int, rows: int, columns: int) -> int:
         return self.steps * (pairs * (rows + columns) // 2)
 
 
-def _kernel_test_case(device: torch.device) -> tuple[Tensor, Tensor, Tensor, float, int, Tensor]:
+def _kernel_test_case(device: torch.device, n: int, m: int) -> tuple[Tensor, Tensor, Tensor, float, int, Tensor]:
     """Make arguments for `transport.sinkhorn`, on which the Triton kernel is checked before its first use."""
-    cost = torch.arange(2 * 70 * 121, dtype=torch.float32, device=device).view(2, 70, 121).cos() / 2 + 1
+    cost = torch.arange(2 * n * m, dtype=torch.float32, device=device).view(2, n, m).cos() / 2 + 1
     source, target = (side / side.sum(1, keepdim=True) for side in (cost[:, :, 0], cost[:, 0]))
-    return cost, source, target, 0.03, 5, cost[:, :, 1]
+    return cost, source, target, 0.03, 5, cost[:, :, -1]
 
 
 def _kernel_suits(cost: Tensor, _source: Tensor, _target: Tensor, regularisation: float, *_: object) -> bool:
     return regularisation >= transport.FLOAT32_REGULARISATION and cost.shape[2] <= _MAX_KERNEL_COLUMNS
 
 
-SINKHORN = Kernel(transport.sinkhorn, "gemd_plugin.kernels.sinkhorn", _kernel_test_case, suits=_kernel_suits)
+SINKHORN = Kernel(
+    transport.sinkhorn,
+    "gemd_plugin.kernels.sinkhorn",
+    lambda cost, *_: cost.shape[1:],
+    _kernel_test_case,
+    _kernel_suits,
+)

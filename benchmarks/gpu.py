@@ -21,11 +21,10 @@ import torch.nn.functional as F
 
 import gemd_plugin as gp
 from benchmarks import memory, plain, pretraining_step
+from benchmarks.kernel_sizes import KERNELS
 from benchmarks.measure import make_head, measure, measure_sampled, print_table
-from gemd_plugin.baselines.deepemd_solvers import SINKHORN
 from gemd_plugin.contract import Support
-from gemd_plugin.heads.descent import ADJOINT, DESCENT
-from gemd_plugin.heads.gemd_m_layer import POLAR_STEPS
+from gemd_plugin.kernels.graphs import Replayed
 from gemd_plugin.outputs import Kind, Output, check_outputs, starts_like
 from gemd_plugin.plugins import head_options
 from gemd_plugin.specs import parse_spec
@@ -35,7 +34,7 @@ REPORT = Kind("GPU report", starts_like(TITLE.encode()))
 SECONDS = 420  # no row starts later than this
 CPU = torch.device("cpu")
 
-KERNELS = {"descent": DESCENT, "descent's adjoint": ADJOINT, "Sinkhorn": SINKHORN, "GEMD-M's layer": POLAR_STEPS}
+WORKS = {name: checks.kernel.works for name, checks in KERNELS.items()} | {"DeepEMD's graph": Replayed.works}
 VARIANTS = ("gemd_t:rotation=classwise,bias=true", "gemd_m:normalise=true", "gemd_multi:transductive=true")
 AT_EVERY_SIZE = ("gemd_m", "gemd_m:normalise=true", "deepemd")  # their kernels' tiles follow the map's size
 TOLERANCES = 0.01, 0.05  # for logits and gradients, as shares of the CPU's largest
@@ -105,16 +104,18 @@ class Bench:
         found = measure(work, self.device, 1.5) if self.real else None
         return (f"{1000 * found.seconds:.1f}", f"{found.megabytes:.0f}") if found else ("", "")
 
-    def kernel(self, kernel):
+    def kernel(self, kernel, sizes):
         if not self.real or not find_spec("triton"):
             return "", "not run: it needs a GPU and Triton"
-        found = gap(kernel.launch(*kernel.first_case(self.device)), kernel.reference(*kernel.first_case(CPU)))
+        arguments = kernel.test_case(self.device, *sizes)
+        on_cpu = [value.cpu() if isinstance(value, torch.Tensor) else value for value in arguments]
+        found = gap(kernel.launch(*arguments), kernel.reference(*on_cpu))
         return f"{found:.0e}", self.verdict(found < 1e-3)
 
     def answers(self, spec, side, device):
         """The logits of a ragged batch, and the logits and gradients of one episode through `fit_`."""
         channels, shapes = (128, ((5, 12), (3, 3), (18, 20))) if self.real else (8, ((3, 5), (2, 2)))
-        head = self.head(spec, channels, device, refine_steps=3)
+        head = self.head(spec, channels, device, refine_steps=4)
         episodes = [[part.to(device) for part in synthetic_episode(*shape, channels, side)] for shape in shapes]
 
         def stages(maps):
@@ -145,8 +146,8 @@ class Bench:
         head = self.head(spec, channels, self.device)
         milliseconds, megabytes = self.timed(lambda: head.fit_(support, targets)(query))
         with ExitStack() as patches:
-            for kernel in KERNELS.values():
-                patches.enter_context(mock.patch.dict(kernel.works, {self.device: False}))
+            for works in WORKS.values():
+                patches.enter_context(mock.patch.dict(works, {self.device: False}))
             without = self.timed(lambda: head.fit_(support, targets)(query))[0]
 
         def plainly(maps):
@@ -200,7 +201,11 @@ class Bench:
         return peaks
 
     def run(self):
-        kernels = {name: partial(self.kernel, kernel) for name, kernel in KERNELS.items()}
+        kernels = {
+            f"{name}, {' x '.join(map(str, sizes))}": partial(self.kernel, kernel, sizes)
+            for name, (kernel, all_sizes) in KERNELS.items()
+            for sizes in all_sizes
+        }
         self.table("Kernels against the CPU's torch code", ("Kernel", "Gap", "Check"), kernels)
         sizes = (5, 11, 14) if self.real else (3,)
         cases = [
@@ -230,7 +235,7 @@ class Bench:
             ("Head", "20 ways, 200 queries", "50 ways, 500 queries"),
             {f"`{name}`": partial(self.peak_memory, name) for name in gp.list_heads()},
         )
-        gave_way = [name for name, kernel in KERNELS.items() if self.real and kernel.works.get(self.device) is False]
+        gave_way = [name for name, works in WORKS.items() if self.real and works.get(self.device) is False]
         self.failures += len(gave_way)
         self.say(f"Kernels that gave way to the torch code: {', '.join(gave_way) or 'none'}." if self.real else "")
         self.say(f"{self.failures} checks failed." if self.failures else "Every check that ran has passed.")

@@ -10,6 +10,7 @@ import torch
 from hypothesis import settings
 
 from gemd_plugin import budgets
+from tests import real_gpu
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -40,6 +41,14 @@ def pytest_runtest_makereport(item):
         if "learn2learn" in reason:
             report.outcome, report.longrepr = "failed", f"{reason}. Mark the test with pytest.mark.learn2learn."
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    result = yield
+    if item.get_closest_marker("cuda") and real_gpu.is_present():
+        real_gpu.fail_on_fall_back()
+    return result
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,9 @@ from torch.testing import assert_close
 
 import gemd_plugin as gp
 from benchmarks import plain
+from gemd_plugin import budgets
 from gemd_plugin.baselines.deepemd_nodes import GridCrops
+from gemd_plugin.baselines.deepemd_solvers import Sinkhorn
 from gemd_plugin.contract import Support
 from gemd_plugin.heads.structured import Group
 from gemd_plugin.maths import transport
@@ -208,3 +210,45 @@ def test_work_past_the_limits_is_refused():
             make(f"{spec}=1000000000")
     with pytest.raises(ValueError, match="4,096"):
         make("deepemd").describe(torch.ones(1, 6, 146, 146))
+
+
+def deepemd_episode(seed, ways=3, shots=3):
+    """Classes that overlap, at a size of features for which the default rate moves the prototypes well."""
+    generator, targets = torch.Generator().manual_seed(seed), torch.arange(ways * shots) % ways
+    centres = torch.randn(ways, 32, 1, 1, generator=generator)[targets] / 3
+    support, query = 3 * (torch.randn(2, len(targets), 32, 3, 3, generator=generator) + centres).relu()
+    return support.double(), targets, query.double()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_deepemd_keeps_matches_and_stays_near_matching_in_every_step(seed, monkeypatch):
+    solved, flow_from = [], Sinkhorn.flow_from
+    monkeypatch.setattr(Sinkhorn, "flow_from", lambda *given, **named: solved.append(1) or flow_from(*given, **named))
+    run = partial(ours, "deepemd", *deepemd_episode(seed))
+    kept, steps = run(), len(solved)
+    monkeypatch.setattr(budgets, "MATCHED_ELEMENTS", 0)
+    every_step = run()
+    assert len(solved) - steps == 300 and steps < 120
+    assert (kept - every_step).norm() < 0.05 * (run(refine_steps=0) - every_step).norm()
+
+
+def test_deepemd_epoch_with_kept_matches_equals_its_steps_where_nothing_changes(monkeypatch):
+    """At a tiny rate the gradients are constant, so only the sums over momentum can differ."""
+    support, targets, _ = deepemd_episode(0)
+    head = gp.create_head("deepemd", 32, refine_steps=4, lr=1e-5, solver_steps=2000, regularisation=0.3)
+    nodes = head.describe(support)
+    start, kept = head.fit(nodes, targets, 3, roughly=True)["prototypes"], head.fit(nodes, targets, 3)["prototypes"]
+    monkeypatch.setattr(budgets, "MATCHED_ELEMENTS", 0)
+    moved = head.fit(nodes, targets, 3)["prototypes"] - start
+    assert 0 < (kept - start - moved).norm() < 1e-5 * moved.norm()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_deepemd_episodes_that_match_in_different_epochs_train_together_as_alone(device):
+    head, episodes = gp.create_head("deepemd", 32, refine_steps=25), []
+    for seed, (ways, shots, size) in enumerate([(3, 3, 1), (2, 2, 4), (4, 3, 0.5), (2, 5, 2)]):
+        support, targets, _ = deepemd_episode(seed, ways, shots)
+        episodes.append(Support(head.describe(size * support), targets, ways))
+    alone = [head.fit(*each) for each in episodes]
+    moved = [Support(support.to(device), targets.to(device), ways) for support, targets, ways in episodes]
+    assert_close(head.fit_batch(moved), alone, check_device=False, rtol=0, atol=1e-8)

@@ -6,11 +6,10 @@ import pytest
 import torch
 
 import gemd_plugin as gp
-from gemd_plugin.baselines import deepemd
+from gemd_plugin.baselines import deepemd_metric
 from gemd_plugin.baselines.divergences import image_to_class_similarity
-from gemd_plugin.contract import Support
 from gemd_plugin.heads import gemd_t
-from gemd_plugin.heads.structured import Batch, Group
+from gemd_plugin.heads.structured import Epoch, StructuredLayer
 from gemd_plugin.maths import roots, transport
 from gemd_plugin.maths.moments import local_features, mean_and_factor
 from gemd_plugin.maths.symmetric import from_triangle
@@ -76,8 +75,8 @@ def test_deepemd_weights_and_similarities(reference):
     support, query = local_features(reference["support"][:, 0]), local_features(reference["query"])
     for found, name in ((query, support), "emd_weight_query"), ((support, query), "emd_weight_support"):
         weights = reference[name] + 1e-5
-        close(deepemd.cross_reference(*found), weights / weights.sum(2, keepdim=True))
-    cosines = deepemd.directions(query)[:, None] @ deepemd.directions(support).mT
+        close(deepemd_metric.cross_reference(*found), weights / weights.sum(2, keepdim=True))
+    cosines = deepemd_metric.directions(query)[:, None] @ deepemd_metric.directions(support).mT
     close(cosines, reference["emd_similarity"])
 
 
@@ -90,17 +89,13 @@ def test_deepemd_exact_logits_and_gradient(reference):
     close(torch.autograd.grad(logits.sum(), query)[0], reference["emd_grad_qpth"], 1e-3)
 
 
-def test_deepemd_structured_layer(reference):
+def test_deepemd_structured_layer(reference, monkeypatch):
     head, targets = gp.create_head("deepemd", 640, solver="exact"), torch.arange(6) % 3
-    episode = Support(head.describe(reference["sfc_support"]), targets, 3)
-    batches = [
-        Batch(images[None], torch.full((1, len(images), 1), 1 / len(images)), [len(images)], epoch)
-        for epoch, order in enumerate(reference["sfc_order"])
-        for images in order.split(4)
-    ]
-    fc = head.classifier
-    trained = fc.layer.train([fc.layer_start(episode)], fc.gradients(Group([episode])), batches)
-    close(trained["prototypes"][0], local_features(reference["sfc_prototypes"]), 1e-4)
+    shares = torch.tensor([1 / 4] * 4 + [1 / 2] * 2).view(1, 6, 1)
+    epochs = [Epoch(order[None], shares, [6], 4, number) for number, order in enumerate(reference["sfc_order"])]
+    monkeypatch.setattr(StructuredLayer, "shuffled_epochs", lambda *_: epochs)
+    trained = head.fit(head.describe(reference["sfc_support"]), targets, 3)
+    close(trained["prototypes"], local_features(reference["sfc_prototypes"]), 1e-4)
 
 
 @pytest.mark.parametrize("iterations", [3, 5, 10])

@@ -9,10 +9,8 @@ import torch
 from torch.testing import assert_close
 
 import gemd_plugin as gp
-from gemd_plugin.baselines.deepemd_solvers import SINKHORN
+from benchmarks.kernel_sizes import KERNELS
 from gemd_plugin.contract import Support
-from gemd_plugin.heads.descent import ADJOINT, DESCENT
-from gemd_plugin.heads.gemd_m_layer import POLAR_STEPS
 from gemd_plugin.kernels.dispatch import Kernel
 
 CPU = torch.device("cpu")
@@ -48,4 +46,7 @@ if __name__ == "__main__":
     expected = gemd_t_answers(), prototype_answers()
     Kernel.device_type = "cpu"
     assert_close((gemd_t_answers(), prototype_answers()), expected)
-    assert DESCENT.works == ADJOINT.works == SINKHORN.works == POLAR_STEPS.works == {CPU: True}
+    for kernel, all_sizes in KERNELS.values():
+        assert kernel.works == {CPU: True}
+        for sizes in all_sizes:
+            kernel.check(CPU, sizes)

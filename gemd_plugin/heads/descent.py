@@ -13,11 +13,15 @@ from gemd_plugin.maths.precision import full_precision
 from gemd_plugin.maths.span import PaddedEpisodes, Sgd, pad_episodes, softmax_descent
 
 
-def _first_case(device: torch.device, *, linearised: bool = False) -> tuple[Any, ...]:
+def _ways(gram: Tensor, onehot: Tensor, *_: object) -> tuple[int]:
+    return (onehot.shape[1],)
+
+
+def _test_case(device: torch.device, ways: int, *, linearised: bool = False) -> tuple[Any, ...]:
     """Two episodes of different sizes. The larger one needs more than one tile of the kernel."""
     vectors = torch.arange(130 * 9, dtype=torch.float32, device=device).square().sin().view(130, 9)
-    targets = torch.arange(130, device=device) % 5
-    padded = pad_episodes([vectors @ vectors.T / 20, vectors[:3] @ vectors[:3].T], [targets, targets[:3]], 5)
+    targets = torch.arange(130, device=device) % ways
+    padded = pad_episodes([vectors @ vectors.T / 20, vectors[:3] @ vectors[:3].T], [targets, targets[:3]], ways)
     sgd = Sgd(steps=5, lr=0.1, momentum=0.9, weight_decay=0.1)
     offsets = padded.onehot * vectors[0, : sgd.steps, None, None, None]
     if linearised:
@@ -31,8 +35,8 @@ def _suits(gram: Tensor, onehot: Tensor, *_: object) -> bool:
     return ways <= 128 and max(ways, 16) * count**2 <= 2**22
 
 
-DESCENT = Kernel(softmax_descent, "gemd_plugin.kernels.descent", _first_case, _suits)
-ADJOINT = Kernel(softmax_descent, DESCENT.module, partial(_first_case, linearised=True), _suits)
+DESCENT = Kernel(softmax_descent, "gemd_plugin.kernels.descent", _ways, _test_case, _suits)
+ADJOINT = Kernel(softmax_descent, DESCENT.module, _ways, partial(_test_case, linearised=True), _suits)
 """The backward pass. Triton compiles it separately, so it needs a separate check."""
 
 

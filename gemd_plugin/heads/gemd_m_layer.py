@@ -17,7 +17,7 @@ from torch import Tensor
 
 from gemd_plugin.contract import State, Support
 from gemd_plugin.heads.prototypes import Metric, StructuredClassifier
-from gemd_plugin.heads.structured import Batch, Gradients, Group, StructuredLayer
+from gemd_plugin.heads.structured import Batch, Group, StructuredLayer
 from gemd_plugin.kernels.dispatch import Kernel
 from gemd_plugin.maths.chunks import in_chunks
 from gemd_plugin.maths.gaussians import cholesky, class_scatters, gaussian_emd, polar_steps
@@ -28,13 +28,13 @@ from gemd_plugin.maths.roots import safe_divisor
 _NEGLIGIBLE_LOGIT = 12.0  # a class this far behind has a probability below 1e-5
 
 
-def _first_case(device: torch.device) -> tuple[Tensor, int]:
-    start = torch.arange(3 * 120 * 128, dtype=torch.float32, device=device).view(3, 120, 128).sqrt().cos() / 128
+def _test_case(device: torch.device, n: int, p: int) -> tuple[Tensor, int]:
+    start = torch.arange(3 * n * p, dtype=torch.float32, device=device).view(3, n, p).sqrt().cos() / math.sqrt(n * p)
     start[1].zero_()  # the kernel skips a matrix of zeros
     return start, 3
 
 
-POLAR_STEPS = Kernel(polar_steps, "gemd_plugin.kernels.polar", _first_case)
+POLAR_STEPS = Kernel(polar_steps, "gemd_plugin.kernels.polar", lambda start, _: start.shape[1:], _test_case)
 
 
 class GemdMClassifier(StructuredClassifier):
@@ -59,8 +59,9 @@ class GemdMClassifier(StructuredClassifier):
         count, _, width = episode.descriptions.shape
         return min(count, self.layer.batch_size) * episode.ways * width**2
 
-    def gradients(self, group: Group) -> Gradients:
-        return _SparseGradients(group, self.iterations, self.scale)
+    def train_(self, prototypes: State, group: Group) -> None:
+        gradients = _SparseGradients(group, self.iterations, self.scale)
+        self.layer.take_steps_(prototypes, {}, gradients, self.layer.batches(group))
 
 
 class _Pairs(NamedTuple):

@@ -1,15 +1,16 @@
 """Classifiers that summarise each class by a prototype, and give a query the class of the nearest one."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from gemd_plugin import budgets
 from gemd_plugin.contract import Classifier, State, Support
 from gemd_plugin.errors import check_choice, check_number
 from gemd_plugin.heads.linear import with_gradients_of
-from gemd_plugin.heads.structured import Gradients, Group, StructuredLayer
+from gemd_plugin.heads.structured import Group, StructuredLayer
 from gemd_plugin.maths.chunks import in_chunks
 from gemd_plugin.maths.moments import class_means, squared_distances, unit_norm
 
@@ -74,7 +75,7 @@ class PrototypeClassifier(Classifier):
 class StructuredClassifier(PrototypeClassifier):
     """A prototype classifier whose prototypes are first trained on the support, by `layer`.
 
-    A subclass writes `gradients` and `step_cost`. In meta-training, the support gets the gradients that it would get
+    A subclass writes `train_` and `step_cost`. In meta-training, the support gets the gradients that it would get
     from the untrained prototypes.
     """
 
@@ -82,9 +83,13 @@ class StructuredClassifier(PrototypeClassifier):
         super().__init__(metric)
         self.layer = layer
 
-    def gradients(self, group: Group) -> Gradients:
-        """Return the function that computes the gradients of each step, for these episodes."""
+    def train_(self, prototypes: State, group: Group) -> None:
+        """Run the layer on the group's prototypes [E, ways, ...], in place."""
         raise NotImplementedError
+
+    def group_key(self, episode: Support) -> Hashable:
+        """Only episodes with equal keys are trained together."""
+        return episode.descriptions.shape[1:]
 
     def step_cost(self, episode: Support) -> int:
         """Return the number of elements that one step of this episode holds."""
@@ -121,7 +126,7 @@ class StructuredClassifier(PrototypeClassifier):
         return budgets.in_groups(
             fit_group,
             episodes,
-            key=lambda episode: (needs_training(episode), episode.descriptions.shape[1:]),
+            key=lambda episode: (needs_training(episode), self.group_key(episode)),
             cost=self.step_cost,
             budget=budgets.LAYER_ELEMENTS.on(episodes[0].descriptions.device),
         )
@@ -131,7 +136,9 @@ class StructuredClassifier(PrototypeClassifier):
         largest_first = sorted(range(len(episodes)), key=lambda index: -len(episodes[index].targets))
         group = Group([episodes[index] for index in largest_first])
         starts = [self.layer_start(episode) for episode in group.episodes]
-        trained = self.layer_end(self.layer.train(starts, self.gradients(group), self.layer.batches(group)))
+        prototypes = {name: pad_sequence([start[name] for start in starts], batch_first=True) for name in starts[0]}
+        self.train_(prototypes, group)
+        trained = self.layer_end(prototypes)
         states = []
         for index, episode in enumerate(episodes):
             row = largest_first.index(index)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from gemd_plugin.contract import State, Support
 from gemd_plugin.errors import check_integer, check_number
@@ -56,6 +55,33 @@ class Batch(NamedTuple):
     epoch: int
 
 
+class Epoch(NamedTuple):
+    """One shuffled pass over the support of some episodes, the largest first.
+
+    It has one slot for each image of the group's largest episode. Smaller episodes repeat their last image.
+
+    Attributes:
+        images, shares: As in `Batch`, for all slots: [E, slots] and [E, slots, 1].
+        counts: The number of images of each episode.
+    """
+
+    images: Tensor
+    shares: Tensor
+    counts: list[int]
+    batch_size: int
+    number: int
+
+    def batches(self) -> Iterator[Batch]:
+        for start in range(0, self.counts[0], self.batch_size):
+            sizes = [min(self.batch_size, count - start) for count in self.counts if count > start]
+            active, end = len(sizes), start + self.batch_size
+            yield Batch(self.images[:active, start:end], self.shares[:active, start:end], sizes, self.number)
+
+    def only(self, episodes: list[int]) -> "Epoch":
+        counts = [self.counts[index] for index in episodes]
+        return self._replace(images=self.images[episodes], shares=self.shares[episodes], counts=counts)
+
+
 Gradients = Callable[[State, Batch], Sequence[Tensor]]
 """Takes the prototypes [A, K, ...] of a batch's episodes, and returns the gradients of their cross-entropies."""
 
@@ -87,7 +113,12 @@ class StructuredLayer:
         return self.epochs > 0 and (count > ways or self.at_one_shot)
 
     def batches(self, group: Group) -> Iterator[Batch]:
-        """Yield the batches of all epochs. An episode gets the same batches in any group."""
+        """Yield the batches of all epochs."""
+        for epoch in self.shuffled_epochs(group):
+            yield from epoch.batches()
+
+    def shuffled_epochs(self, group: Group) -> Iterator[Epoch]:
+        """An episode gets the same order in any group."""
         like = group.descriptions
         counts = [len(episode.targets) for episode in group.episodes]
         first_rows = [0, *accumulate(counts[:-1])]
@@ -95,7 +126,6 @@ class StructuredLayer:
         orders = [row + _content_order(episode) for row, episode in zip(first_rows, group.episodes, strict=True)]
         order = torch.cat(orders).to(like.device)
 
-        # An epoch has one slot for each image of the largest episode. Smaller episodes repeat their last image.
         slots = torch.arange(counts[0], device="cpu")
         ends = torch.tensor(counts, device="cpu")[:, None]
         rows = torch.minimum(slots, ends - 1) + torch.tensor(first_rows, device="cpu")[:, None]
@@ -109,15 +139,10 @@ class StructuredLayer:
                 for first_row, count, generator in zip(first_rows, counts, generators, strict=True)
             ]
             images = order[torch.cat(shuffles)[rows].to(like.device, non_blocking=like.is_cuda)]
-            for start in range(0, counts[0], size):
-                sizes = [min(size, count - start) for count in counts if count > start]
-                active, end = len(sizes), start + size
-                yield Batch(images[:active, start:end], shares[:active, start:end], sizes, epoch)
+            yield Epoch(images, shares, counts, size, epoch)
 
-    def train(self, starts: Sequence[State], gradients_of: Gradients, batches: Iterable[Batch]) -> State:
-        """Train each episode's prototypes from `starts`. The result holds padded tensors [E, K, ...]."""
-        state = {name: pad_sequence([start[name] for start in starts], batch_first=True) for name in starts[0]}
-        velocities: State = {}
+    def take_steps_(self, state: State, velocities: State, gradients_of: Gradients, batches: Iterable[Batch]) -> None:
+        """Change the prototypes [E, K, ...] and their velocities in place. Before the first step, there are none."""
         for batch in batches:
             active = {name: value[: len(batch.sizes)] for name, value in state.items()}
             for (name, value), gradient in zip(active.items(), gradients_of(active, batch), strict=True):
@@ -129,7 +154,6 @@ class StructuredLayer:
                 else:  # as in torch, the first step is not dampened
                     velocity = velocities[name] = gradient
                 value.sub_(velocity, alpha=self.lr)
-        return state
 
 
 def _content_order(episode: Support) -> Tensor:

@@ -11,8 +11,11 @@ from gemd_plugin.maths.span import Sgd
 
 LAUNCH = {"num_warps": 8, "num_stages": 2}
 
+# A binary must depend only on the ways, for which it was checked. So it may not depend on where a tensor starts.
+_INPUTS = ["gram", "onehot", "offsets", "around"]
 
-@triton.jit(do_not_specialize=["ways", "count", "steps", "offset_step", "offset_episode", "record_step"])
+
+@triton.jit(do_not_specialize=[*_INPUTS, "ways", "count", "steps", "offset_step", "offset_episode", "record_step"])
 def descend(
     gram, onehot, offsets, around, states, residuals,
     ways, count, steps, offset_step, offset_episode, record_step, lr, momentum, weight_decay,

@@ -52,7 +52,8 @@ def polar_steps(start: Tensor, steps: int) -> tuple[Tensor, Tensor]:
     value = slope = start = start.contiguous()
     live = start.flatten(1).any(1).to(torch.int32)
     squares = start.new_empty(count, n, n)
-    slots = start.new_zeros(2, 2, count, n, p)  # a step reads one slot and writes the other
+    # A step reads one slot and writes the other. Views of one tensor could start unaligned, and get another binary.
+    slots = [(torch.zeros_like(start), torch.zeros_like(start)) for _ in range(2)]
     down, across = triton.cdiv(n, TILE["SIDE"]), triton.cdiv(p, TILE["SIDE"])
     for step in range(steps):
         new_value, new_slope = slots[step % 2]

@@ -27,7 +27,8 @@ def _scaling(weights, sums):
     return weights / tl.where(sums > 0, sums, 1.0)
 
 
-@triton.jit(do_not_specialize=["n", "m", "iterations"])
+# A binary must depend only on the sizes that were checked. So it may not depend on where a tensor starts.
+@triton.jit(do_not_specialize=["cost", "source", "target", "start", "n", "m", "iterations"])
 def solve(
     cost, source, target, start, plan, last, n, m, inverse, iterations, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
