@@ -86,7 +86,7 @@ def test_fast_gemd_t_still_learns_the_rotation(rotation, copies):
     support, targets, query = episode(width=24, side=4)
     support, targets = support.repeat(copies, 1, 1, 1), targets.repeat(copies)
     expected, turned = plain.gemd_t(support, targets, query, classwise=rotation == "classwise", with_rotation=True)
-    head = gp.create_head("gemd_t", 24, rotation=rotation).fit_(support, targets)
+    head = gp.create_head("gemd_t", 24, rotation=rotation, landing_steps=8).fit_(support, targets)
     error = (head(query) - expected).abs().max()
     assert error < 5e-4
     assert error < (ours("gemd_t", support, targets, query, rotation=None) - expected).abs().max() / 5
@@ -213,4 +213,4 @@ def test_fast_gemd_t_follows_the_papers_iteration_on_real_maps(real_images):
     support, targets, query, _ = real_episode(real_images("cub40"), torch.device("cpu"), 5, 5, 2, 112)
     head = gp.create_head("gemd_t", 512, dim=96).fit_(support[-1], targets)
     expected = plain.gemd_t(head.reduction(support[-1]), targets, head.reduction(query[-1]))
-    assert (head(query[-1]) - expected).abs().max() < 5e-4
+    assert (head(query[-1]) - expected).norm() < 5e-4 * expected.norm()

@@ -13,6 +13,7 @@ import gemd_plugin as gp
 from benchmarks import plain
 from gemd_plugin import budgets
 from gemd_plugin.contract import Support
+from gemd_plugin.heads import gemd_t_fast
 from tests.test_heads import episode
 
 LINEAR = [
@@ -227,3 +228,39 @@ def test_a_trained_reduction_works_in_any_dtype(dtype):
     expected = head.fit_(support, targets)(query)
     found = head.to(dtype).fit_(support.to(dtype), targets)(query.to(dtype))
     assert_close(found.float(), expected, rtol=0.05, atol=0.05)
+
+
+def turning_episode(ways, shots, rank, seed=0):
+    """Features of low rank, as those of drawings are, make U matter more."""
+    generator, targets = torch.Generator().manual_seed(seed), torch.arange(ways * shots) % ways
+    classes = torch.randn(ways, 24, rank, generator=generator) / 2 + torch.randn(24, rank, generator=generator)
+    maps = classes[targets] @ torch.randn(2, len(targets), rank, 25, generator=generator)
+    support, query = maps.unflatten(3, (5, 5)) * 2 / rank**0.5
+    return support, targets, query
+
+
+TURNING = [(5, 1, 24), (5, 5, 24), (3, 4, 2), (8, 3, 3), (2, 2, 4)]
+
+
+@pytest.mark.parametrize("shape", TURNING)
+def test_gemd_ts_chosen_blocks_keep_the_relative_error_below_the_tolerance(shape):
+    support, targets, query = turning_episode(*shape)
+    expected = plain.gemd_t(support, targets, query)
+    assert (gp.create_head("gemd_t", 24).fit_(support, targets)(query) - expected).norm() < 5e-4 * expected.norm()
+
+
+def test_each_episode_of_a_batch_gets_its_own_blocks_and_a_number_stays_as_it_is(monkeypatch):
+    head, chosen, blocks_needed = gp.create_head("gemd_t", 24), [], gemd_t_fast.blocks_needed
+    monkeypatch.setattr(
+        gemd_t_fast,
+        "blocks_needed",
+        lambda *given, **named: chosen.append(blocks_needed(*given, **named)) or chosen[-1],
+    )
+    data = [turning_episode(*shape) for shape in TURNING]
+    episodes = [Support(head.describe(support), targets, int(targets.max()) + 1) for support, targets, _ in data]
+    states = head.fit_batch(episodes)
+    for each, state in zip(episodes, states, strict=True):
+        head.fit(*each)
+        fixed = gp.create_head("gemd_t", 24, landing_steps=chosen[-1][0])
+        torch.testing.assert_close(state, fixed.fit(*each), rtol=0, atol=2e-6)
+    assert len(chosen) == 1 + len(episodes) and min(chosen[0]) == 2 and max(chosen[0]) > 4

@@ -12,6 +12,7 @@ Below the function `gemd_t`, this file holds the whole method as the paper write
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +51,7 @@ def gemd_t(
     dim: int | None = 192,
     iterations: int | None = 5,
     rotation: str | None = "shared",
-    landing_steps: int | None = 8,
+    landing_steps: int | Literal["auto"] | None = "auto",
     steps: int = 600,
     lr: float = 0.01,
     momentum: float = 0.9,
@@ -71,8 +72,9 @@ def gemd_t(
         dim: The number of channels after the 1x1 reduction. None keeps all channels.
         iterations: The Newton-Schulz iterations for the root, from 1 to 20. None gives the exact root.
         rotation: "shared" learns one U, and "classwise" one for each class. None keeps U = I.
-        landing_steps: How many times U is updated. Each update stands for a block of SGD steps. None updates U in
-            every step, as the paper does, and is many times slower.
+        landing_steps: How many times U is updated. Each update stands for a block of SGD steps. "auto" gives
+            each episode as many as keep its logits within about 0.05% of the paper's. None updates U in every step,
+            as the paper does, and is many times slower.
         steps: The number of SGD steps. Each uses the whole support set.
         lr: The learning rate of W, v and U.
         momentum: The momentum of W, v and U.
@@ -98,13 +100,15 @@ def gemd_t(
     if landing_steps is None:
         descriptor, classifier = PlainRootAndMean(iterations), PlainGemdT(sgd, bias, rotation)
     else:
-        check_integer("landing_steps", landing_steps, 1, MAX_LANDING_STEPS)
+        blocks = None if landing_steps == "auto" else landing_steps
+        if blocks is not None:
+            check_integer('landing_steps (if not "auto" or None)', blocks, 1, MAX_LANDING_STEPS)
         descriptor = RootAndMean(iterations)
         if rotation is None:
             warn_unread(gemd_t, "with rotation=None", landing_steps=landing_steps)
             classifier = FixedRotation(sgd, bias)
         else:
-            classifier = LandingInBlocks(sgd, bias, shared=rotation == "shared", blocks=landing_steps)
+            classifier = LandingInBlocks(sgd, bias, shared=rotation == "shared", blocks=blocks)
     # Fine-tuning replaces this SGD, and warns of each option that it then ignores. It honours rotation=None.
     ignored_by_finetuning = {"landing_steps": landing_steps, **asdict(sgd)}
     if rotation is not None:

@@ -9,7 +9,7 @@ It gives the same answer as the plain code for three reasons:
 3. The logits depend only on M_k = U W_k. A landing step multiplies U, and so each M_k, by I + T. The "turn" T is
    -lr sum_k skew(G_k M_k') after momentum, where G_k is the gradient of M_k and skew(X) = (X - X') / 2. Turns are
    small, so `LandingInBlocks` computes them from a descent with U = I, and sums them over a few blocks of steps.
-   This is the one approximation. It recovers some 95 to 99% of U's effect on the logits, which is itself small.
+   This is the one approximation. Each episode gets as many blocks as it needs to keep the error small.
 """
 
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from scipy.linalg import helmert
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from gemd_plugin.contract import State, Support
 from gemd_plugin.heads.descent import DESCENT, descend
@@ -30,6 +30,10 @@ from gemd_plugin.maths.span import Sgd, delayed
 from gemd_plugin.maths.symmetric import from_triangle, to_triangle, triangle_side
 from gemd_plugin.maths.threads import on_threads
 
+TOLERANCE = 5e-4
+"""The error that the chosen blocks aim to stay below: the norm of the error of the logits, over their norm."""
+
+_BLOCK_COUNTS = (2, 3, 4, 6, 8, 12, 16, 32)  # few, so that episodes share the summary of their blocks
 _STEP_POWER = 0.6  # chosen on real maps: 0 gives blocks of equal length, and 1 gives blocks of equal summed gradient
 _MAX_UNPACKED_ROOTS = 64  # for so few images, unpacking each root once is faster than unpacking every sum of roots
 
@@ -48,19 +52,24 @@ class Turns(NamedTuple):
 
     Attributes:
         logit_changes: What each block's turn adds to the support's logits, [blocks, ways, N].
+        shares: How much of each of those has arrived before each step, and after the last, [blocks, steps + 1].
         weight_change: What all turns add to each M_k, as the triangle of its symmetric part, [ways, p(p+1)/2].
         rotation: U, [1, p, p] or [ways, p, p].
     """
 
     logit_changes: Tensor
+    shares: Tensor
     weight_change: Tensor
     rotation: Tensor
 
 
 class LandingInBlocks(SoftmaxClassifier):
-    """GEMD-T in three passes. Gradients for the support go through the last pass, and treat the turns as constants."""
+    """GEMD-T in three passes. Gradients for the support go through the last pass, and treat the turns as constants.
 
-    def __init__(self, sgd: Sgd, bias: bool, shared: bool, blocks: int) -> None:
+    With `blocks=None`, each episode tries two blocks, and takes more if their effect shows that it needs them.
+    """
+
+    def __init__(self, sgd: Sgd, bias: bool, shared: bool, blocks: int | None) -> None:
         super().__init__(sgd, bias)
         self.shared = shared
         self.blocks = blocks
@@ -78,25 +87,54 @@ class LandingInBlocks(SoftmaxClassifier):
 
         # First, descend with U = I.
         gram = padded.gram.detach()
-        _, residuals = DESCENT(gram, padded.onehot, padded.mask.expand(sgd.steps, -1, -1, -1), sgd, True)
-        summaries, shares = summarise_blocks(gram, residuals, sgd, self.blocks)
-        del residuals  # up to a gigabyte
+        coefficients, residuals = DESCENT(gram, padded.onehot, padded.mask.expand(sgd.steps, -1, -1, -1), sgd, True)
 
         # Second, take one turn for each block.
-        def turn_episode(index: int) -> Turns:
-            support, _, ways = episodes[index]
-            summary = summaries[index, ..., :ways, : len(support)] / len(support)
-            return take_turns(support.detach()[:, :-p], summary, shares[index, :, -1], sgd.lr, self.shared)
-
-        all_turns = on_threads(turn_episode, range(len(episodes)), gram.device)
+        all_turns = self._turns(episodes, gram, residuals, self.blocks or _BLOCK_COUNTS[0])
+        if self.blocks is None:
+            needed = blocks_needed(episodes, all_turns, support_logits=coefficients @ gram)
+            for blocks in set(needed) - {_BLOCK_COUNTS[0]}:
+                places = [place for place, count in enumerate(needed) if count == blocks]
+                finer = self._turns([episodes[place] for place in places], gram[places], residuals[:, places], blocks)
+                for place, turns in zip(places, finer, strict=True):
+                    all_turns[place] = turns
+        del residuals  # up to a gigabyte
 
         # Third, descend again, with the turns' effects added to the logits of each step.
-        offsets = _logit_offsets(padded.mask, all_turns, shares[..., :-1])
+        offsets = _logit_offsets(padded.mask, all_turns)
         states = self.states_from(descend(padded, sgd, offsets), episodes)
         for state, turns in zip(states, all_turns, strict=True):
             state["weight"] = state["weight"] + F.pad(turns.weight_change, (0, p))  # U does not act on v
             state["rotation"] = turns.rotation
         return states
+
+    def _turns(self, episodes: Sequence[Support], gram: Tensor, residuals: Tensor, blocks: int) -> list[Turns]:
+        summaries, shares = summarise_blocks(gram, residuals, self.sgd, blocks)
+
+        def turn_episode(index: int) -> Turns:
+            support, _, ways = episodes[index]
+            summary = summaries[index, ..., :ways, : len(support)] / len(support)
+            roots = support.detach()[:, : -root_side(support)]
+            return take_turns(roots, summary, shares[index], self.sgd.lr, self.shared)
+
+        return on_threads(turn_episode, range(len(episodes)), gram.device)
+
+
+def blocks_needed(episodes: Sequence[Support], two_blocks: Sequence[Turns], support_logits: Tensor) -> list[int]:
+    """Estimate how many blocks keep the error of each episode's queries below `TOLERANCE`.
+
+    Call it the effect of U how much two blocks change the support's logits [E, ways, N], as a share of their norm.
+    With b blocks, the error is rarely above effect (0.35 + 7 / N) (2 / b)^1.2. Those numbers were fitted on real maps.
+    N counts because on a small support, the logits of queries are much smaller than those of the support itself.
+    """
+    changes = torch.stack([turns.logit_changes.norm(dim=(1, 2)) for turns in two_blocks]).sum(1)
+    effects = (changes / safe_divisor(support_logits.norm(dim=(1, 2)))).cpu()  # a GPU is waited for once
+    needed = []
+    for episode, effect in zip(episodes, effects, strict=True):
+        error_of_two = float(effect) * (0.35 + 7 / len(episode.targets))
+        enough = [blocks for blocks in _BLOCK_COUNTS if error_of_two * (2 / blocks) ** 1.2 <= TOLERANCE]
+        needed.append(min(enough, default=_BLOCK_COUNTS[-1]))
+    return needed
 
 
 def summarise_blocks(gram: Tensor, residuals: Tensor, sgd: Sgd, blocks: int) -> tuple[Tensor, Tensor]:
@@ -159,7 +197,7 @@ def take_turns(roots: Tensor, summary: Tensor, shares: Tensor, lr: float, shared
     Args:
         roots: The support's roots as triangles, [N, p(p+1)/2].
         summary: The episode's G, M and L from `summarise_blocks`, [blocks, 3, ways, N].
-        shares: Each block's share after the last step, [blocks].
+        shares: The episode's shares from `summarise_blocks`, [blocks, steps + 1]. Those after the last step count here.
         shared: Whether all classes have one U. Otherwise each class takes a separate turn, with no sum over k.
     """
     ways, p = summary.shape[2], triangle_side(roots.shape[1])
@@ -173,7 +211,7 @@ def take_turns(roots: Tensor, summary: Tensor, shares: Tensor, lr: float, shared
     drift = roots.new_zeros(len(basis), p, p)
     total_turn = roots.new_zeros(rotations, p, p)
     logit_changes = []
-    for coefficients, share in zip(basis @ summary, shares, strict=True):
+    for coefficients, share in zip(basis @ summary, shares[:, -1], strict=True):
         matrices = coefficients @ roots
         matrices = from_triangle(matrices) if as_triangles else matrices.unflatten(2, (p, p))
         matrices[1:].add_(drift)
@@ -190,20 +228,23 @@ def take_turns(roots: Tensor, summary: Tensor, shares: Tensor, lr: float, shared
     # Many small turns add up to U = exp(total), which is exp(total / 4)^4. Three terms of that series are enough.
     identity = torch.eye(p, dtype=roots.dtype, device=roots.device)
     rotation = torch.baddbmm(identity + total_turn / 4, total_turn, total_turn, alpha=1 / 32).matrix_power(4)
-    return Turns(basis.T @ torch.stack(logit_changes), basis.T / 2 @ to_triangle(drift + drift.mT), rotation)
+    return Turns(basis.T @ torch.stack(logit_changes), shares, basis.T / 2 @ to_triangle(drift + drift.mT), rotation)
 
 
 @lru_cache(maxsize=128)
 def _class_basis(ways: int, shared: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
     """G, M and L sum to 0 over the classes. So with one U, ways - 1 orthonormal combinations can replace them."""
+    from scipy.linalg import helmert  # slow to import
+
     basis = torch.from_numpy(helmert(ways)) if shared and ways > 1 else torch.eye(ways, device="cpu")
     return basis.to(device, dtype)
 
 
-def _logit_offsets(mask: Tensor, all_turns: Sequence[Turns], shares: Tensor) -> Tensor:
+def _logit_offsets(mask: Tensor, all_turns: Sequence[Turns]) -> Tensor:
     """Return each step's offsets [steps, E, ways, N]: the mask, plus the share of each block's changes of logits."""
     ways, count = mask.shape[1:]
     changes = [turns.logit_changes for turns in all_turns]
-    padded = torch.stack([F.pad(change, (0, count - change.shape[2], 0, ways - change.shape[1])) for change in changes])
-    offsets = torch.baddbmm(mask.flatten(1)[:, None], shares.mT, padded.flatten(2))
+    changes = [F.pad(change, (0, count - change.shape[2], 0, ways - change.shape[1])) for change in changes]
+    shares = pad_sequence([turns.shares[:, :-1] for turns in all_turns], batch_first=True)
+    offsets = torch.baddbmm(mask.flatten(1)[:, None], shares.mT, pad_sequence(changes, batch_first=True).flatten(2))
     return offsets.unflatten(2, (ways, count)).transpose(0, 1)
