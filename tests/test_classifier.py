@@ -22,7 +22,7 @@ from gemd_plugin.classifier.gallery import PhotoEntry
 from gemd_plugin.classifier.novelty import fit_familiarity
 from gemd_plugin.classifier.partitions import fold_numbers, shard_masks
 from gemd_plugin.classifier.report import fit_report
-from gemd_plugin.errors import DataError
+from gemd_plugin.errors import DataError, SpeedWarning
 from gemd_plugin.heads.prototypes import StructuredLayer
 from gemd_plugin.plugins import head_abilities
 from gemd_plugin.storage.tensor_files import read_tensor_file, write_tensor_file
@@ -176,8 +176,8 @@ def test_every_fold_keeps_every_class(sizes, folds):
 
 
 def test_a_slow_structured_layer_is_trained_once(monkeypatch):
-    calls, train = [], StructuredLayer.train
-    monkeypatch.setattr(StructuredLayer, "train", lambda *given: calls.append(1) or train(*given))
+    calls, train = [], StructuredLayer.take_steps_
+    monkeypatch.setattr(StructuredLayer, "take_steps_", lambda *given: calls.append(1) or train(*given))
     assert classifier("gemd_m").fit(*labelled()).report_.tested == 12
     assert len(calls) == 1
 
@@ -246,7 +246,7 @@ def test_none_of_these():
     assert model.score([stranger, stranger], ["board", "red"]) == 0.5
 
 
-def test_streaming_reads_no_further_than_a_batch(fitted):
+def test_streaming_reads_no_further_than_three_batches(fitted):
     read = []
 
     def endless():
@@ -258,7 +258,7 @@ def test_streaming_reads_no_further_than_a_batch(fitted):
     first, second, third = next(stream), next(stream), next(stream)
     assert (first.label, second.label, third.label) == ("blue", None, "blue")
     assert "Photo 1 is damaged" in str(second.error)
-    assert len(read) <= 256
+    assert len(read) <= 3 * 256
     with pytest.raises(DataError, match="Photo 1 is damaged"):
         fitted.predict([NEW[0], b"junk"])
 
@@ -412,3 +412,12 @@ def test_an_unlabelled_pool_is_stored_and_serves_every_later_fit(tmp_path):
     np.testing.assert_allclose(loaded.predict_proba(NEW), afresh.predict_proba(NEW), atol=1e-4)
     with pytest.raises(ValueError, match="protonet makes no use of unlabelled"):
         classifier("protonet").fit(pictures, labels, unlabelled=pool)
+
+
+def test_many_classes_warn_of_the_size_before_any_photo_is_embedded():
+    photos = [number.to_bytes(2, "little") for number in range(2000)]  # none of them can be decoded
+    wide = gp.ImageClassifier(
+        torch.nn.Conv2d(3, 512, 8, 8), "gemd_t:dim=512,rotation=none", image_size=16, verbose=False
+    )
+    with pytest.warns(SpeedWarning, match="With 2,000 classes.*about 3.2 GB.*rfs"), pytest.raises(DataError):
+        wide.fit(photos, range(2000))

@@ -219,3 +219,15 @@ def test_a_folder_of_unlabelled_photos_is_no_class_wherever_it_lies(gemd):
     class_folders(Path("photos/inbox"), ["yellow"], 3)
     assert "3 classes on 12 photos and 3 unlabelled" in gemd(*FIT, "--unlabelled", "photos/inbox")[1]
     assert "3 unlabelled" in gemd("correct", "model.safetensors", "--drop", "red")[1]
+
+
+def test_predict_starts_without_scikit_learn_and_scipy(gemd):
+    assert gemd(*FIT)[0] == 0
+    script = """
+import gc, sys
+from gemd_plugin.cli import main
+assert main(["predict", "model.safetensors", "new.png", "--reject"]) == 0
+assert gc.isenabled() and not {"sklearn", "scipy", "pandas", "matplotlib"} & set(sys.modules)
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.returncode == 0 and "green" in run.stdout, run.stderr

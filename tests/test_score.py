@@ -145,3 +145,12 @@ def test_the_whole_path_on_a_gpu(fitted, tmp_path, monkeypatch):
     report = model.score_report(pictures[2:4], ["green", "blue"])
     report.save_page(tmp_path / "page.html", fitted=labelled()[0] + pictures)
     assert report.accuracy == 0.5 and '"heat"' in (tmp_path / "page.html").read_text()
+
+
+def test_with_many_classes_only_the_most_confident_mistakes_have_a_heat_map(fitted, tmp_path, monkeypatch):
+    monkeypatch.setattr("gemd_plugin.classifier.page._HEAT_PAIRS", 2 * len(fitted.classes_))
+    pictures, labels = labelled(count=2, first=20)
+    report = fitted.score_report(pictures, [*labels[2:], *labels[:2]])
+    report.save_page(tmp_path / "page.html", fitted=labelled()[0])
+    page = (tmp_path / "page.html").read_text()
+    assert report.accuracy == 0 and page.count('"heat":') == 2 and "only the 2 most confident mistakes" in page

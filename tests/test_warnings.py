@@ -4,6 +4,7 @@ import ast
 from importlib import import_module
 
 from gemd_plugin import errors
+from gemd_plugin.classifier import sklearn_errors
 from tests.test_docstrings import source_files
 
 
@@ -21,7 +22,7 @@ def test_every_warning_is_a_gemd_warning():
                 continue
             assert len(call.args) == 2, f"{path}:{call.lineno} names no class"
             name = ast.unparse(call.args[1])
-            category = getattr(errors, name, None) or getattr(import_module(module), name)
+            category = (vars(import_module(module)) | vars(sklearn_errors) | vars(errors))[name]
             assert issubclass(category, errors.GemdWarning), f"{path}:{call.lineno}"
             checked += 1
     assert checked > 50

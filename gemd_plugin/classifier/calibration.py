@@ -14,7 +14,6 @@ from torch import Tensor
 
 from gemd_plugin.contract import Head, State
 from gemd_plugin.errors import GemdError
-from gemd_plugin.maths.moments import class_means
 
 _PRIOR_SPREAD = 0.6  # the standard deviation of ln s
 _LABEL_NOISE = 0.02  # the assumed share of wrong labels; with 0, one wrong label would flatten all probabilities
@@ -39,11 +38,17 @@ def support_lead(head: Head, state: State, support: Tensor, targets: Tensor) -> 
     stride = math.ceil(len(support) / _LEAD_SAMPLE)
     logits = finite_logits(head, state, support[::stride])
     ways = logits.shape[1]
-    means = class_means(support, targets, ways)
-    if (means - means[0]).norm() <= _ROUNDING * means.norm():
+    if _are_classes_alike(support, targets):
         return math.inf
     lead = float((logits.amax(1) - logits.mean(1)).mean()) * ways / (ways - 1)
     return lead if lead != 0 else 1.0
+
+
+def _are_classes_alike(support: Tensor, targets: Tensor) -> bool:
+    """Whether all classes have the same mean. The first two nearly always settle that."""
+    first = support[targets == 0].mean(0)
+    others = (support[targets == target].mean(0) for target in range(1, int(targets.max()) + 1))
+    return all((mean - first).norm() <= _ROUNDING * first.norm() for mean in others)
 
 
 def fit_sharpness(logits: Tensor, targets: Tensor, prior_median: float) -> float:

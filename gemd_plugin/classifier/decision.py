@@ -88,7 +88,9 @@ def decide(head: Head, support: Tensor, targets: Tensor, folds: int, pool: Tenso
         weights = head.classifier.feature_weights(state)
         process = fit_process(head, support, targets, ways, weights)
         # Without the process, the cosines set the limit, and near copies would make it far too tight.
-        kept = slice(None) if process else distinct_photos(head, support, targets, weights)
+        kept: Tensor | slice = slice(None)
+        if process is None and len(targets) > ways:  # a class's only photo is no copy
+            kept = distinct_photos(head, support, targets, weights)
         familiarity = fit_familiarity(head, support[kept], targets[kept], ways, weights)
     sharpness = fit_sharpness(held_out_logits, targets, head.abilities.sharpness)
     return Decision(state, sharpness / lead, (sharpness * held_out_logits).softmax(1), familiarity, process)

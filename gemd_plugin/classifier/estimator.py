@@ -12,7 +12,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from sklearn import exceptions
 from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
 from torch import nn
 
@@ -31,17 +30,25 @@ from gemd_plugin.classifier.labels import (
 from gemd_plugin.classifier.matching import Correction
 from gemd_plugin.classifier.model import checked_views, photo_model
 from gemd_plugin.classifier.predicted_labels import PredictedLabels
-from gemd_plugin.classifier.prediction import AnswerRule, Prediction, check_threshold, predictions, raising_errors
+from gemd_plugin.classifier.prediction import (
+    AnswerRule,
+    Prediction,
+    check_reject,
+    check_threshold,
+    predictions,
+    raising_errors,
+)
 from gemd_plugin.classifier.report import FitReport, fit_report, reject_cautions, unknown_classes
 from gemd_plugin.classifier.rounds import Rounds, apply_rounds
 from gemd_plugin.classifier.scoring import ScoreReport, ScoreSetup, right_answers, score_photos
+from gemd_plugin.classifier.sklearn_errors import NotFittedError
 from gemd_plugin.classifier.storage import CLASSIFIER, read_classifier, write_classifier
 from gemd_plugin.classifier.suggestion import Suggestions, suggest
 from gemd_plugin.contract import Head, check_support_size
 from gemd_plugin.data.given import expected_count, find_photos, picture_shapes
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.devices import choose_device
-from gemd_plugin.errors import ModelWarning, NotFittedError, check_integer, check_number
+from gemd_plugin.errors import ModelWarning, check_integer
 from gemd_plugin.files import PathLike, user_path
 from gemd_plugin.models.few_shot import FewShotModel
 from gemd_plugin.outputs import Output, check_outputs
@@ -49,10 +56,6 @@ from gemd_plugin.printing import say
 
 _MODEL_SETTINGS = ("backbone", "head", "checkpoint", "image_size", "crop", "views")  # only `fit` follows their changes
 _SAVED_SETTINGS = (*_MODEL_SETTINGS, "reject", "folds")
-
-
-class _NotFittedError(NotFittedError, exceptions.NotFittedError):
-    """Both our error and scikit-learn's, so that an `except` clause for either one catches it."""
 
 
 class ImageClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
@@ -239,7 +242,7 @@ class ImageClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         return np.array(rows).reshape(-1, len(self.classes_))
 
     def stream(self, X: Any) -> Iterator[Prediction]:
-        """Classify any number of photos, with only one batch in memory. An unreadable photo does not stop it.
+        """Classify any number of photos, with only a few batches in memory. An unreadable photo does not stop it.
 
         Args:
             X: As in `predict`.
@@ -646,8 +649,7 @@ class ImageClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
 
     def _check_settings(self) -> None:
         check_integer("folds (0 skips cross-validation)", self.folds, 2 if self.folds else 0)
-        if self.reject is not None:
-            check_number("reject (the share of known photos to lose, such as 0.05)", self.reject, below=1)
+        check_reject(self.reject)
 
     def _add_photos(
         self, earlier: FittedClassifier | None, X: Any, y: Any, unlabelled: Any, classes: Any = None
@@ -706,6 +708,6 @@ class ImageClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
 def fitted_state(classifier: ImageClassifier) -> FittedClassifier:
     """Return what a classifier has learned. This is not a method, because it is for use inside this package only."""
     if not classifier.__sklearn_is_fitted__():
-        raise _NotFittedError("The classifier is not fitted. Call fit(folder) or ImageClassifier.load(file).")
+        raise NotFittedError("The classifier is not fitted. Call fit(folder) or ImageClassifier.load(file).")
     classifier._check_settings()  # `set_params` may have changed them since the fit
     return classifier._fitted

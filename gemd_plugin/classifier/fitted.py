@@ -16,6 +16,7 @@ from gemd_plugin.classifier.gallery import (
     Gallery,
     PhotoEntry,
     build_gallery,
+    gallery_bytes,
     merge_entries,
     read_entries,
     widened,
@@ -24,14 +25,17 @@ from gemd_plugin.classifier.gallery import (
 from gemd_plugin.classifier.history import History
 from gemd_plugin.classifier.labels import Label, check_one_kind
 from gemd_plugin.classifier.neighbours import Neighbours
+from gemd_plugin.contract import evaluating
 from gemd_plugin.data.given import Shape, expected_count, find_photos, listed_photos
 from gemd_plugin.data.photo import Photo
 from gemd_plugin.describing.describer import describe_views
-from gemd_plugin.errors import DataError, DataWarning
+from gemd_plugin.errors import DataError, DataWarning, SpeedWarning
 from gemd_plugin.models.few_shot import FewShotModel
 
 MAX_POOL = 2_000
 """The most unlabelled photos that are kept. Their descriptions take about 0.9 GB, and every later fit reads them."""
+
+_MANY_CLASSES = 500
 
 
 class ClassifiedPhoto(NamedTuple):
@@ -103,7 +107,7 @@ class FittedClassifier(NamedTuple):
         return listed_photos(source, expected_count(source, self.array_shapes))
 
     def classify(self, photos: Iterable[Photo], reject: float | None = None) -> Iterator[ClassifiedPhoto]:
-        """Classify photos in order, with one batch in memory. `reject` is as in `ImageClassifier`."""
+        """Classify photos in order, with a few batches in memory. `reject` is as in `ImageClassifier`."""
         head, ways, columns = self.model.head, len(self.classes), self.columns
         limit = math.inf if reject is None else self.decision.novelty.limit(reject)
         for readings, descriptions in describe_views(self.model, photos, self.views):
@@ -175,6 +179,8 @@ def fit_classifier(
     target_of = {label: index for index, label in enumerate(set(labels))}
     targets = torch.tensor([target_of[label] for label in labels], device="cpu")
     check_head_can_fit(model.head, targets, has_pool=bool(unlabelled))
+    if earlier is None:
+        _warn_if_large(model, len(labels), len(target_of))
 
     galleries = [] if earlier is None else [old for old in (earlier.gallery, earlier.pool) if old is not None]
     pool = build_gallery(model, data.views, unlabelled, galleries, data.sources, show) if unlabelled else None
@@ -192,6 +198,23 @@ def _check_classes(with_photos: set[Label], declared: set[Label]) -> None:
     if len(classes) < 2:
         raise ValueError(
             f"A classifier needs at least two classes, but all photos would be of one class, {classes.pop()!r}."
+        )
+
+
+def _warn_if_large(model: FewShotModel, photos: int, ways: int) -> None:
+    """Each class adds the head's weights, a centre for "none of these", and a held-out probability of every photo."""
+    if ways <= _MANY_CLASSES:
+        return
+    with evaluating(model):
+        description = model.describe(model.backbone.blank_image())
+    class_bytes = description.nbytes + model.head.vector(description).nbytes + 8 * photos
+    gigabytes = (gallery_bytes(photos, description[0]) + ways * class_bytes) / 1e9
+    if gigabytes > 1:
+        warnings.warn(
+            f"With {ways:,} classes, the classifier will take about {gigabytes:.1f} GB, and fitting it about "
+            "twice as much memory. A head with short descriptions, such as rfs, takes far less.",
+            SpeedWarning,
+            stacklevel=6,
         )
 
 

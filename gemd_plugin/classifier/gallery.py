@@ -178,7 +178,8 @@ def build_gallery(
     descriptions = None
     for key, description in chain(reused.items(), _embed(model, views, to_embed, show)):
         if descriptions is None:
-            descriptions = _empty_descriptions(len(entries), widened(description))
+            like = widened(description)
+            descriptions = like.new_empty(len(entries), *like.shape, dtype=_stored_dtype(len(entries), like))
         for row in rows_of[key]:
             descriptions[row] = description
     assert descriptions is not None
@@ -193,9 +194,13 @@ def _sorted_by_content(entries: Sequence[PhotoEntry]) -> list[PhotoEntry]:
     return sorted(entries, key=lambda entry: (lowest_key[entry.label], entry.label, entry.key))
 
 
-def _empty_descriptions(count: int, like: Tensor) -> Tensor:
-    dtype = torch.bfloat16 if count * like.nbytes > _COMPACT_BYTES else like.dtype
-    return like.new_empty(count, *like.shape, dtype=dtype)
+def _stored_dtype(count: int, like: Tensor) -> torch.dtype:
+    return torch.bfloat16 if count * like.nbytes > _COMPACT_BYTES else like.dtype
+
+
+def gallery_bytes(count: int, like: Tensor) -> int:
+    """The size of `count` descriptions such as `like`."""
+    return count * like.numel() * _stored_dtype(count, like).itemsize
 
 
 def _embed(

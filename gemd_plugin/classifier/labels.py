@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from sklearn import exceptions
 from torch.utils.data import Dataset
 
 from gemd_plugin.data.class_names import one_spelling, plain_name
@@ -19,7 +18,7 @@ from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.read_options import NO_OPTIONS, ReadOptions
 from gemd_plugin.data.source import ImageSet, photo_of
 from gemd_plugin.data.walk import is_image_name
-from gemd_plugin.errors import DataWarning, a_few
+from gemd_plugin.errors import a_few
 from gemd_plugin.files import PathLike, user_path
 from gemd_plugin.opening import open_photos
 from gemd_plugin.printing import note
@@ -28,10 +27,6 @@ Label = str | int | float
 
 NONE_OF_THESE = "none of these"
 UNSURE = "unsure"
-
-
-class _DataConversionWarning(DataWarning, exceptions.DataConversionWarning):
-    """Both our warning and scikit-learn's, so that a filter for either one catches it."""
 
 
 def labelled_photos(
@@ -101,8 +96,10 @@ def plain_labels(labels: Any) -> list[Label]:
         labels = np.atleast_1d(np.asarray(labels))
     plain = [_python_value(label) for label in labels]
     if plain and all(isinstance(label, list) and len(label) == 1 for label in plain):
+        from gemd_plugin.classifier.sklearn_errors import DataConversionWarning
+
         message = "A column-vector y was passed when a 1d array was expected. It is read as one label for each photo."
-        warnings.warn(message, _DataConversionWarning, stacklevel=4)
+        warnings.warn(message, DataConversionWarning, stacklevel=4)
         plain = [_python_value(label[0]) for label in plain]
     for label in plain:
         if not isinstance(label, str | int | float) or (isinstance(label, float) and not math.isfinite(label)):

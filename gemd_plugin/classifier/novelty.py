@@ -13,7 +13,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from gemd_plugin.classifier.gallery import CHUNK, widened
+from gemd_plugin.classifier.gallery import CHUNK
 from gemd_plugin.classifier.neighbours import unit_vectors
 from gemd_plugin.contract import Head
 from gemd_plugin.maths.moments import one_hot
@@ -100,10 +100,9 @@ def fit_familiarity(
 
 
 def _class_centres(head: Head, support: Tensor, targets: Tensor, ways: int, weights: Tensor | None) -> Tensor:
-    members = one_hot(targets, ways, widened(support[:1]))  # [ways, N]
-    shares = (members / members.sum(1, keepdim=True)).split(CHUNK, 1)
-    chunks = support.split(CHUNK)
-    centres = shares[0] @ unit_vectors(head, chunks[0], weights)
-    for share, chunk in zip(shares[1:], chunks[1:], strict=True):
-        centres.addmm_(share, unit_vectors(head, chunk, weights))
-    return centres
+    first = unit_vectors(head, support[:1], weights)
+    centres = first.new_zeros(ways, first.shape[1])
+    for chunk, classes in zip(support.split(CHUNK), targets.split(CHUNK), strict=True):
+        present, places = classes.unique(return_inverse=True)
+        centres[present] += one_hot(places, len(present), centres) @ unit_vectors(head, chunk, weights)
+    return centres.div_(targets.bincount(minlength=ways)[:, None])

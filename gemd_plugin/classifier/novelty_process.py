@@ -106,6 +106,8 @@ def fit_process(
     head: Head, support: Tensor, targets: Tensor, ways: int, weights: Tensor | None
 ) -> ProcessFamiliarity | None:
     """Fit the process on descriptions [N, ...]. Return `None` if too few photos have classmates to set its limit."""
+    if len(targets) - ways < max(_LEAST_HELD_OUT, ways / 2):  # this is checked again below, without the near copies
+        return None
     rows, vectors = _sample(head, support, targets, weights)
     targets = targets[rows].cpu()
     kernel, members = gram(vectors), one_hot(targets, ways, vectors).T

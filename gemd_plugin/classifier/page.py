@@ -38,6 +38,7 @@ from gemd_plugin.progress import progress_bar
 
 _TOTAL_PIXELS = 100_000_000  # of all thumbnails together; they then take about 30 MB
 _MIN_SIDE, _MAX_SIDE = 64, 256
+_HEAT_PAIRS = 200_000  # heat maps x classes, since each heat map reads the weights of all classes twice
 
 _Card = dict[str, Any]
 
@@ -50,12 +51,12 @@ def save_page(path: PathLike, report: ScoreReport, title: str, sources: Any, typ
     classes = _ClassNumbers(report, fitted)
     suspects, suspect_count = fitted_suspects(fitted)
     shown_rows = _rows_to_show(report.outcomes, suspects, rounds)
-    mistakes = sum(_is_mistake(scored, report) for scored in report.outcomes)  # each has a heat map too
-    side = _thumbnail_side(len(report.outcomes) + mistakes + len(shown_rows) + len(rounds.applied))
+    with_heat, limit_notes = _rows_with_heat(report, len(fitted.classes))
+    side = _thumbnail_side(len(report.outcomes) + len(with_heat) + len(shown_rows) + len(rounds.applied))
 
     fitted_photos = _find_fitted_photos(fitted, shown_rows, sources)
-    test_cards, heat_notes = _test_cards(report, classes, side)
-    notes = [*report.notes, *heat_notes]
+    test_cards, heat_notes = _test_cards(report, classes, with_heat, side)
+    notes = [*report.notes, *(heat_notes or limit_notes)]
     if missing := sum(photo is None for photo in fitted_photos.values()):
         notes.append(
             f"{missing:,} fitted photo(s) are shown by name only, because their files are not where they were at the "
@@ -147,13 +148,24 @@ def _fitted_cards(
     return cards
 
 
-def _test_cards(report: ScoreReport, classes: _ClassNumbers, side: int) -> tuple[list[_Card], list[str]]:
-    """Return the test photos' cards, with a heat map for each mistake, and a note if heat maps cannot be drawn."""
+def _rows_with_heat(report: ScoreReport, ways: int) -> tuple[set[int], list[str]]:
+    """Return the test photos that get a heat map, and a note if those are not all the mistakes."""
+    mistakes = [row for row, scored in enumerate(report.outcomes) if _is_mistake(scored, report)]
+    mistakes.sort(key=lambda row: -report.outcomes[row].confidence)
+    most = _HEAT_PAIRS // ways
+    note = f"With {ways:,} classes, only the {most:,} most confident mistakes have a heat map."
+    return set(mistakes[:most]), [note] if len(mistakes) > most else []
+
+
+def _test_cards(
+    report: ScoreReport, classes: _ClassNumbers, with_heat: set[int], side: int
+) -> tuple[list[_Card], list[str]]:
+    """Return the test photos' cards, and a note if heat maps cannot be drawn."""
     setup = setup_of(report)
     cards = []
     notes: list[str] = []
     with progress_bar(len(report.outcomes), "drawing", "photo", show=setup.show) as bar:
-        for scored in report.outcomes:
+        for row, scored in enumerate(report.outcomes):
             card = {
                 "name": encodable(scored.photo.name),
                 "key": scored.key,
@@ -162,7 +174,7 @@ def _test_cards(report: ScoreReport, classes: _ClassNumbers, side: int) -> tuple
                 "image": _thumbnail(scored.photo, side),
                 **_evidence(scored, classes),
             }
-            if _is_mistake(scored, report) and card["image"] and not notes:
+            if row in with_heat and card["image"] and not notes:
                 try:
                     card["heat"] = _heat(setup.classifier, scored.photo, card["likeliest"], side)
                 except UndefinedFigureError as error:

@@ -11,7 +11,7 @@ import numpy as np
 from gemd_plugin.classifier.fitted import FittedClassifier
 from gemd_plugin.classifier.labels import Label
 from gemd_plugin.data.photo import Photo
-from gemd_plugin.errors import DataError
+from gemd_plugin.errors import DataError, check_number
 
 
 class Prediction(namedtuple("Prediction", "name label probabilities error", defaults=[None])):
@@ -52,6 +52,11 @@ class AnswerRule(NamedTuple):
 
     def is_unsure(self, probability: float) -> bool:
         return self.threshold is not None and probability < self.threshold
+
+
+def check_reject(reject: float | None) -> None:
+    if reject is not None:
+        check_number("reject (the share of known photos to lose, such as 0.05)", reject, below=1)
 
 
 def check_threshold(threshold: object) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from gemd_plugin.progress import progress_bar
 
 if TYPE_CHECKING:
     from gemd_plugin.classifier.estimator import ImageClassifier
+    from gemd_plugin.classifier.fitted import FittedClassifier
     from gemd_plugin.classifier.prediction import AnswerRule, Prediction
 
 _HEADER = rb"path,label,probability(,likeliest)?(,label_\d+,probability_\d+)*(,distance)?\r?\n"
@@ -68,22 +70,42 @@ def add_model_and_data(
 def load_model(arguments: argparse.Namespace) -> "ImageClassifier":
     """Load MODEL, apply --reject, and check --threshold."""
     from gemd_plugin.classifier.estimator import ImageClassifier
-    from gemd_plugin.classifier.labels import NONE_OF_THESE, UNSURE
-    from gemd_plugin.classifier.prediction import check_threshold
 
-    check_threshold(arguments.threshold)
     classifier = ImageClassifier.load(
         arguments.paths[0], device=arguments.device, verbose=not arguments.quiet, backbone=arguments.backbone
     )
-    if arguments.reject is not None:
-        classifier.set_params(reject=arguments.reject)
+    rule = _answer_rule(arguments, classifier.reject, classifier.classes_.tolist())
+    return classifier.set_params(reject=rule.reject)
+
+
+def _load_fitted(arguments: argparse.Namespace) -> tuple["FittedClassifier", "AnswerRule"]:
+    """Like `load_model`, but it starts seconds sooner, because it does not import scikit-learn."""
+    gc.disable()  # the imports make a million objects, which the collector would search again and again
+    try:
+        from gemd_plugin.classifier.storage import read_classifier
+        from gemd_plugin.devices import choose_device
+
+        path = user_path(arguments.paths[0])
+        fitted, settings = read_classifier(path, choose_device(arguments.device), arguments.backbone, None)
+    finally:
+        gc.enable()
+    return fitted, _answer_rule(arguments, settings.get("reject"), fitted.classes)
+
+
+def _answer_rule(arguments: argparse.Namespace, saved_reject: float | None, classes: Sequence[object]) -> "AnswerRule":
+    from gemd_plugin.classifier.labels import NONE_OF_THESE, UNSURE
+    from gemd_plugin.classifier.prediction import AnswerRule, check_reject, check_threshold
+
+    rule = AnswerRule(saved_reject if arguments.reject is None else arguments.reject, arguments.threshold)
+    check_reject(rule.reject)
+    check_threshold(rule.threshold)
     for answer, setting, photos in (
-        (NONE_OF_THESE, classifier.reject, "rejected photos"),
-        (UNSURE, arguments.threshold, "photos below --threshold"),
+        (NONE_OF_THESE, rule.reject, "rejected photos"),
+        (UNSURE, rule.threshold, "photos below --threshold"),
     ):
-        if setting is not None and answer in classifier.classes_.tolist():
+        if setting is not None and answer in classes:
             raise ValueError(f"A class is called {answer!r}, as {photos} are. Rename it with gemd correct --rename.")
-    return classifier
+    return rule
 
 
 @contextmanager
@@ -115,23 +137,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if len(arguments.paths or ()) < 2:
         arguments.usage_error("the following arguments are required: MODEL, PATH")
-    from gemd_plugin.classifier.prediction import AnswerRule
-
     check_integer("--top", arguments.top)
     out = arguments.out or None
     check_outputs(Output(out, PREDICTIONS), inputs=arguments.paths)
-    classifier = load_model(arguments)
-    predictions = classifier.stream(arguments.paths[1:])
-    names = [str(name) for name in classifier.classes_]
+    fitted, rule = _load_fitted(arguments)
+    from gemd_plugin.classifier.labels import label_array
+    from gemd_plugin.classifier.prediction import predictions
+
+    answers = predictions(fitted, fitted.find_photos(arguments.paths[1:]), rule.reject)
+    names = [str(name) for name in label_array(fitted.classes, fitted.classes)]
     top = min(arguments.top, len(names))
-    rule = AnswerRule(classifier.reject, arguments.threshold)
 
     written = unreadable = 0
     rows_on_terminal = out is None and sys.stdout.isatty()
     show = not arguments.quiet and not rows_on_terminal
     with csv_writer(out) as write, progress_bar(None, "predicting", "photo", show=show) as bar:
         write(_header(top, rule, arguments.distance))
-        for prediction in predictions:
+        for prediction in answers:
             bar.update()
             if prediction.error:
                 bar.write(terminal_text(f"gemd: error: {prediction.error}"), file=Terminal(sys.stderr))

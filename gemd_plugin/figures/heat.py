@@ -120,7 +120,8 @@ def class_activations(head: Head, maps: Maps, label: int | None = None) -> tuple
     We explain the lead and not the logit, because a shift of all logits changes no answer.
     """
     with learning():
-        state = {name: value.detach().clone() for name, value in head.state_.items()}
+        # Autograd cannot use a tensor that was made in inference mode. Others are not copied, as they may be large.
+        state = {name: each.clone() if each.is_inference() else each.detach() for name, each in head.state_.items()}
         classes = head.classes_.tolist()
         if label is not None and label not in classes:
             raise unknown("label", label, classes)

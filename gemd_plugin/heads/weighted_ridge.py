@@ -123,9 +123,8 @@ class WeightedRidge(Classifier):
         """
         # An extra row of 1 / N gives the mean description in the same product.
         sums = F.pad(coefficients.T, (0, 0, 0, 1), value=1 / len(images)) @ images
-        parts, mean = sums[:-1].split(self.sizes, 1), sums[-1]
-        weight = torch.cat([part_weight * part for part_weight, part in zip(part_weights, parts, strict=True)], 1)
-        return weight, -weight @ mean
+        weight = sums[:-1] * self.feature_weights({"part_weights": part_weights})
+        return weight, -(weight @ sums[-1])
 
     # Learning from unlabelled images.
 
