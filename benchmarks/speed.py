@@ -4,22 +4,18 @@ python -m benchmarks.speed cub40 cifar100
 """
 
 import argparse
-import os
 import platform
-import tempfile
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
 from matplotlib.figure import Figure
 
-import gemd_plugin as gp
 from benchmarks import peers, plain, pretraining_step
 from benchmarks.measure import make_head, measure, measure_sampled, print_table, real_episode
-from gemd_plugin.backbones.names import DEFAULT_BACKBONE
+from gemd_plugin import budgets
 from gemd_plugin.contract import Support
-from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
 from gemd_plugin.devices import choose_device
 from gemd_plugin.heads.structured import Group
 
@@ -48,7 +44,7 @@ RIVALS = {
     "gjsd:dim=128": [("plain", plain.gjsd, 20)],
 }
 MULTI_STAGES = (-3, -2, -1)
-COLUMNS = ("Head", "Code", "Seconds", "Peak MB", "Ours is faster by", "Same predictions", "Largest logit gap")
+COLUMNS = ("Head", "Code", "Seconds", "Peak MB", "Ours is faster by", "Same predictions", "Relative error")
 
 
 def compare(spec, rivals, episode, device, title=None):
@@ -71,7 +67,7 @@ def compare(spec, rivals, episode, device, title=None):
             continue
         mine = ours.value[: len(other.value)]
         same = (mine.argmax(1) == other.value.argmax(1)).float().mean()
-        gap = (mine - other.value).abs().max()
+        gap = (mine - other.value).norm() / other.value.norm()
         label = name if sample is None else f"{name} ({sample} queries)"
         ratio = f"{other.seconds / ours.seconds:.1f}x"
         rows.append(("", label, f"{other.seconds:.3g}", f"{other.megabytes:.0f}", ratio, f"{same:.1%}", f"{gap:.0e}"))
@@ -179,48 +175,28 @@ def layers(arguments, device):
     print_table(COLUMNS, [row for rows, _ in found for row in rows])
 
 
-def whole_run(arguments, device, episodes=600):
-    """`gemd eval DATA --head gemd_t` with an empty cache: 5 ways, 5 shots, 15 queries."""
-    images = gp.open_dataset(arguments.data)
-    sampler = EpisodeSampler(images, default_protocol(images))
-    backbone, head = gp.create_backbone(DEFAULT_BACKBONE).eval(), make_head("gemd_t", 512, device)
-    backbone.place(device)
+def deepemd(arguments, device):
+    """Default DeepEMD at 5 ways, 5 shots and 15 queries, beside finding the flows in every step."""
+    rows = []
+    for folder, size, episodes in ((arguments.data, 168, 8), (arguments.many_classes, 84, 30)):
+        head, ours, every_step, same = make_head("deepemd", 512, device), 0, 0, []
+        for index in range(episodes):
+            support, targets, query, _ = real_episode(folder, device, 5, 5, 15, size, index=index)
+            work = partial(_logits, head, support[-1], targets, query[-1])
+            kept = measure(work, device, 0)
+            with mock.patch.object(budgets, "MATCHED_ELEMENTS", 0):
+                other = measure(work, device, 0)
+            ours, every_step = ours + kept.seconds / episodes, every_step + other.seconds / episodes
+            same.append(kept.value.argmax(1) == other.value.argmax(1))
+        equal = f"{int(torch.cat(same).sum())} of {len(torch.cat(same))}"
+        rows.append(
+            (f"{Path(folder).name}, {size} px", f"{ours:.2f}", f"{every_step:.2f}", f"{every_step / ours:.1f}x", equal)
+        )
+    print_table(("`deepemd`", "Seconds", "Flows in every step", "Ratio", "Same predictions"), rows)
 
-    def load(ids):
-        return backbone.prepared(torch.stack([backbone.preprocessing(images.load(image)) for image in ids]))
 
-    def embed(pixels):
-        return torch.cat([backbone(batch) for batch in pixels.split(8 if device.type == "cpu" else 128)])
-
-    def anew(episode):
-        support, query = (head.reduction(embed(load(ids))) for ids in (episode.support, episode.query))
-        logits = plain.gemd_t(support, torch.tensor(episode.support_targets, device=device), query)
-        return F.cross_entropy(logits, torch.tensor(episode.query_targets, device=device)).item()
-
-    def from_empty_cache():
-        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, GEMD_CACHE=cache):
-            gp.evaluate(images, "gemd_t", backbone, episodes=episodes, device=device, progress=False)
-
-    ours = measure(from_empty_cache, device)
-    distinct = load(
-        sorted({image for index in range(episodes) for image in sampler[index].support + sampler[index].query})
-    )
-    floor = measure(lambda: embed(distinct), device).seconds
-    plainly = measure(lambda: anew(sampler[0]), device).seconds * episodes
-    rows = [
-        ("ours", f"{ours.seconds:.1f}", ""),
-        (
-            "each episode embedded anew, plain head (one episode, times 600)",
-            f"{plainly:.0f}",
-            f"{plainly / ours.seconds:.0f}x slower",
-        ),
-        (
-            f"the backbone alone, on the {len(distinct)} distinct images",
-            f"{floor:.1f}",
-            f"ours takes {ours.seconds / floor:.2f}x",
-        ),
-    ]
-    print_table((f"{episodes} episodes of `gemd_t`", "Seconds", "Ratio"), rows)
+def _logits(head, support, targets, query):
+    return head.fit_(support, targets)(query)
 
 
 def training(arguments, device):
@@ -232,7 +208,7 @@ def training(arguments, device):
     )
 
 
-PARTS = {part.__name__: part for part in (gemd, heads, shortlist, fits, described, layers, whole_run, training)}
+PARTS = {part.__name__: part for part in (gemd, heads, shortlist, fits, described, layers, deepemd, training)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
