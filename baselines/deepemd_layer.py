@@ -75,9 +75,15 @@ class _Training:
         self.padding = torch.cat(present).to(prototypes).log()
         self.one_over_width = prototypes.new_full((width,), 1 / width)
         self.epsilon = 1e-16 / width  # the floor of `unit_norm`, as a variance
-        self.graph: Replayed | None = None
+        self._graph: Replayed | None = None
 
     def run(self) -> None:
+        try:
+            self._run_epochs()
+        finally:
+            self._graph = None  # it refers to this object, so the matches would stay until the garbage collector runs
+
+    def _run_epochs(self) -> None:
         is_due = [True] * len(self.prototypes)
         matched_at = self.prototypes.clone()
         for epoch in self.layer.shuffled_epochs(self.group):
@@ -113,8 +119,8 @@ class _Training:
             take_steps(epoch.images)
             return
         # From here on, epochs differ only in the order of their images. So a GPU can replay one of them.
-        self.graph = self.graph or Replayed(take_steps, [self.prototypes, self.velocities["nodes"], self.scalings])
-        self.graph(epoch.images)
+        self._graph = self._graph or Replayed(take_steps, [self.prototypes, self.velocities["nodes"], self.scalings])
+        self._graph(epoch.images)
 
     def _match_some(self, epoch: Epoch, due: list[int]) -> None:
         state, velocities = {"nodes": self.prototypes[due]}, {"nodes": self.velocities["nodes"][due]}
@@ -155,7 +161,7 @@ class _Training:
 
     def _reuse_matches(self, epoch: Epoch, index: int) -> None:
         """Take all steps of one episode's epoch at once. Momentum is linear, so their sum has a closed form."""
-        assert self.matches is not None
+        assert self.matches is not None and not self.layer.weight_decay
         layer, rows, count = self.layer, self.rows[index], epoch.counts[index]
         prototypes, velocity = self.prototypes[index], self.velocities["nodes"][index]
         steps = -(-count // epoch.batch_size)
@@ -168,6 +174,7 @@ class _Training:
         in_steps = (1 - layer.momentum * in_velocity) / (1 - layer.momentum)
         weights = torch.stack([in_steps, in_velocity], 1) * epoch.shares[index, slots] * (1 - layer.dampening)
 
+        # The gradients are taken where the velocity will have carried the prototypes by the middle of the epoch.
         halfway = prototypes.add(velocity, alpha=-layer.lr * coasting / 2)
         gradients = self._gradients(*self._directions(halfway[None]), self.matches[None, rows], rows, weights[None])
         for_steps, for_velocity = gradients[0].unbind(1)

@@ -115,7 +115,7 @@ class Bench:
     def answers(self, spec, side, device):
         """The logits of a ragged batch, and the logits and gradients of one episode through `fit_`."""
         channels, shapes = (128, ((5, 12), (3, 3), (18, 20))) if self.real else (8, ((3, 5), (2, 2)))
-        head = self.head(spec, channels, device, refine_steps=4)
+        head = self.head(spec, channels, device, refine_steps=6)
         episodes = [[part.to(device) for part in synthetic_episode(*shape, channels, side)] for shape in shapes]
 
         def stages(maps):

@@ -246,7 +246,7 @@ def test_none_of_these():
     assert model.score([stranger, stranger], ["board", "red"]) == 0.5
 
 
-def test_streaming_reads_no_further_than_three_batches(fitted):
+def test_streaming_reads_no_further_than_a_batch(fitted):
     read = []
 
     def endless():
@@ -258,7 +258,7 @@ def test_streaming_reads_no_further_than_three_batches(fitted):
     first, second, third = next(stream), next(stream), next(stream)
     assert (first.label, second.label, third.label) == ("blue", None, "blue")
     assert "Photo 1 is damaged" in str(second.error)
-    assert len(read) <= 3 * 256
+    assert len(read) <= 256
     with pytest.raises(DataError, match="Photo 1 is damaged"):
         fitted.predict([NEW[0], b"junk"])
 

@@ -1,6 +1,7 @@
 """CUDA graphs, tried on the CPU with a stand-in that records operations and replays them on the same memory."""
 
-from contextlib import contextmanager
+import gc
+import weakref
 from typing import ClassVar
 
 import pytest
@@ -43,15 +44,9 @@ class RecordedGraph(TorchDispatchMode):
 
 @pytest.fixture
 def use_graphs(monkeypatch):
-    @contextmanager
-    def capture(graph, **_):
-        with graph:
-            yield
-
     def switch_on():
         monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
-        monkeypatch.setattr(torch.cuda, "graph", capture)
-        monkeypatch.setattr(graphs, "_capture_stream", lambda device: None)
+        monkeypatch.setattr(graphs, "_capturing", lambda graph, device: graph)
         monkeypatch.setattr(graphs.Replayed, "device_type", "cpu")
         monkeypatch.setattr(graphs.Replayed, "works", {})
         monkeypatch.setattr(RecordedGraph, "replays", [])
@@ -61,7 +56,7 @@ def use_graphs(monkeypatch):
 
 @pytest.mark.parametrize(
     "options",
-    [{"refine_steps": 30, "lr": 8}, {"refine_steps": 6, "warm_steps": None}, {"refine_steps": 6, "solver": "ipot"}],
+    [{"refine_steps": 30, "lr": 8}, {"refine_steps": 7, "warm_steps": None}, {"refine_steps": 7, "solver": "ipot"}],
 )
 @pytest.mark.parametrize("shapes", [[(9, 3)], [(9, 3), (6, 2), (5, 4)]], ids=["alone", "ragged"])
 def test_deepemd_gives_the_same_prototypes_through_a_graph(use_graphs, options, shapes):
@@ -76,7 +71,7 @@ def test_deepemd_gives_the_same_prototypes_through_a_graph(use_graphs, options, 
 
 def test_the_exact_solver_is_never_captured(use_graphs):
     use_graphs()
-    gp.create_head("deepemd", 6, solver="exact", refine_steps=4).fit(torch.rand(4, 4, 6), torch.arange(4) % 2, 2)
+    gp.create_head("deepemd", 6, solver="exact", refine_steps=6).fit(torch.rand(4, 4, 6), torch.arange(4) % 2, 2)
     assert not graphs.Replayed.works
 
 
@@ -96,3 +91,15 @@ def test_a_faulty_graph_gives_way_with_one_warning(use_graphs, monkeypatch, faul
             for number in range(4):
                 replayed(torch.full((2,), number / 4))
     assert total.tolist() == [1003, 1003] and len(caught) == 1
+
+
+def test_a_fit_of_deepemd_frees_its_tensors_without_the_garbage_collector():
+    support = torch.rand(4, 4, 6)
+    reference = weakref.ref(support)
+    gc.disable()
+    try:
+        gp.create_head("deepemd", 6, refine_steps=6).fit(support, torch.arange(4) % 2, 2)
+        del support
+        assert reference() is None
+    finally:
+        gc.enable()

@@ -1,9 +1,13 @@
 """Decoding, the backbone, the head and the cache's writes overlap, with the results of doing them in turn."""
 
+import contextvars
 import sqlite3
+import subprocess
+import sys
 import threading
 from itertools import count, islice
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -18,6 +22,7 @@ from gemd_plugin.describing.embedder import Embedder
 from gemd_plugin.errors import SpeedWarning
 from gemd_plugin.evaluation import recorder
 from tests.data_helpers import encoded, noise
+from tests.photo_helpers import tiny_backbone
 
 FILES = [encoded(noise(seed, (16, 16))) for seed in range(120)]
 PATIENCE = 20  # seconds; only a failing test waits so long
@@ -27,13 +32,33 @@ def photo(number, on_read=lambda number: None):
     return Photo(f"{number}.png", lambda: on_read(number) or FILES[number], thread_safe=True)
 
 
-def embedder(on_pass=lambda images: None, **options):
-    network = nn.Conv2d(3, 4, 3)
-    backbone = gp.FewShotModel(network, "protonet", image_size=16).backbone
+class Watched(nn.Conv2d):
+    on_pass = None
+
+    def forward(self, images):
+        if Watched.on_pass:
+            Watched.on_pass(images)
+        return super().forward(images)
+
+
+@pytest.fixture(autouse=True)
+def _nobody_watches():
+    yield
+    Watched.on_pass = None
+
+
+def embedder(on_pass=None, **options):
+    backbone = gp.FewShotModel(Watched(3, 4, 3), "protonet", image_size=16).backbone
     built = Embedder(backbone, **{"batch_size": 2} | options)
     built.identity()
-    network.register_forward_pre_hook(lambda _, inputs: on_pass(inputs[0]))
+    Watched.on_pass = on_pass
     return built
+
+
+def assert_threads_end(before):
+    for thread in set(threading.enumerate()) - before:
+        thread.join(PATIENCE)
+        assert not thread.is_alive()
 
 
 def last_maps(batches):
@@ -74,12 +99,12 @@ def test_all_four_stages_are_at_work_at_one_moment(monkeypatch):
 
 
 def test_only_a_few_batches_are_read_ahead_and_closing_ends_the_threads():
-    before, read = threading.active_count(), []
+    before, read = set(threading.enumerate()), []
     batches = embedder(cache=MapCache()).map(dict, (photo(number % 120, read.append) for number in count()), [-1])
     assert len(list(islice(batches, 5))) == 5
     batches.close()
     assert 10 <= len(read) <= 2 * (5 + budgets.BATCHES_AHEAD)
-    assert threading.active_count() <= before
+    assert_threads_end(before)
 
 
 def test_a_copy_in_the_next_batch_does_not_pass_the_backbone_again():
@@ -147,3 +172,77 @@ def test_an_evaluation_gives_the_same_answers_and_times_only_undisturbed_episode
     assert overlapped == in_turn
     alone = [each.seconds for each in episodes[0] if not each.overlapped]
     assert 0 < len(alone) < 12 and row["seconds_per_episode"] == pytest.approx(sum(alone) / len(alone))
+
+
+def test_a_stream_that_is_dropped_in_one_of_its_own_threads_does_not_block():
+    before, has_begun, was_dropped = set(threading.enumerate()), threading.Event(), threading.Event()
+
+    def drop_as_the_collector_might(number):
+        if number == 4:
+            has_begun.wait(PATIENCE)
+            streams.clear()
+            was_dropped.set()
+
+    streams = [iter(embedder().map(dict, [photo(number, drop_as_the_collector_might) for number in range(20)], [-1]))]
+    next(streams[0])
+    has_begun.set()
+    assert was_dropped.wait(PATIENCE)
+    assert_threads_end(before)
+
+
+def test_closing_does_not_wait_for_a_slow_read():
+    may_end, ended = threading.Event(), []
+    slow = [photo(number, lambda number: ended.append(may_end.wait(PATIENCE))) for number in range(6)]
+    embedder().map(dict, slow, [-1]).close()
+    assert not ended
+    may_end.set()
+
+
+def test_hooks_the_profiler_and_context_variables_see_every_batch():
+    variable, seen, photos = contextvars.ContextVar("variable"), [], list(map(photo, range(8)))
+    variable.set("set")
+    built = embedder(lambda _: seen.append(variable.get(None)))
+    last_maps(built.map(dict, photos, [-1]))
+    assert seen == ["set"] * 4
+    with torch.autograd.profiler.profile() as profile:
+        last_maps(built.map(dict, photos, [-1]))
+    assert sum(event.name == "aten::conv2d" for event in profile.function_events) == 4
+    passes = []
+    network = next(module for module in built.backbone.modules() if isinstance(module, Watched))
+    network.register_forward_hook(lambda *_: passes.append(threading.current_thread()))
+    assert [len(passes) for _ in built.map(dict, photos, [-1])] == [1, 2, 3, 4]
+    assert set(passes) == {threading.current_thread()}
+
+
+def test_a_users_iterator_is_answered_before_it_goes_on(monkeypatch):
+    monkeypatch.setattr("gemd_plugin.describing.embedder.images_per_batch", lambda *_: 1)
+    colours = (255 * np.eye(3)).astype(np.uint8)
+    classifier = gp.ImageClassifier(tiny_backbone(), "protonet", verbose=False)
+    classifier.fit([np.tile(colour, (16, 16, 1)) for colour in colours], [0, 1, 2])
+
+    def camera():
+        frame = np.empty((16, 16, 3), np.uint8)
+        for label in (2, 0, 1, 2):
+            frame[:] = colours[label]
+            yield frame
+        raise ConnectionError
+
+    answers = []
+    with pytest.raises(ConnectionError):
+        answers.extend(prediction.label for prediction in classifier.stream(camera()))
+    assert answers == [2, 0, 1, 2]
+
+
+def test_a_servers_thread_can_work_after_the_main_thread_has_ended():
+    script = """
+import threading
+from gemd_plugin.maths.threads import thread_pool
+
+def serve():
+    threading.main_thread().join()
+    print(thread_pool(2, cores=1).submit(abs, -7).result())
+
+threading.Thread(target=serve).start()
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert run.stdout.strip() == "7", run.stderr

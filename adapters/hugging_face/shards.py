@@ -59,6 +59,9 @@ class Shard:
         self._stem = digest(os.path.realpath(path), column)
         self._copy = cache_root() / "parquet" / f"{self._stem}-{digest(status.st_size, status.st_mtime_ns)}.images"
 
+    def is_copied(self) -> bool:
+        return self._copy.exists()
+
     def read(self, row: int) -> bytes:
         """Return the bytes of the image's file. They are empty if the row has no image."""
         if not self._copy.exists():

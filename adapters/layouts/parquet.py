@@ -17,6 +17,7 @@ from gemd_plugin.adapters.request import Request
 from gemd_plugin.adapters.tables.split_columns import MAX_VALUES, UNKNOWN_SPLIT, check_unused_columns, read_splits
 from gemd_plugin.data.bad_rows import settle_bad_rows
 from gemd_plugin.data.hugging_face import class_indices, pick_columns
+from gemd_plugin.data.photo import Photo
 from gemd_plugin.data.row_set import RowSet
 from gemd_plugin.data.source import ImageId
 from gemd_plugin.data.tables import Table
@@ -40,6 +41,11 @@ class ParquetSet(RowSet):
     def read(self, image: ImageId) -> bytes:
         shard, row = self.place(self.row(image))
         return shard.read(row)
+
+    def photo(self, image: ImageId) -> Photo:
+        """A shard's first read copies it. That can take minutes, and only the caller's thread can be interrupted."""
+        shard, _ = self.place(self.row(image))
+        return super().photo(image)._replace(thread_safe=shard.is_copied())
 
     def image_name(self, image: ImageId) -> str:
         shard, row = self.place(self.row(image))

@@ -211,8 +211,8 @@ def _warn_if_large(model: FewShotModel, photos: int, ways: int) -> None:
     gigabytes = (gallery_bytes(photos, description[0]) + ways * class_bytes) / 1e9
     if gigabytes > 1:
         warnings.warn(
-            f"With {ways:,} classes, the classifier will take about {gigabytes:.1f} GB, and fitting it about "
-            "twice as much memory. A head with short descriptions, such as rfs, takes far less.",
+            f"With {ways:,} classes, the classifier will take about {gigabytes:.1f} GB, on disk and in "
+            "memory. A head with short descriptions, such as rfs, takes far less.",
             SpeedWarning,
             stacklevel=6,
         )

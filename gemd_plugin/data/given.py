@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any
 
@@ -42,7 +42,7 @@ def as_photo(item: Any, name: str = "The photo") -> Photo:
         is_missing = item is None or isinstance(item, float)  # pandas marks an empty cell with NaN
         what = item if is_missing else f"of {type(item)}"
         raise ValueError(f"{name} is {what}. Give paths, open files, bytes, PIL images, arrays or tensors.")
-    return Photo(name, partial(_content, item, name), thread_safe=isinstance(item, bytes))
+    return Photo(name, partial(_content, item, name), thread_safe=isinstance(item, bytes | np.ndarray))
 
 
 def listed_photos(source: Any, count: int | None = None) -> list[Photo]:
@@ -55,11 +55,11 @@ def listed_photos(source: Any, count: int | None = None) -> list[Photo]:
 
 def find_photos(source: Any, count: int | None = None) -> Iterator[Photo]:
     """Like `listed_photos`, but lazy, and a folder stands for all the photos below it."""
+    is_live = isinstance(source, IterableDataset) or (isinstance(source, Iterable) and not isinstance(source, Sized))
     for item in _paths_and_photos(source, count):
-        if isinstance(item, str) and item and user_path(item).is_dir():
-            yield from _folder_photos(item)
-        else:
-            yield as_photo(item)
+        is_folder = isinstance(item, str) and item and user_path(item).is_dir()
+        for photo in _folder_photos(str(item)) if is_folder else [as_photo(item)]:
+            yield photo._replace(live=is_live)
 
 
 def picture_shapes(source: Any, count: int) -> set[Shape]:
@@ -142,7 +142,9 @@ def _pictures(pixels: Any, count: int | None) -> Iterable[Any]:
         )
     white = white_of(pixels)
     names = (f"Photo {index}" for index in range(len(pixels)))
-    return (Photo(name, partial(array_picture, row, name, white)) for name, row in zip(names, pixels, strict=True))
+    on_cpu = isinstance(pixels, np.ndarray) or pixels.is_cpu
+    rows = zip(names, pixels, strict=True)
+    return (Photo(name, partial(array_picture, row, name, white), thread_safe=on_cpu) for name, row in rows)
 
 
 def _is_one_picture(shape: Shape, count: int | None) -> bool:

@@ -30,6 +30,7 @@ class Photo(NamedTuple):
         as_stored: Whether to ignore rotation and transparency when decoding, as Meta-Dataset does.
         view: A mirror, zoom, shift or turn to apply after the preprocessing.
         thread_safe: Whether other threads may read and decode it. That is not known of a user's code or picture.
+        live: Whether it comes from a user's iterator, such as a camera. That may be slow, or reuse its buffer or file.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Photo(NamedTuple):
     as_stored: bool = False
     view: View | None = None
     thread_safe: bool = False
+    live: bool = False
 
     def load(self) -> Image.Image:
         """Read the image and decode it to RGB."""

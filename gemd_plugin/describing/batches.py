@@ -49,7 +49,7 @@ class Batches(Generic[_Result]):
     Args:
         work: Gives the computed parts of each batch.
         on_rows: Makes the result for some rows of the computed values. It runs in the thread that iterates.
-        batcher: It takes fewer rows if `on_rows` runs out of memory.
+        batcher: It takes fewer rows if `on_rows` runs out of memory. Later batches then shrink too.
     """
 
     def __init__(
@@ -66,8 +66,13 @@ class Batches(Generic[_Result]):
             while parts := self._work.next_result():
                 for part in parts:
                     yield from self._batcher.map(partial(self._finish, part), range(len(part.readings)))
-        finally:
+        except GeneratorExit:  # the garbage collector may raise it in any thread, and then waiting could block for ever
+            self._work.close(wait=False)
+            raise
+        except BaseException:
             self.close()
+            raise
+        self.close()
 
     def close(self) -> None:
         self._work.close()

@@ -126,10 +126,10 @@ class MapCache:
 
     def flush(self) -> None:
         """Wait until all maps are written, and end the threads that write them."""
-        self._wait_for_writes()
         if self._writers is not None:
             self._writers.shutdown()
             self._writers = None
+        self._wait_for_writes()
 
     def _wait_for_writes(self) -> None:
         while self._writes:

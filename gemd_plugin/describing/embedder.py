@@ -127,7 +127,9 @@ class Embedder:
             return function({stage: values[rows] for stage, values in maps.items()})
 
         open_photo = partial(self._open, stages=stages, crops=crops)
-        work = Overlapped(batcher.batches(photos), open_photo, compute, ahead, self.device)
+        work = Overlapped(
+            batcher.batches(photos), open_photo, compute, ahead, None if self._has_hooks() else self.device
+        )
         return Batches(work, on_rows, batcher, self.cache)
 
     def map_pixels(self, function: Callable[[Tensor], _Result], photos: Iterable[Photo]) -> Batches[_Result]:
@@ -141,7 +143,7 @@ class Embedder:
     def pixels(self, photos: Sequence[Photo]) -> tuple[list[str], Tensor]:
         """Return the photos' keys and the backbone's input [N, 3, size, size]. An unreadable photo is an error."""
         open_photo = partial(self._open, stages=(), crops=None)
-        with closing(Overlapped([list(photos)], open_photo, list, 1, self.device)) as work:
+        with closing(Overlapped([list(photos)], open_photo, list, 1, None)) as work:
             opened = work.next_result()
         assert opened is not None
         return keys_of(photo.reading for photo in opened), self._backbone_input(opened)
@@ -202,6 +204,11 @@ class Embedder:
             stage: maps.to(torch.promote_types(maps.dtype, torch.float32)).contiguous(memory_format=torch.channels_last)
             for stage, maps in outputs.items()
         }
+
+    def _has_hooks(self) -> bool:
+        """A user's hook may expect to see each batch in her own thread, just before she gets its answers."""
+        modules = () if self.backbone is None else self.backbone.modules()
+        return any(module._forward_hooks or module._forward_pre_hooks for module in modules)
 
     def _modules(self, crops: nn.Module | None) -> list[nn.Module]:
         return [module for module in (self.backbone, crops) if module is not None]

@@ -7,8 +7,10 @@ Batches keep their members and their order, so the results do not depend on whic
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from contextvars import copy_context
 from functools import partial
 from itertools import chain, islice
 from typing import Any, Generic, TypeVar
@@ -17,7 +19,7 @@ import torch
 
 from gemd_plugin.budgets import core_count
 from gemd_plugin.data.photo import Photo
-from gemd_plugin.maths.threads import thread_pool
+from gemd_plugin.maths.threads import done_future, thread_pool
 
 _Opened = TypeVar("_Opened")
 _Result = TypeVar("_Result")
@@ -32,8 +34,8 @@ class Overlapped(Generic[_Result]):
         batches: They are drawn in the caller's thread.
         open_photo: Reads and decodes one photo. A photo that is not `thread_safe` is opened in the caller's thread.
         compute: Takes the opened photos of one batch.
-        ahead: The most batches that are in work or wait for the caller. This bounds the memory.
-        device: Where `compute` works.
+        ahead: The most batches that are in work or wait for the caller. Nothing is drawn ahead of a `live` photo.
+        device: Where `compute` works. With `None`, it works in the caller's thread, when its result is asked for.
     """
 
     def __init__(
@@ -42,20 +44,23 @@ class Overlapped(Generic[_Result]):
         open_photo: Callable[[Photo], _Opened],
         compute: Callable[[list[_Opened]], _Result],
         ahead: int,
-        device: torch.device,
+        device: torch.device | None,
     ) -> None:
-        self._open_photo, self._compute, self._ahead = open_photo, compute, ahead
         remaining = iter(batches)
-        first_two = list(islice(remaining, 2))
-        self._batches: Iterator[list[Photo]] = chain(first_two, remaining)
+        first = list(islice(remaining, 1))
+        self._is_live = bool(first) and first[0][0].live
+        first += islice(remaining, 0 if self._is_live else 1)
+        self._batches: Iterator[list[Photo]] = chain(first, remaining)
+        self._open_photo, self._compute, self._ahead = open_photo, compute, 1 if self._is_live else ahead
+
         self._decoders = thread_pool(min(core_count(), _MAX_DECODERS), cores=1)
         self._backbone_thread: ThreadPoolExecutor | None = None
         # A single batch has nothing to overlap with, and cuDNN would plan its convolutions anew for a new thread.
-        if len(first_two) > 1 and not _has_torch_mode():
+        if device is not None and len(first) > 1 and not _has_torch_mode():
             self._backbone_thread = thread_pool(1, cores=torch.get_num_threads())
             self._compute = _in_this_threads_modes(compute, device)
-        # For each batch: a future that is done when its result is worth waiting for, and the function that gives it.
-        self._waiting: deque[tuple[Future[Any], Callable[[], _Result]]] = deque()
+        self._waiting: deque[Callable[[], _Result]] = deque()  # for each batch, the function that gives its result
+        self._closed: Future[Any] = Future()
         try:
             self._top_up()
         except BaseException:
@@ -64,51 +69,49 @@ class Overlapped(Generic[_Result]):
 
     def next_result(self) -> _Result | None:
         """Wait for the next batch's result. After the last one, return `None`."""
+        self._top_up()
         if not self._waiting:
             return None
-        _, result_of = self._waiting.popleft()
-        result = result_of()
-        self._top_up()
+        result = self._waiting.popleft()()
+        if not self._is_live:
+            self._top_up()
         return result
 
-    def close(self) -> None:
-        """Drop the batches that have not begun, and wait for the one that has."""
+    def close(self, *, wait: bool = True) -> None:
+        """Drop the batches that have not begun. With `wait`, return only when the backbone is free."""
         self._waiting.clear()
-        self._decoders.shutdown(wait=False, cancel_futures=True)
+        if not self._closed.done():
+            self._closed.set_result(None)
+        self._decoders.shutdown(wait=False, cancel_futures=True)  # a slow disk must not delay Ctrl-C
         if self._backbone_thread is not None:
-            self._backbone_thread.shutdown(cancel_futures=True)
-        self._decoders.shutdown()
+            self._backbone_thread.shutdown(wait=wait, cancel_futures=True)
 
     def _top_up(self) -> None:
         while len(self._waiting) < self._ahead and (batch := next(self._batches, None)):
-            opened = [self._open(photo) for photo in batch]
-            work = partial(self._compute_when_opened, opened)
-            if self._backbone_thread is None:
-                self._waiting.append((opened[-1], work))
-            else:
-                computed = self._backbone_thread.submit(work)
-                self._waiting.append((computed, computed.result))
-            if len(self._waiting) > 1 and self._waiting[0][0].done():  # the photos come slowly, so answer first
-                return
+            work = partial(self._compute_when_opened, [self._open(photo) for photo in batch])
+            self._waiting.append(work if self._backbone_thread is None else self._backbone_thread.submit(work).result)
 
     def _open(self, photo: Photo) -> Future[Any]:
         if photo.thread_safe:
             return self._decoders.submit(self._open_photo, photo)
-        opened: Future[Any] = Future()
-        opened.set_result(self._open_photo(photo))
-        return opened
+        return done_future(self._open_photo(photo))
 
     def _compute_when_opened(self, opened: list[Future[Any]]) -> _Result:
+        for photo in opened:
+            futures.wait([photo, self._closed], return_when=futures.FIRST_COMPLETED)
+            if self._closed.done():
+                raise futures.CancelledError
         return self._compute([photo.result() for photo in opened])
 
 
 def _has_torch_mode() -> bool:
-    """A mode, such as a default device or a counter of operations, holds only in the thread that entered it."""
-    return torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack() > 0
+    """A mode, such as a default device or a counter of operations, holds only in its thread. So does the profiler."""
+    modes = torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack()
+    return modes > 0 or torch.autograd._profiler_enabled()
 
 
 def _in_this_threads_modes(work: Callable[[Any], _Result], device: torch.device) -> Callable[[Any], _Result]:
-    """A new thread inherits neither inference mode nor the current GPU and its stream."""
+    """A new thread inherits no inference mode, no context variables, and neither the current GPU nor its stream."""
     is_inference = torch.is_inference_mode_enabled()
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
@@ -120,4 +123,4 @@ def _in_this_threads_modes(work: Callable[[Any], _Result], device: torch.device)
                 modes.enter_context(torch.cuda.stream(stream))
             return work(argument)
 
-    return in_modes
+    return partial(copy_context().run, in_modes)

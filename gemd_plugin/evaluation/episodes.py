@@ -1,7 +1,7 @@
 """The evaluation loop: one head on the episodes of one dataset."""
 
 import time
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from statistics import fmean
@@ -67,7 +67,7 @@ class EpisodeLoop:
             for results in self.batches.map(self._run_finetuned, indices):
                 yield from results
             return
-        rounds = map(self._begin, Batcher(self._round_size).batches(indices))
+        rounds = map(self._begin, self._in_rounds(indices))
         following = next(rounds, None)
         try:
             while following is not None:
@@ -88,6 +88,13 @@ class EpisodeLoop:
     def _request(self, episodes: Sequence[Episode]) -> Request:
         wanted = [item for episode in episodes for item in self._support(episode) + self._queries(episode)]
         return self._cache.request(self.job.dataset, self.job.head, self._describer, wanted)
+
+    def _in_rounds(self, indices: Sequence[int]) -> Iterator[Sequence[int]]:
+        """Where episodes are fitted one at a time, rounds start small, so that the first results come early."""
+        size = self.batches.size
+        while indices:
+            yield indices[:size]
+            indices, size = indices[size:], min(2 * size, self._round_size)
 
     def _begin(self, indices: Sequence[int]) -> _Round:
         episodes = {index: self.job.sampler[index] for index in indices}

@@ -123,7 +123,7 @@ class LandingInBlocks(SoftmaxClassifier):
 def blocks_needed(episodes: Sequence[Support], two_blocks: Sequence[Turns], support_logits: Tensor) -> list[int]:
     """Estimate how many blocks keep the error of each episode's queries below `TOLERANCE`.
 
-    Call it the effect of U how much two blocks change the support's logits [E, ways, N], as a share of their norm.
+    The "effect" of U is how much two blocks change the support's logits [E, ways, N], as a share of their norm.
     With b blocks, the error is rarely above effect (0.35 + 7 / N) (2 / b)^1.2. Those numbers were fitted on real maps.
     N counts because on a small support, the logits of queries are much smaller than those of the support itself.
     """

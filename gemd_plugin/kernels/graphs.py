@@ -1,7 +1,8 @@
 """Replaying many small operations as one CUDA graph, which needs one launch in place of thousands."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import ClassVar
 
@@ -10,14 +11,17 @@ from torch import Tensor
 
 from gemd_plugin.kernels.dispatch import as_current, check_agreement, has_plain_tensors, warn_of_fall_back
 
+_CALLS_BEFORE_CAPTURE = 2
 _CAPTURE_LOCK = threading.Lock()  # torch allows one capture at a time
 
 
 class Replayed:
-    """Calls `work(argument)` again and again. On CUDA, the second call is captured, and later calls replay it.
+    """Calls `work(argument)` again and again. On CUDA, the third call is captured, and later calls replay it.
 
     The first call loads the libraries and checks the kernels, which a capture does not allow. The graph is compared
-    with `work` once. If it disagrees or cannot be captured, that device uses no more graphs, and there is one warning.
+    with `work` once, so it costs two more calls, and would not pay for a short run.
+
+    If the graph disagrees or cannot be captured, that device uses no more graphs, and there is one warning.
 
     Args:
         work: It must launch the same operations in every call, and must not wait for the GPU.
@@ -32,7 +36,7 @@ class Replayed:
 
     def __init__(self, work: Callable[[Tensor], None], state: Sequence[Tensor]) -> None:
         self._work, self._state = work, state
-        self._is_warm = False
+        self._calls = 0
         self._replay: Callable[[Tensor], None] | None = None
 
     def __call__(self, argument: Tensor) -> None:
@@ -40,11 +44,11 @@ class Replayed:
         may_capture = device.type == self.device_type and self.works.get(device, True) and has_plain_tensors()
         if self._replay is not None:
             self._replay(argument)
-        elif self._is_warm and may_capture:
+        elif self._calls >= _CALLS_BEFORE_CAPTURE and may_capture:
             self._capture_and_check(argument)
         else:
             self._work(argument)
-        self._is_warm = True
+        self._calls += 1
 
     def _capture_and_check(self, argument: Tensor) -> None:
         """Whatever becomes of the graph, the state ends as after one call of `work`."""
@@ -81,9 +85,7 @@ def _captured(work: Callable[[Tensor], None], argument: Tensor) -> Callable[[Ten
     """Record the operations of `work`, and return a function that replays them on another argument."""
     device, recorded_argument = argument.device, argument.clone()
     graph = torch.cuda.CUDAGraph()
-    # With "thread_local", the backbone's thread may go on using the GPU meanwhile.
-    capture = torch.cuda.graph(graph, stream=_capture_stream(device), capture_error_mode="thread_local")
-    with _CAPTURE_LOCK, as_current(device), capture:
+    with _capturing(graph, device):
         work(recorded_argument)
 
     def replay(new_argument: Tensor) -> None:
@@ -92,6 +94,15 @@ def _captured(work: Callable[[Tensor], None], argument: Tensor) -> Callable[[Ten
             graph.replay()
 
     return replay
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
+    # With "thread_local", the backbone's thread may go on using the GPU meanwhile.
+    capture = torch.cuda.graph(graph, stream=_capture_stream(device), capture_error_mode="thread_local")
+    back_to_this_stream = torch.cuda.stream(torch.cuda.current_stream(device))  # torch forgets that if a capture fails
+    with _CAPTURE_LOCK, as_current(device), back_to_this_stream, capture:
+        yield
 
 
 @cache

@@ -2,8 +2,8 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import torch
 
@@ -28,7 +28,21 @@ def on_threads(work: Callable[[int], _Result], indices: range, device: torch.dev
 
 def thread_pool(workers: int, cores: int) -> ThreadPoolExecutor:
     """Up to `workers` threads, in each of which torch uses `cores` cores."""
-    return ThreadPoolExecutor(workers, initializer=_limit_this_thread, initargs=(cores,))
+    return _Pool(workers, initializer=_limit_this_thread, initargs=(cores,))
+
+
+class _Pool(ThreadPoolExecutor):
+    def submit(self, work: Callable[..., _Result], /, *arguments: Any, **options: Any) -> Future[_Result]:
+        try:
+            return super().submit(work, *arguments, **options)
+        except RuntimeError:  # Python allows no pool once the main thread has ended, but a server's thread may go on
+            return done_future(work(*arguments, **options))
+
+
+def done_future(result: _Result) -> Future[_Result]:
+    future: Future[_Result] = Future()
+    future.set_result(result)
+    return future
 
 
 def _limit_this_thread(cores: int) -> None:
