@@ -175,10 +175,25 @@ def layers(arguments, device):
     print_table(COLUMNS, [row for rows, _ in found for row in rows])
 
 
+def blocks(arguments, device):
+    """The relative error of GEMD-T's chosen blocks, from 48 blocks, in episodes of several sizes."""
+    chosen, fine = make_head("gemd_t", 512, device), make_head("gemd_t:landing_steps=48", 512, device)
+    rows = []
+    for folder, size in ((arguments.data, 168), (arguments.many_classes, 84)):
+        errors = []
+        for index, (ways, shots) in enumerate([(2, 1), (5, 1), (5, 1), (5, 5), (5, 5), (10, 1), (10, 3), (20, 1)] * 4):
+            support, targets, query, _ = real_episode(folder, device, ways, shots, 4, size, index=index)
+            found, expected = (_logits(head, support[-1], targets, query[-1]) for head in (chosen, fine))
+            errors.append((found - expected).norm() / expected.norm())
+        errors = torch.stack(errors)
+        rows.append((Path(folder).name, len(errors), f"{errors.median():.1e}", f"{errors.max():.1e}"))
+    print_table(("`gemd_t`", "Episodes", "Median error", "Largest error"), rows)
+
+
 def deepemd(arguments, device):
     """Default DeepEMD at 5 ways, 5 shots and 15 queries, beside finding the flows in every step."""
     rows = []
-    for folder, size, episodes in ((arguments.data, 168, 8), (arguments.many_classes, 84, 30)):
+    for folder, size, episodes in ((arguments.data, 168, 8), (arguments.many_classes, 84, 24)):
         head, ours, every_step, same = make_head("deepemd", 512, device), 0, 0, []
         for index in range(episodes):
             support, targets, query, _ = real_episode(folder, device, 5, 5, 15, size, index=index)
@@ -208,7 +223,7 @@ def training(arguments, device):
     )
 
 
-PARTS = {part.__name__: part for part in (gemd, heads, shortlist, fits, described, layers, deepemd, training)}
+PARTS = {part.__name__: part for part in (gemd, heads, shortlist, fits, described, layers, blocks, deepemd, training)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

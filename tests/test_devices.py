@@ -47,7 +47,7 @@ def test_a_card_with_code_is_used(monkeypatch, card, builds):
 @pytest.mark.cuda
 def test_a_trained_reduction_is_no_convolution_of_cudnn(monkeypatch):
     reduction, maps = make_reduction(64, 16, "conv_bn").eval(), torch.randn(4, 64, 5, 3)
-    expected = reduction(maps)
+    expected = reduction(maps).detach()
     monkeypatch.delattr(torch.nn.functional, "conv2d")
     torch.testing.assert_close(reduction.cuda()(maps.cuda()).cpu(), expected)
 

@@ -122,9 +122,9 @@ def test_damaged_entries_are_recomputed_and_the_cache_clears(folder, gemd):
 
 def test_a_cache_that_is_too_small_says_which_flag_to_raise(folder):
     with pytest.warns(UserWarning, match=r"pass the backbone again.*--memory-gb"):
-        run(folder, cache=False, memory_gb=1e-5)
+        run(folder, cache=False, memory_gb=1e-5, episodes=200)
     with pytest.warns(UserWarning) as caught:
-        run(folder, disk_gb=2e-6, memory_gb=3e-6)
+        run(folder, disk_gb=2e-6, memory_gb=3e-6, episodes=200)
     said = " ".join(str(warning.message) for warning in caught)
     assert "Raise --disk-gb" in said and "are described again" in said
 

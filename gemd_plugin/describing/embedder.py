@@ -127,9 +127,8 @@ class Embedder:
             return function({stage: values[rows] for stage, values in maps.items()})
 
         open_photo = partial(self._open, stages=stages, crops=crops)
-        work = Overlapped(
-            batcher.batches(photos), open_photo, compute, ahead, None if self._has_hooks() else self.device
-        )
+        device = None if self._has_hooks() else self.device
+        work = Overlapped(batcher.batches(photos), open_photo, compute, ahead, device)
         return Batches(work, on_rows, batcher, self.cache)
 
     def map_pixels(self, function: Callable[[Tensor], _Result], photos: Iterable[Photo]) -> Batches[_Result]:

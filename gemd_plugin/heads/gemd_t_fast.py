@@ -33,7 +33,7 @@ from gemd_plugin.maths.threads import on_threads
 TOLERANCE = 5e-4
 """The error that the chosen blocks aim to stay below: the norm of the error of the logits, over their norm."""
 
-_BLOCK_COUNTS = (2, 3, 4, 6, 8, 12, 16, 32)  # few, so that episodes share the summary of their blocks
+_BLOCK_COUNTS = (2, 4, 6, 8, 12, 16, 32)  # few, so that episodes share the summary of their blocks
 _STEP_POWER = 0.6  # chosen on real maps: 0 gives blocks of equal length, and 1 gives blocks of equal summed gradient
 _MAX_UNPACKED_ROOTS = 64  # for so few images, unpacking each root once is faster than unpacking every sum of roots
 
@@ -124,14 +124,14 @@ def blocks_needed(episodes: Sequence[Support], two_blocks: Sequence[Turns], supp
     """Estimate how many blocks keep the error of each episode's queries below `TOLERANCE`.
 
     The "effect" of U is how much two blocks change the support's logits [E, ways, N], as a share of their norm.
-    With b blocks, the error is rarely above effect (0.35 + 7 / N) (2 / b)^1.2. Those numbers were fitted on real maps.
-    N counts because on a small support, the logits of queries are much smaller than those of the support itself.
+    With b blocks, the error is rarely above effect (0.35 + 7 / N + 1 / shots^2) (2 / b)^1.2, as fitted on real maps.
+    A small support needs more blocks, because the logits of queries are then much smaller than its own.
     """
     changes = torch.stack([turns.logit_changes.norm(dim=(1, 2)) for turns in two_blocks]).sum(1)
     effects = (changes / safe_divisor(support_logits.norm(dim=(1, 2)))).cpu()  # a GPU is waited for once
     needed = []
-    for episode, effect in zip(episodes, effects, strict=True):
-        error_of_two = float(effect) * (0.35 + 7 / len(episode.targets))
+    for (support, _, ways), effect in zip(episodes, effects, strict=True):
+        error_of_two = float(effect) * (0.35 + 7 / len(support) + (ways / len(support)) ** 2)
         enough = [blocks for blocks in _BLOCK_COUNTS if error_of_two * (2 / blocks) ** 1.2 <= TOLERANCE]
         needed.append(min(enough, default=_BLOCK_COUNTS[-1]))
     return needed
