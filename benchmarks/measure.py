@@ -6,6 +6,7 @@ import gc
 import re
 import time
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
@@ -86,13 +87,18 @@ def all_maps(embedder, photos, stages):
     return {stage: torch.cat([maps[stage] for maps in batches]) for stage in stages}
 
 
+@cache
+def _default_embedder(size, device):
+    backbone = gp.create_backbone(DEFAULT_BACKBONE, image_size=size).eval().requires_grad_(False)
+    backbone.place(device)
+    return Embedder(backbone, cache=MapCache())
+
+
 def real_episode(folder, device, ways=20, shots=10, queries=10, size=168, stages=(-1,), index=0):
     """(support, targets, query, targets) of the default backbone; 168 px gives 11x11. Queries are shuffled."""
     images = gp.open_dataset(folder, "all")
     episode = EpisodeSampler(images, default_protocol(images, ways, shots, queries))[index]
-    backbone = gp.create_backbone(DEFAULT_BACKBONE, image_size=size).eval().requires_grad_(False)
-    backbone.place(device)
-    embedder = Embedder(backbone, cache=MapCache())
+    embedder = _default_embedder(size, device)
     order = torch.randperm(len(episode.query), generator=torch.Generator().manual_seed(0)).tolist()
     parts = episode.support, [episode.query[i] for i in order]
     support, query = (all_maps(embedder, [photo_of(images, image) for image in part], stages) for part in parts)
