@@ -112,6 +112,7 @@ def _has_torch_mode() -> bool:
 
 def _in_this_threads_modes(work: Callable[[Any], _Result], device: torch.device) -> Callable[[Any], _Result]:
     """A new thread inherits no inference mode, no context variables, and neither the current GPU nor its stream."""
+    context = copy_context()
     is_inference = torch.is_inference_mode_enabled()
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
@@ -121,6 +122,6 @@ def _in_this_threads_modes(work: Callable[[Any], _Result], device: torch.device)
             if stream is not None:
                 modes.enter_context(torch.cuda.device(device))
                 modes.enter_context(torch.cuda.stream(stream))
-            return work(argument)
+            return context.run(work, argument)
 
-    return partial(copy_context().run, in_modes)
+    return in_modes
