@@ -239,7 +239,7 @@ def turning_episode(ways, shots, rank, seed=0):
     return support, targets, query
 
 
-TURNING = [(5, 1, 24), (5, 5, 24), (3, 4, 2), (8, 3, 3), (2, 2, 4)]
+TURNING = [(5, 1, 24), (5, 5, 24), (3, 4, 2), (8, 3, 3), (2, 2, 4), (5, 12, 400)]
 
 
 @pytest.mark.parametrize("shape", TURNING)
@@ -263,4 +263,4 @@ def test_each_episode_of_a_batch_gets_its_own_blocks_and_a_number_stays_as_it_is
         head.fit(*each)
         fixed = gp.create_head("gemd_t", 24, landing_steps=chosen[-1][0])
         torch.testing.assert_close(state, fixed.fit(*each), rtol=0, atol=2e-6)
-    assert len(chosen) == 1 + len(episodes) and min(chosen[0]) == 2 and max(chosen[0]) > 4
+    assert len(chosen) == 1 + len(episodes) and len(set(chosen[0])) > 2

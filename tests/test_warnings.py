@@ -22,7 +22,7 @@ def test_every_warning_is_a_gemd_warning():
                 continue
             assert len(call.args) == 2, f"{path}:{call.lineno} names no class"
             name = ast.unparse(call.args[1])
-            category = (vars(import_module(module)) | vars(sklearn_errors) | vars(errors))[name]
+            category = (vars(sklearn_errors) | vars(errors)).get(name) or getattr(import_module(module), name)
             assert issubclass(category, errors.GemdWarning), f"{path}:{call.lineno}"
             checked += 1
     assert checked > 50

@@ -58,7 +58,10 @@ class EpisodeLoop:
         self._describer = describer_key(job.head)
         self._device = job.dataset.embedder.device
         self._views = named_views(job.entrant.views)
-        self._round_size = 1 if job.trains_backbone else self._episodes_that_fit()
+        # With batch statistics, an image's features depend on the images that are described with it.
+        backbone = job.dataset.embedder.backbone
+        is_one_by_one = not job.head.abilities.batches and backbone is not None and backbone.batch_dependent_layers
+        self._round_size = 1 if job.trains_backbone or is_one_by_one else self._episodes_that_fit()
         batch_size = self._round_size if job.head.abilities.batches else 1
         self.batches = Batcher(batch_size, "episode", "Ask for fewer ways or shots, or lower --memory-gb.")
 
