@@ -106,7 +106,8 @@ def fit_process(
     head: Head, support: Tensor, targets: Tensor, ways: int, weights: Tensor | None
 ) -> ProcessFamiliarity | None:
     """Fit the process on descriptions [N, ...]. Return `None` if too few photos have classmates to set its limit."""
-    if len(targets) - ways < max(_LEAST_HELD_OUT, ways / 2):  # this is checked again below, without the near copies
+    needed = max(_LEAST_HELD_OUT, ways / 2)
+    if len(targets) - ways < needed:  # this is checked again below, without the near copies
         return None
     rows, vectors = _sample(head, support, targets, weights)
     targets = targets[rows].cpu()
@@ -114,7 +115,7 @@ def fit_process(
     copies = _near_copies(kernel, targets)
     shots = (1 / copies.double().sum(1)) @ members  # [ways]; near copies count as one photo
     independent = round(float(shots.sum())) - ways
-    if ways < 2 or independent < max(_LEAST_HELD_OUT, ways / 2):
+    if ways < 2 or independent < needed:
         return None
     process = _Process(kernel, members)
 

@@ -70,7 +70,9 @@ def add_model_and_data(
 def load_model(arguments: argparse.Namespace) -> "ImageClassifier":
     """Load MODEL, apply --reject, and check --threshold."""
     from gemd_plugin.classifier.estimator import ImageClassifier
+    from gemd_plugin.classifier.prediction import check_threshold
 
+    check_threshold(arguments.threshold)
     classifier = ImageClassifier.load(
         arguments.paths[0], device=arguments.device, verbose=not arguments.quiet, backbone=arguments.backbone
     )
@@ -80,11 +82,13 @@ def load_model(arguments: argparse.Namespace) -> "ImageClassifier":
 
 def _load_fitted(arguments: argparse.Namespace) -> tuple["FittedClassifier", "AnswerRule"]:
     """Like `load_model`, but it starts seconds sooner, because it does not import scikit-learn."""
-    gc.disable()  # the imports make a million objects, which the collector would search again and again
+    gc.disable()  # the imports make very many objects, which the collector would search again and again
     try:
+        from gemd_plugin.classifier.prediction import check_threshold
         from gemd_plugin.classifier.storage import read_classifier
         from gemd_plugin.devices import choose_device
 
+        check_threshold(arguments.threshold)
         path = user_path(arguments.paths[0])
         fitted, settings = read_classifier(path, choose_device(arguments.device), arguments.backbone, None)
     finally:
@@ -94,11 +98,10 @@ def _load_fitted(arguments: argparse.Namespace) -> tuple["FittedClassifier", "An
 
 def _answer_rule(arguments: argparse.Namespace, saved_reject: float | None, classes: Sequence[object]) -> "AnswerRule":
     from gemd_plugin.classifier.labels import NONE_OF_THESE, UNSURE
-    from gemd_plugin.classifier.prediction import AnswerRule, check_reject, check_threshold
+    from gemd_plugin.classifier.prediction import AnswerRule, check_reject
 
     rule = AnswerRule(saved_reject if arguments.reject is None else arguments.reject, arguments.threshold)
     check_reject(rule.reject)
-    check_threshold(rule.threshold)
     for answer, setting, photos in (
         (NONE_OF_THESE, rule.reject, "rejected photos"),
         (UNSURE, rule.threshold, "photos below --threshold"),

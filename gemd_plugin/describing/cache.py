@@ -19,7 +19,7 @@ from gemd_plugin.maths.threads import thread_pool
 
 _OVERHEAD_BYTES = 512  # a small tensor costs far more than its elements
 _TOLERATED_REPEATS = 64
-_WRITERS = 6  # one thread takes about five times as long to write an image's maps as a GPU to compute them
+_WRITERS = 6  # one thread is unlikely to write maps as fast as a GPU computes them
 _HEADER_BYTES = 32  # an entry on disk begins with four int64: H, W, C and the bytes of one element
 
 

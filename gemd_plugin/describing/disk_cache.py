@@ -113,7 +113,7 @@ class DiskCache:
 
 
 def _write(path: Path, content: bytes) -> None:
-    """Write atomically. `atomic_path` makes four times as many system calls, and at each the threads take turns."""
+    """Write atomically. `atomic_path` makes many more system calls, and at each the threads take turns."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:

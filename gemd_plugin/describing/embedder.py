@@ -134,15 +134,13 @@ class Embedder:
     def map_pixels(self, function: Callable[[Tensor], _Result], photos: Iterable[Photo]) -> Batches[_Result]:
         """Like `map`, but `function` gets the backbone's input [N, 3, size, size], and nothing is cached."""
         batcher = self._image_batcher
-        open_photo = partial(self._open, stages=(), crops=None)  # without stages, no maps come from the cache
         compute = partial(_in_parts, batcher, self._backbone_input)
-        work = Overlapped(batcher.batches(photos), open_photo, compute, BATCHES_AHEAD, self.device)
+        work = Overlapped(batcher.batches(photos), self._open_pixels, compute, BATCHES_AHEAD, self.device)
         return Batches(work, lambda pixels, rows: function(pixels[rows]), batcher, cache=None)
 
     def pixels(self, photos: Sequence[Photo]) -> tuple[list[str], Tensor]:
         """Return the photos' keys and the backbone's input [N, 3, size, size]. An unreadable photo is an error."""
-        open_photo = partial(self._open, stages=(), crops=None)
-        with closing(Overlapped([list(photos)], open_photo, list, 1, None)) as work:
+        with closing(Overlapped([list(photos)], self._open_pixels, list, 1, None)) as work:
             opened = work.next_result()
         assert opened is not None
         return keys_of(photo.reading for photo in opened), self._backbone_input(opened)
@@ -152,6 +150,9 @@ class Embedder:
         return self._model_key(None).key
 
     # Reading photos.
+
+    def _open_pixels(self, photo: Photo) -> _OpenedPhoto:
+        return self._open(photo, stages=(), crops=None)  # without stages, no maps come from the cache
 
     def _open(self, photo: Photo, stages: Sequence[Stage], crops: nn.Module | None) -> _OpenedPhoto:
         try:
