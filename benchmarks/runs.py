@@ -6,6 +6,7 @@ All times are by the clock, so the machine must be idle. The two sides of a comp
 """
 
 import argparse
+import compileall
 import os
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from torch.utils.data import DataLoader, Sampler
 
 import gemd_plugin as gp
 from benchmarks.measure import print_table
+from gemd_plugin import adapters, baselines
 from gemd_plugin.backbones.names import DEFAULT_BACKBONE
 from gemd_plugin.budgets import images_per_batch
 from gemd_plugin.data.loading import ImageDataset
@@ -35,14 +37,19 @@ CPU = torch.device("cpu")
 
 
 def in_turns(works, rounds):
-    """Return the median seconds of each function."""
+    """Return the median seconds of each function. Each call starts with an empty cache of maps."""
     times = [[] for _ in works]
     for _ in range(rounds):
         for work, seconds in zip(works, times, strict=True):
-            start = time.perf_counter()
-            work()
-            seconds.append(time.perf_counter() - start)
+            with empty_cache():
+                seconds.append(seconds_of(work))
     return [median(seconds) for seconds in times]
+
+
+def seconds_of(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
 
 @contextmanager
@@ -51,9 +58,8 @@ def empty_cache():
         yield
 
 
-def cold_evaluation(images, head, backbone, **options):
-    with empty_cache():
-        return gp.evaluate(images, head, backbone, device=CPU, progress=False, **options)["results"][0]["mean"]
+def accuracy_of(images, head, backbone, **options):
+    return gp.evaluate(images, head, backbone, device=CPU, progress=False, **options)["results"][0]["mean"]
 
 
 class SleepingBackbone(nn.Module):
@@ -77,14 +83,14 @@ def overlap(arguments):
     classifier.fit(paths[::5], labels[::5])
     fitter = gp.ImageClassifier(backbone, "rfs", folds=0, device=CPU, verbose=False)
     commands = {
-        "`eval`, 100 episodes of `protonet`": lambda: cold_evaluation(images, "protonet", backbone, episodes=100),
+        "`eval`, 100 episodes of `protonet`": lambda: accuracy_of(images, "protonet", backbone, episodes=100),
         "`fit` of `rfs`": lambda: fitter.fit(paths, labels),
         "`predict` of `gemd_t`": lambda: classifier.predict(paths),
     }
     rows = []
     for name, command in commands.items():
         SleepingBackbone.seconds, SleepingBackbone.passed = 0, 0
-        command()
+        in_turns([command], 1)
         passed = SleepingBackbone.passed
         (rest,) = in_turns([command], arguments.rounds)
         SleepingBackbone.seconds = rest / passed
@@ -104,7 +110,7 @@ def gemd_t(arguments):
         for batch in pixels.split(images_per_batch(CPU, backbone.preprocessing.size)):
             backbone(batch)
 
-    floor, ours = in_turns([one_pass, lambda: cold_evaluation(images, "gemd_t", backbone)], arguments.rounds)
+    floor, ours = in_turns([one_pass, lambda: accuracy_of(images, "gemd_t", backbone)], arguments.rounds)
     row = len(pixels), f"{floor:.1f}", f"{ours:.1f}", f"{ours / floor:.2f}x"
     print_table(("Images", "The backbone alone, s", "600 episodes of `gemd_t`, s", "Ratio"), [row])
 
@@ -128,10 +134,13 @@ def protonet(arguments):
         tasks = DataLoader(features, batch_sampler=sampler, collate_fn=sampler.episodic_collate_fn)
         accuracies["easyfsl"] = 100 * evaluate(PrototypicalNetworks(), tasks, "cpu", use_tqdm=False)
 
-    def ours(head):
-        return lambda: accuracies.update({head: cold_evaluation(images, head, backbone)})
+    def ours(name):
+        return lambda: accuracies.update({name: accuracy_of(images, "protonet", backbone)})
 
-    times = in_turns([theirs, ours("protonet")], arguments.rounds)
+    times = in_turns([theirs, ours("`protonet`")], arguments.rounds)
+    with empty_cache():
+        ours("`protonet`")()
+        times.append(median(seconds_of(ours("`protonet`, a later run")) for _ in range(arguments.rounds)))
     rows = [
         (name, f"{seconds:.1f}", f"{accuracies[name]:.1f}") for name, seconds in zip(accuracies, times, strict=True)
     ]
@@ -144,6 +153,10 @@ def predict(arguments):
     few = [image for image in images.ids() if image.label < 3 and image.position < 3]
     paths, labels = [images.path(image) for image in few], [image.label for image in few]
     backbones = {"a tiny model": gp.create_backbone("resnet12", widths=(8, 16), image_size=32), "the default": None}
+
+    # pip compiles what it installs, such as timm. In a clone, our files may not be compiled yet.
+    for package in (gp, adapters, baselines):
+        compileall.compile_dir(package.__path__[0], quiet=1)
 
     def process(*words):
         return lambda: subprocess.run([sys.executable, *words], check=True, capture_output=True)

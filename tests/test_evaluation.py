@@ -19,6 +19,7 @@ from gemd_plugin.data.episodes import EpisodeSampler, default_protocol
 from gemd_plugin.describing.disk_cache import DiskCache
 from gemd_plugin.errors import DataError, ModelWarning, SpeedWarning
 from gemd_plugin.evaluation import first_episodes, forecast
+from gemd_plugin.evaluation.episodes import EpisodeLoop
 from gemd_plugin.evaluation.journal import Journal
 from gemd_plugin.evaluation.results import parse_results, read_results
 from gemd_plugin.finetuning.settings import FineTuning
@@ -335,6 +336,14 @@ def test_ragged_episodes_are_gathered_and_memory_running_out_changes_nothing(fol
     assert run(folder, nearest(batches=True), **options)[0] == alone
     assert len(Nearest.batches[-1]) >= 19 and len(set(Nearest.batches[-1])) > 2
     assert run(folder, nearest(Nearest(room=5), batches=True), **options)[0] == alone
+
+
+def test_fewer_episodes_are_described_at_once_after_memory_ran_out(folder, monkeypatch):
+    monkeypatch.setattr("gemd_plugin.budgets.MAX_EPISODES_PER_BATCH", 8)
+    sizes, begin = [], EpisodeLoop._begin
+    monkeypatch.setattr(EpisodeLoop, "_begin", lambda loop, indices: sizes.append(len(indices)) or begin(loop, indices))
+    run(folder, nearest(Nearest(room=2), batches=True), episodes=40)
+    assert max(sizes) == 8 and max(sizes[-6:]) == 2
 
 
 @pytest.mark.parametrize("finetune", [None, "all:steps=1"])

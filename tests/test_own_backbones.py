@@ -230,7 +230,7 @@ def test_a_file_runs_the_function_that_is_given_and_says_if_it_is_another(projec
 
 
 def test_batch_statistics_are_told(project, gemd):
-    status, _, said = gemd("eval", "photos", "--backbone", "my_nets:maml", "--head", "protonet", *EPISODES)
+    status, _, said = gemd("eval", "photos", "--backbone", "my_nets:maml", "--head", "rfs", "protonet", *EPISODES)
     assert status == 0 and "depend on the other images" in said
     status, _, said = gemd("fit", "photos", "--backbone", "my_nets:maml")
     assert status == 1 and "cannot classify a single photo" in said

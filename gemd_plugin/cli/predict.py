@@ -92,6 +92,7 @@ def _load_fitted(arguments: argparse.Namespace) -> tuple["FittedClassifier", "An
         path = user_path(arguments.paths[0])
         fitted, settings = read_classifier(path, choose_device(arguments.device), arguments.backbone, None)
     finally:
+        gc.freeze()  # nor need it search them later, or when the process ends
         gc.enable()
     return fitted, _answer_rule(arguments, settings.get("reject"), fitted.classes)
 

@@ -6,8 +6,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from bs4 import UnicodeDammit
-
 from gemd_plugin.errors import DataError, DataWarning
 
 _MAX_BYTES = 512 * 2**20
@@ -15,6 +13,8 @@ _MAX_BYTES = 512 * 2**20
 
 def read_text(path: Path) -> str:
     """Read UTF-8, UTF-16 with a byte-order mark, or Excel's Windows-1252. All line endings become line feeds."""
+    from bs4 import UnicodeDammit  # slow to import
+
     if not path.is_file():
         raise DataError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
     if path.stat().st_size > _MAX_BYTES:

@@ -55,9 +55,12 @@ class RepeatCounter:
         self._repeats = 0
         self._warned = False
 
+    def is_done(self, key: object) -> bool:
+        return hash(key) in self._done
+
     def count(self, key: object, size: int, flag: str) -> None:
         """Count one piece of work. Its result takes `size` bytes, and `flag` is the option that enlarges its cache."""
-        if hash(key) not in self._done:
+        if not self.is_done(key):
             self._done.add(hash(key))
             self._bytes += size + _OVERHEAD_BYTES
             return

@@ -174,7 +174,8 @@ class Embedder:
     def _batch_maps(self, photos: list[_OpenedPhoto], stages: Sequence[Stage], crops: nn.Module | None) -> StageMaps:
         """Return the maps [N, C, H, W] of readable photos. Only those without maps pass through the backbone."""
         for photo in photos:
-            if photo.maps is None:  # a copy of it may have passed the backbone since it was opened
+            # A copy of the photo may have passed the backbone since it was opened.
+            if photo.maps is None and self._repeats.is_done(_photo_key(photo.reading, crops)):
                 photo.maps = self._cached_maps(photo.reading, stages, crops)
         new_photos = [photo for photo in photos if photo.maps is None]
         if new_photos:
@@ -242,8 +243,7 @@ class Embedder:
                 batch.append(NewMaps(self._cache_key(photo.reading, stage, crops), maps, stage in self.wanted_stages))
             size = sum(maps.nbytes for maps in photo.maps.values())
             flag = "--disk-gb" if to_disk else "--memory-gb"
-            photo_key = self._cache_key(photo.reading, -1, crops)  # the key of any one stage would do
-            self._repeats.count(photo_key, size, flag)
+            self._repeats.count(_photo_key(photo.reading, crops), size, flag)
         self.cache.put(batch, to_disk=to_disk)
 
     def _cache_key(self, reading: Reading, stage: Stage, crops: nn.Module | None) -> str:
@@ -285,6 +285,11 @@ class Embedder:
         output = hash_output()
         is_repeatable = hash_output() == output
         return digest(contents, output) if is_repeatable else None
+
+
+def _photo_key(reading: Reading, crops: nn.Module | None) -> object:
+    """It is equal for photos that have the same maps in one embedder."""
+    return reading.key, reading.photo.view, crops
 
 
 def _in_parts(

@@ -60,8 +60,8 @@ class EpisodeLoop:
         self._views = named_views(job.entrant.views)
         # With batch statistics, an image's features depend on the images that are described with it.
         backbone = job.dataset.embedder.backbone
-        is_one_by_one = not job.head.abilities.batches and backbone is not None and backbone.batch_dependent_layers
-        self._round_size = 1 if job.trains_backbone or is_one_by_one else self._episodes_that_fit()
+        has_batch_statistics = backbone is not None and backbone.batch_dependent_layers
+        self._round_size = 1 if job.trains_backbone or has_batch_statistics else self._episodes_that_fit()
         batch_size = self._round_size if job.head.abilities.batches else 1
         self.batches = Batcher(batch_size, "episode", "Ask for fewer ways or shots, or lower --memory-gb.")
 
@@ -93,11 +93,15 @@ class EpisodeLoop:
         return self._cache.request(self.job.dataset, self.job.head, self._describer, wanted)
 
     def _in_rounds(self, indices: Sequence[int]) -> Iterator[Sequence[int]]:
-        """Where episodes are fitted one at a time, rounds start small, so that the first results come early."""
+        """A round is one batch, and shrinks with it if memory runs out.
+
+        Where episodes are fitted one at a time, rounds start small and double, so that the first results come early.
+        """
         size = self.batches.size
         while indices:
             yield indices[:size]
-            indices, size = indices[size:], min(2 * size, self._round_size)
+            indices = indices[size:]
+            size = self.batches.size if self.job.head.abilities.batches else min(2 * size, self._round_size)
 
     def _begin(self, indices: Sequence[int]) -> _Round:
         episodes = {index: self.job.sampler[index] for index in indices}
