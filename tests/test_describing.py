@@ -168,3 +168,13 @@ def test_the_disk_bound_holds_for_two_writers_and_keeps_the_newest():
     cache = DiskCache()
     assert limit / 2 < cache.usage()[1] < 1.15 * limit
     assert cache.get(digest(89)) == b"both" and cache.get(digest(0, 0)) is None
+
+
+def test_short_runs_share_one_listing_of_the_disk_cache_and_keep_its_bound(monkeypatch):
+    listings, files = [], DiskCache._files
+    monkeypatch.setattr(DiskCache, "_files", lambda cache: listings.append(1) or files(cache))
+    for run in range(300):
+        DiskCache(100_000 / 2**30).put(digest(run), bytes(996))
+    assert len(listings) == 30 and 90_000 <= DiskCache().usage()[1] <= 100_000
+    DiskCache(20_000 / 2**30).put(digest("a lower limit"), bytes(996))
+    assert DiskCache().usage()[1] <= 20_000

@@ -39,7 +39,8 @@ class DiskCache:
         self.folder = cache_root() / "maps-v1"
         self.limit = int(limit_gb * 2**30)
         self.writable = True
-        self._room = 0  # bytes that may be written before the folder is measured again
+        self._room_file = self.folder.with_suffix(".room")
+        self._room = 0  # the bytes that this process has reserved and not yet written
         self._lock = threading.Lock()  # for `_room` and `writable`, since several threads write
 
     def get(self, key: str) -> memoryview | None:
@@ -62,7 +63,7 @@ class DiskCache:
         try:
             with self._lock:
                 if size > self._room:
-                    self._make_room()
+                    self._reserve(max(size, self.limit // 1000))
                 self._room -= size
             _write(self._path(key), content + _checksum(key, content))
         except FileNotFoundError:
@@ -82,6 +83,7 @@ class DiskCache:
     def clear(self) -> None:
         for file in self._files():
             Path(file.path).unlink(missing_ok=True)
+        self._room_file.unlink(missing_ok=True)
 
     def _path(self, key: str) -> Path:
         return self.folder / key[:2] / key
@@ -94,19 +96,30 @@ class DiskCache:
                         with suppress(FileNotFoundError):
                             yield _CacheFile(entry.stat().st_mtime, entry.stat().st_size, entry.path)
 
-    def _make_room(self) -> None:
-        """Delete files until a tenth of the limit is free.
+    def _reserve(self, size: int) -> None:
+        """Take `size` bytes of the free room, which a small file records for all processes.
 
-        `put` calls this again when that tenth is used up, so the files of other processes are counted too.
+        Listing a full cache can take a minute. So that happens only when the room is used up, and not in every run.
         """
-        self._room = self.limit // 10
+        try:
+            limit, room = map(int, self._room_file.read_bytes().split())
+        except (FileNotFoundError, ValueError):
+            limit, room = self.limit, 0
+        if limit != self.limit or room < size:
+            room = self.limit // 10
+            self._make_room(room)
+        _write(self._room_file, f"{self.limit} {room - size}".encode())
+        self._room = size
+
+    def _make_room(self, room: int) -> None:
+        """Delete files until `room` bytes of the limit are free."""
         files = sorted(self._files())
         total = sum(file.size for file in files)
         for file in files:
             if file.path.endswith(".tmp"):
                 delete = time.time() - file.last_used > _ABANDONED_SECONDS
             else:
-                delete = total > self.limit - self._room
+                delete = total > self.limit - room
             if delete:
                 Path(file.path).unlink(missing_ok=True)
                 total -= file.size
