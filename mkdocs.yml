@@ -36,28 +36,25 @@ plugins:
             show_source: false
 nav:
   - index.md
+  - start.md
+  - glossary.md
   - Guides:
       - learn2learn.md
-      - start.md
-      - meta-dataset.md
-      - classifier.md
-      - export.md
-      - training.md
-      - data.md
-      - records.md
-      - backbones.md
-      - explain.md
+      - table.md
       - writing-a-head.md
+      - training.md
+      - classifier.md
+      - meta-dataset.md
+      - data.md
+      - backbones.md
   - Methods and figures:
+      - methods.md
       - results.md
       - speed.md
-      - memory.md
-      - methods.md
-      - gemd-t.md
   - Reference:
       - reference.md
       - commands.md
       - heads.md
       - api.md
-      - report.md
+      - release-notes.md
   - contributing.md

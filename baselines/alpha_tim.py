@@ -44,6 +44,8 @@ def alpha_tim(
 ) -> Head:
     """alpha-TIM (transductive): prototypes, trained so that the queries' labels are confident and varied.
 
+    The paper gives alpha for one shot and for five. Between them, it rises linearly here.
+
     Args:
         alpha: The order of the entropy, above 1. Larger values suit queries that are spread unevenly over the classes.
             None means 2 at one shot, rising to 7 at five shots.

@@ -26,6 +26,9 @@ _MOMENTUM, _WEIGHT_DECAY = 0.9, 1e-3
 def baseline_pp(in_channels: int, *, steps: int = 100, lr: float = 0.01, scale: float = 10.0) -> Head:
     """Baseline++: a cosine classifier, trained on the support.
 
+    Departures from the paper: the fit is not random: it starts at the class means, and has no mini-batches. The scale
+    of 10 is ours, and is not learned.
+
     Args:
         steps: The number of SGD steps. The weights start at the class means, and each step sees the whole support set.
         lr: The learning rate.

@@ -21,6 +21,8 @@ def covnet(
 ) -> Head:
     """CovNet: the nearest class mean of signed-root second-moment matrices.
 
+    Departures from the paper: its localisation and batch folding are not part of this head.
+
     Args:
         scale: A factor on the logits.
         dim: The number of channels after the 1x1 reduction. None means no reduction.

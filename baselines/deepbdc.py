@@ -45,6 +45,9 @@ def deepbdc(
 ) -> Head:
     """Meta DeepBDC: the nearest class mean of Brownian distance covariance matrices.
 
+    Departures from the paper: as in the authors' results, the triangle is not weighted, so its dot product differs from
+    tr(A'B). The default reduction sums groups of channels, because mixed signs harm the distances between channels.
+
     Args:
         similarity: "inner", "cosine", "euclidean" or "auto". As in the paper, "auto" takes the inner product if every
             class has one image, and the Euclidean distance otherwise. The inner product needs pre-training. So a head
@@ -80,6 +83,9 @@ def deepbdc_stl(
     reduction: ReductionKind = "groups",
 ) -> Head:
     """STL DeepBDC: logistic regression on Brownian distance covariance matrices of unit length.
+
+    Departures from the paper: the settings of "svm" and "softmax" are ours. On other data the paper takes another `c`:
+    0.05 at one shot and 30 at five for tieredImageNet, and 20 for CUB.
 
     Args:
         classifier: "logistic" (regression), "svm", or "softmax" (a linear layer that SGD trains, as in GEMD-T).

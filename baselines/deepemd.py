@@ -1,8 +1,11 @@
 """DeepEMD compares two images by the optimal matching of their nodes, which are local features.
 
 Zhang, Cai, Lin and Shen, "DeepEMD: Few-Shot Image Classification with Differentiable Earth Mover's Distance and
-Structured Classifiers", CVPR 2020. deepemd_metric.py gives the logits. Above one shot, deepemd_layer.py first trains
-the prototypes on the support set.
+Structured Classifiers", CVPR 2020. With the cosines S between the nodes of a query and of a prototype,
+
+    logit = scale * sum_ij F_ij S_ij, where F is the optimal flow at the cost 1 - S.
+
+That is in deepemd_metric.py. Above one shot, deepemd_layer.py first trains the prototypes on the support set.
 """
 
 from collections.abc import Sequence
@@ -49,6 +52,10 @@ def deepemd(
     reduction: ReductionKind = "orthogonal",
 ) -> Head:
     """DeepEMD: the cosine similarity of local features under their optimal matching.
+
+    Departures from the paper: the default solver is the GEMD paper's choice, and the DeepEMD paper uses "exact". Crops
+    are cut from the resized image, so they need a model and not a bare head. In evaluation, "sampling" takes the same
+    crops of every image, so that they can be cached. On a narrow backbone the default `lr` can lower the accuracy.
 
     Args:
         solver: How the matching is found: "sinkhorn", "ipot" or "exact".

@@ -40,6 +40,10 @@ def adm(
 ) -> Head:
     """ADM: the KL divergence from the query's Gaussian to that of a class's pooled local features.
 
+    The paper fuses its two branches by a BatchNorm that is tied to five ways. Here each branch's distance is divided by
+    its mean over the classes and has a learned weight, which works for any ways and keeps the queries independent. The
+    default `dim` is the GEMD paper's.
+
     Args:
         image_to_class: Whether to add the paper's second branch, which matches each local feature of the query with the
             most similar one of the class.

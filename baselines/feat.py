@@ -32,6 +32,9 @@ def feat(
 ) -> Head:
     """FEAT: ProtoNet, with prototypes that a learned self-attention adapts to the episode.
 
+    Departures from the paper: the attention's output starts at zero, and both losses share one temperature. The head
+    must be meta-trained.
+
     Args:
         temperature: The squared distances are divided by it.
         dropout: The dropout rate on the attention's output.

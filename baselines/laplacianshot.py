@@ -40,6 +40,9 @@ def laplacianshot(
 ) -> Head:
     """LaplacianShot (transductive): the nearest prototype, with neighbouring queries pulled to one label.
 
+    Departures from the paper: all `steps` are always taken. A head does not know the training classes, so it cannot
+    subtract their mean. The probabilities equal easyfsl's with knn = neighbours + 1.
+
     Args:
         smoothing: The strength of that pull. The paper calls it lambda.
         neighbours: The number of other queries that pull on each query.

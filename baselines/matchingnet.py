@@ -20,6 +20,8 @@ from gemd_plugin.maths.moments import one_hot, unit_norm
 def matchingnet(in_channels: int, *, scale: float = 1.0, balanced: bool = True, standardise: bool = True) -> Head:
     """Matching Networks: each class's share of an attention over the support images.
 
+    Departures from the paper: there are no context embeddings, and `balanced` is ours.
+
     Args:
         scale: A factor on the cosines. A backbone that was not trained for this head needs 10 or more.
         balanced: Whether to divide each class's share by its relative size. The paper does not, so with unequal shots

@@ -32,6 +32,9 @@ _TRAINING_FACTOR = 2.5  # chosen on Omniglot's validation classes
 def metaoptnet(in_channels: int, *, c: float = 0.1, normalise: bool = False, steps: int = 240) -> Head:
     """MetaOptNet: a multi-class SVM on the support, which gradients pass through.
 
+    Departures from the paper: ADMM solves the dual problem in place of an interior-point solver, and the gradients
+    follow its steps.
+
     Args:
         c: The cost of a margin error. Smaller values regularise more.
         normalise: Whether to scale the features to unit length first.

@@ -41,6 +41,9 @@ def protonet(in_channels: int, *, similarity: str = "euclidean", scale: float = 
 def rfs(in_channels: int, *, classifier: str = "logistic", c: float = 1.0, lr: float = 1.0) -> Head:
     """RFS: logistic regression on average-pooled features of unit length.
 
+    The paper fits on five augmented copies of each support image, which `gemd eval` adds only with --views. Without
+    them the same `c` regularises five times as strongly, so tune it.
+
     Args:
         classifier: "logistic" (regression), "svm", or "softmax" (a linear layer that SGD trains, as in GEMD-T).
         c: The weight of the loss against the penalty, for "logistic" and "svm". Smaller values regularise more.

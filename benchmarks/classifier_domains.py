@@ -1,4 +1,4 @@
-"""The default classifier beside a linear probe and its own parts, on each dataset: docs/classifier.md quotes this.
+"""The default classifier beside a linear probe and its own parts, on each dataset: docs/results.md quotes this.
 
     python -m benchmarks.classifier_domains probe DATA... --split train  # chooses the probe's penalty
     python -m benchmarks.classifier_domains views DATA... --split valid --classes 10 --photos 160

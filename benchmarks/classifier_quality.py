@@ -1,4 +1,4 @@
-"""The measurements behind ImageClassifier: docs/classifier.md quotes them.
+"""The measurements behind ImageClassifier: docs/results.md quotes some of them.
 
     python -m benchmarks.classifier_quality sharpness cub40 cifar100      # training classes
     python -m benchmarks.classifier_quality framing vgg_flower --split valid

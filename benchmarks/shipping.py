@@ -1,4 +1,4 @@
-"""What the compact forms of a classifier cost: docs/export.md and docs/classifier.md quote this.
+"""What the compact forms of a classifier cost.
 
     python -m benchmarks.shipping int8 DATA... --preset default
     python -m benchmarks.shipping speed DATA --preset default

@@ -1,12 +1,13 @@
 """Writes the reference pages that come from the code: `python -m docs.generate`. A test keeps them current."""
 
 import argparse
+import inspect
 from pathlib import Path
 
 from gemd_plugin.cli import _COMMANDS, build_parser
 from gemd_plugin.cli.heads import head_manual
 from gemd_plugin.files import write_text
-from gemd_plugin.plugins import head_abilities, list_heads
+from gemd_plugin.plugins import head_abilities, head_factory, list_heads
 from gemd_plugin.printing import markdown_text
 
 _ORIGIN = "<!-- Written by python -m docs.generate. Edit the code, not this page. -->"
@@ -52,15 +53,15 @@ def _row(action: argparse.Action) -> str:
 
 def heads_page() -> list[str]:
     lines = ["# Heads and their options", ""]
-    lines += [
-        "The table shows what each head declares with its default options. [Methods](methods.md) gives the formulas."
-    ]
+    lines += ["The table shows what each head declares with its default options."]
+    lines += ["Each section gives a head's options, as `gemd heads NAME` does, and then its paper and formula."]
     lines += ["", f"| Head | {' | '.join(_ABILITIES.values())} |", "|---" * (1 + len(_ABILITIES)) + "|"]
     for name in list_heads():
         cells = ["yes" if getattr(head_abilities(name), ability) else "" for ability in _ABILITIES]
         lines.append(f"| [`{name}`](#{name}) | {' | '.join(cells)} |")
     for name in list_heads():
-        lines += ["", f"## {name}", "", "```text", head_manual(name), "```"]
+        method = inspect.getdoc(inspect.getmodule(head_factory(name))) or ""
+        lines += ["", f"## {name}", "", "```text", head_manual(name), "```", "", "```text", method, "```"]
     return lines
 
 

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 import gemd_plugin as gp
 from docs import generate
@@ -99,9 +100,9 @@ def test_the_generated_pages_are_current():
 
 
 def test_the_first_pages_commands_run(workspace, gemd):
-    outputs = [gemd(*words) for words in commands(ROOT / "docs" / "start.md")]
-    assert [status for status, _, _ in outputs] == [0, 0]
-    assert "gemd_multi" in outputs[1][1]
+    (words,) = commands(ROOT / "docs" / "start.md")
+    status, table, _ = gemd(*words, "--episodes", 2)
+    assert status == 0 and "gemd_multi" in table
 
 
 @every_page
@@ -123,12 +124,18 @@ def test_links_lead_somewhere(page):
 
 def test_every_head_and_export_is_documented():
     methods, reference = ((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("methods.md", "reference.md"))
-    assert [name for name in gp.list_heads() if f"[`{name}`]" not in methods] == []
+    assert [name for name in gp.list_heads() if f"`{name}`" not in methods] == []
     assert [name for name in gp.__all__ if f"`{name}" not in reference] == []
 
 
+def test_the_paper_of_every_head_is_credited():
+    papers = yaml.safe_load((ROOT / "CITATION.cff").read_text(encoding="utf-8"))["references"]
+    credited = {name for paper in papers for name in paper["scope"].split(" and ")}
+    assert set(gp.list_heads()) - credited == {"gemd_multi"}  # it is ours
+
+
 def test_the_tests_that_the_docs_name_exist():
-    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs" / "contributing.md").read_text(encoding="utf-8")))
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "tests" / "README.md").read_text(encoding="utf-8")))
     defined = {
         name
         for file in (ROOT / "tests").glob("*.py")

@@ -89,7 +89,9 @@ class Classifier(nn.Module):
     def flow(self, first: Tensor, second: Tensor) -> Tensor:
         """Return the mass [n, m] that moves between two images. Declare `flows`.
 
-        `first` [n, D] and `second` [m, D] are the images' descriptions, with one row for each position.
+        `first` [n, D] and `second` [m, D] are the images' descriptions, with one row for each position. If further
+        rows follow, the descriptor's `extra_boxes()` gives their (left, top, right, bottom) on the unit square. A head
+        that reads crops gives theirs in `views.boxes()`.
         """
         # A classifier may leave this to a sub-module named `metric`, as the prototype classifiers do.
         return self.metric.flow(first, second)  # type: ignore[union-attr, operator]

@@ -105,6 +105,8 @@ class ResultRow:
 
     Attributes:
         stated_mean: The file's "mean". A report computes every statistic from `accuracies` instead.
+        data_fingerprint: A hash of the classes' names and sizes, a sample of the images, and the size of each file.
+        seconds_per_episode: The time to fit and score. Episodes during which the backbone worked ahead do not count.
         skipped_rows: The number of bad rows of the dataset's table that were left out.
         unofficial_split: Whether the records bear the name of a dataset of Meta-Dataset, but have another split.
         classes_fingerprint: A hash of the classes' names and sizes, which the features of any model share.

@@ -68,6 +68,10 @@ def heat_map(model: FewShotModel | ImageClassifierLike, image: Any, label: Any =
     x . d(lead)/dx, summed over the stages that the head reads. For a linear classifier on average-pooled features,
     this is the class activation map (CAM) of Zhou et al. (2016).
 
+    With `gemd_t`, the heat is each position's share of the lead. Heads that ignore the overall size of the maps, such
+    as `gemd_multi` and `rfs`, mark the positions that favour the class more than the average one does. A ViT's class
+    token has no position, so its share is not shown.
+
     Args:
         model: A fitted `FewShotModel` or `ImageClassifier`. It is left unchanged. A classifier's `views` are left out.
         image: A path, an open file, a file's bytes, a PIL image, or pixels as an array or a tensor.

@@ -122,7 +122,8 @@ def match_patches(model: FewShotModel | ImageClassifierLike, support: Any, query
     """Match the patches of two images, as the model's head does when it compares them.
 
     `deepemd` gives the optimal flow of its solver (Zhang et al., 2020). `gemd_m` moves each feature as in the GEMD
-    paper's Proposition 1, and takes the nearest feature of the query.
+    paper's Proposition 1, and takes the nearest feature of the query. A feature also sees the surroundings of its
+    patch. So plain backgrounds, and things that only one picture holds, get arbitrary matches.
 
     Args:
         model: A `FewShotModel`, which need not be fitted, or a fitted `ImageClassifier`. Its head must declare

@@ -30,7 +30,7 @@ def _test_case(device: torch.device, ways: int, *, linearised: bool = False) -> 
 
 
 def _suits(gram: Tensor, onehot: Tensor, *_: object) -> bool:
-    """The kernel gives each episode one multiprocessor. For larger episodes torch is faster, as it uses them all."""
+    """The kernel gives each episode one multiprocessor. By a count of operations, torch is faster for larger ones."""
     ways, count = onehot.shape[1:]
     return ways <= 128 and max(ways, 16) * count**2 <= 2**22
 

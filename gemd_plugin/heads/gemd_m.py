@@ -61,6 +61,10 @@ def gemd_m(
     In meta-training, the gradients are those of the plain averages. The fine-tuning strategies `all` and `second_conv`
     train the classes' Gaussians together with the backbone, by their own settings, in place of the structured layer.
 
+    Departures from the paper: the structured layer trains a factor of each covariance, which keeps it positive
+    semidefinite. It skips classes whose probability is below 1e-5. As in the paper, few iterations overestimate the
+    distance, so an image's distance to itself is 0 only with the exact root.
+
     Args:
         dim: The number of channels after the 1x1 reduction. None keeps all channels.
         iterations: The Newton-Schulz iterations for the root in the distance, from 1 to 20. None gives the exact root.

@@ -1,4 +1,4 @@
-"""GEMD-multi, which is this project's method and not the GEMD paper's. docs/methods.md says how it was chosen.
+"""GEMD-multi, which is this project's method and not the GEMD paper's.
 
 1. An image is described by several parts of length 1: covariance roots of the stages under Gaussian windows, and one
    global part. Each further backbone adds its own parts. That is in stage_parts.py.

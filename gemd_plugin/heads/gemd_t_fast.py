@@ -1,4 +1,4 @@
-"""The fast way to fit GEMD-T, which is the default. Read gemd_t.py first; docs/gemd-t.md derives the equations.
+"""The fast way to fit GEMD-T, which is the default. Read gemd_t.py first.
 
 It gives the same answer as the plain code for three reasons:
 
@@ -124,7 +124,8 @@ def blocks_needed(episodes: Sequence[Support], two_blocks: Sequence[Turns], supp
     """Estimate how many blocks keep the error of each episode's queries below `TOLERANCE`.
 
     The "effect" of U is how much two blocks change the support's logits [E, ways, N], as a share of their norm.
-    With b blocks, the error is rarely above effect (0.35 + 7 / N + 1 / shots^2) (2 / b)^1.2, as fitted on real maps.
+    With b blocks, the error is rarely above effect (0.35 + 7 / N + 1 / shots^2) (2 / b)^1.2. That was fitted on
+    episodes of 2 to 20 ways, from training classes of four image sets and from EuroSAT. It can fail if SGD oscillates.
     A small support needs more blocks, because the logits of queries are then much smaller than its own.
     """
     changes = torch.stack([turns.logit_changes.norm(dim=(1, 2)) for turns in two_blocks]).sum(1)
