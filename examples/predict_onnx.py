@@ -1,6 +1,7 @@
 """`gemd predict` without torch: python predict_onnx.py FILE.onnx PHOTO...
 
 FILE.onnx comes from `gemd export`. This script needs only onnxruntime, NumPy and Pillow, so copy it into your service.
+There, read each photo with `load`. For HEIC photos, first call `pillow_heif.register_heif_opener()`.
 """
 
 import argparse

@@ -83,6 +83,7 @@ class ImageClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
             after fitting.
         folds: The number of folds of the cross-validation, which gives `report_` and calibrates the probabilities.
             0 skips it. Above 3,000 photos, a linear head is fitted in parts that test each other, in place of folds.
+            The folds skip the structured layers of gemd_m and deepemd, which would take too long.
         device: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
         verbose: Whether to show progress bars, and to print `report_` after each fit. "progress" shows only the bars.
 

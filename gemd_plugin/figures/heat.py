@@ -70,7 +70,7 @@ def heat_map(model: FewShotModel | ImageClassifierLike, image: Any, label: Any =
 
     With `gemd_t`, the heat is each position's share of the lead. Heads that ignore the overall size of the maps, such
     as `gemd_multi` and `rfs`, mark the positions that favour the class more than the average one does. A ViT's class
-    token has no position, so its share is not shown.
+    token has no position, so its share is not shown. The heat of `gjsd` is noisy on a ViT.
 
     Args:
         model: A fitted `FewShotModel` or `ImageClassifier`. It is left unchanged. A classifier's `views` are left out.

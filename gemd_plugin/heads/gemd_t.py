@@ -87,7 +87,7 @@ def gemd_t(
             backbone, and are left out if the maps have at most `dim` channels. "conv_bn" and "conv_bn_relu" are 1x1
             convolutions that must be trained, as in the paper.
         normalise: Whether to scale each image's whole map to the norm that suits the default steps. Use it on a
-            backbone that was not trained for this head.
+            backbone that was not trained for this head, and when you train one from scratch.
 
     Examples:
         >>> maps = torch.rand(4, 16, 5, 5)

@@ -70,7 +70,7 @@ def newton_schulz(matrices: Tensor, iterations: int) -> Tensor:
     """Approximate the roots of matrices A [B, p, p], which may also be products of two covariances.
 
     Start from Y = A / tr A and Z = I. Each iteration takes T = (3I - ZY) / 2, Y <- YT and Z <- TZ. The root is then
-    Y sqrt(tr A).
+    Y sqrt(tr A). Few iterations leave small eigenvalues well below their roots, and the papers rely on that.
     """
     if iterations > MAX_FLOAT32_ITERATIONS and matrices.dtype != torch.float64:
         return newton_schulz(in_float64(matrices), iterations).to(matrices)

@@ -7,6 +7,6 @@ batch_size: 64
 dropout: 0.5
 weight_decay: 1.0e-4
 generations: 1
-validations: 60
+validations: 60  # the paper does not say how it validates
 validation_episodes: 100
 validation_sampler: official
