@@ -69,7 +69,7 @@ def gemd_t(
     `second_conv` train W and v together with the backbone, by their own settings, and U stays I.
 
     The paper does not say how W, v and U start: here at 0, 0 and I. Its class-wise form applies the true class's U to
-    every logit, which a query cannot do. Here each logit has its own U.
+    every logit, which a query cannot do. Here "classwise" gives each logit its own U.
 
     Args:
         dim: The number of channels after the 1x1 reduction. None keeps all channels.
