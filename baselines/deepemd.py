@@ -23,6 +23,8 @@ from gemd_plugin.heads.reduction import ReductionKind, reduction_for
 from gemd_plugin.heads.structured import StructuredLayer
 
 _MAX_POSITIONS = 4096  # one pair's costs then take 67 MB
+_TUNABLE = {"regularisation": (0.03, 0.1)}
+_LAYER_TUNABLE = {"lr": (4.0, 20.0, 100.0, 500.0)}
 
 
 @declares(
@@ -32,7 +34,7 @@ _MAX_POSITIONS = 4096  # one pair's costs then take 67 MB
     batches=True,
     shortcuts=("refine_steps=20,lr=500", "refine_steps=0"),
     quick_training=QuickTraining("refine_steps=0,solver_steps=10", weights=20_000_000),
-    tunable={"regularisation": (0.03, 0.1), "lr": (4.0, 20.0, 100.0, 500.0)},
+    tunable=_TUNABLE | _LAYER_TUNABLE,
 )
 def deepemd(
     in_channels: int,
@@ -113,6 +115,7 @@ def deepemd(
         reduction=reduction_for(deepemd, in_channels, dim, reduction),
         views=crops,
         batches=refine_steps > 0,
+        tunable=_TUNABLE | _LAYER_TUNABLE if refine_steps > 0 else _TUNABLE,
         max_positions=_MAX_POSITIONS if crops is None else None,
         exportable=solver != "exact" and crops is None,
     )

@@ -62,6 +62,17 @@ def test_options_are_chosen_on_validation_classes_alone_and_recorded(data):
     assert row["accuracies"] == tested[0]["accuracies"] and row["mean"] < tested[-1]["mean"] - 10
 
 
+@pytest.mark.parametrize("head", ["gemd_m", "deepemd"])
+def test_a_structured_layers_rate_is_tuned_only_if_the_layer_is_on(head, tmp_path):
+    labels = np.arange(6).repeat(5)
+    maps = np.random.default_rng(0).random((30, 4, 2, 2), dtype=np.float32)
+    np.savez(tmp_path / "maps.npz", features=maps, labels=labels, split=np.where(labels < 3, "val", "test"))
+    heads = [f"{head}:refine_steps=1", f"{head}:refine_steps=0"]
+    found = rows(tmp_path / "maps.npz", heads, protocol=COUNTS | {"shots": 2}, tune={"episodes": 1})
+    on, off = ({trial["options"].get("lr") for trial in row["tuning"]["trials"]} for row in found)
+    assert len(on) == 4 and off == {None}
+
+
 def test_the_budget_holds_for_each_head_and_shot_count_and_typed_options_stay(data, tmp_path, gemd):
     flags = ["--ways", 3, "--shots", 1, 2, "--queries", 2, "--episodes", 2, "--tune-trials", 3, "--tune-episodes", 4]
     out = tmp_path / "r.json"

@@ -28,6 +28,8 @@ _BOUND_ITERATIONS = 7  # for the roots in the shortlist's bound
 # With `normalise`, these multiply `scale` and `lr`. They were chosen on training classes.
 _NORMALISED_SCALE = 20.0
 _NORMALISED_RATE = 10.0
+_TUNABLE = {"normalise": (False, True), "iterations": (10, 15)}
+_LAYER_TUNABLE = {"lr": (0.001, 0.01, 0.1, 1.0)}  # a narrow backbone or a small `scale` needs the large rates
 
 
 @declares(
@@ -37,7 +39,7 @@ _NORMALISED_RATE = 10.0
     batches=True,
     shortcuts=("refine_steps=0", "refine_steps=0,shortlist=3"),
     quick_training=QuickTraining("refine_steps=0,iterations=5", weights=200_000),
-    tunable={"normalise": (False, True), "iterations": (10, 15)},
+    tunable=_TUNABLE | _LAYER_TUNABLE,
 )
 def gemd_m(
     in_channels: int,
@@ -71,7 +73,7 @@ def gemd_m(
         normalise: Whether to scale each image's map by one factor, so that |mu|^2 + tr C = 1. Use it on a backbone that
             was not trained for this head. To suit that size, `scale` is then multiplied by 20 and `lr` by 10.
         refine_steps: The epochs of the structured layer. With 0, a class keeps the average of its images' Gaussians.
-        lr: The learning rate of the structured layer.
+        lr: The learning rate of the structured layer. On a narrow backbone the default is too small to have an effect.
         weight_decay: The weight decay of the structured layer.
         batch_size: The number of images in one step of the structured layer.
         shortlist: Compute a query's distance to only this many classes, which a cheap upper bound chooses. The
@@ -99,6 +101,7 @@ def gemd_m(
         GemdMClassifier(GaussianEmd(iterations, shortlist, scale), layer, iterations, scale),
         reduction=reduction_for(gemd_m, in_channels, dim, reduction),
         batches=refine_steps > 0,
+        tunable=_TUNABLE | _LAYER_TUNABLE if refine_steps > 0 else _TUNABLE,
         # ONNX has no eigenvalues, so the exact root cannot be exported. The iteration can. It then runs on the float32
         # product C C_k, whose rounding errors many iterations would magnify.
         exportable=iterations is not None and iterations <= MAX_FLOAT32_ITERATIONS,
