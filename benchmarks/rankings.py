@@ -3,9 +3,9 @@
     OMP_NUM_THREADS=1 python -m benchmarks.rankings DATA --seeds 0 1 2 --precision bf16-mixed
     gemd report benchmarks/rankings_results/*-seed*.json
 
-DATA is a folder named omniglot, quickdraw or cifar_fs, with its splits. The methods that share a pre-training are a
-family, and each family has one results file for each dataset and seed. The same command resumes, and skips the files
-that exist. To use more cores, run one process for each dataset, or for each of the --families.
+DATA is a folder named omniglot, quickdraw or cifar_fs, with its splits. The methods are tested in families, and each
+family has one results file for each dataset and seed. The same command resumes, and skips the files that exist. To use
+more cores, run one process for each dataset.
 
 Every method pre-trains for the same number of images, and then sees as many again: in distillation, or in episodes.
 Where the paper meta-trains one model for each number of shots, those two share that budget. The dropout of each
@@ -30,6 +30,12 @@ HERE = Path(__file__).resolve().parent
 EXPERIMENT = HERE / "rankings.yaml"
 RESULTS = HERE / "rankings_results"
 BATCH_SIZE = 64
+FAMILIES = {  # their methods, each with its name in the experiment
+    "rfs": {"rfs": "RFS", "protonet": "ProtoNet", "deepemd": "DeepEMD"},
+    "deepbdc-stl": {"deepbdc-stl": "STL DeepBDC", "deepbdc": "Meta DeepBDC"},
+    "gemd-t": {"gemd-t": "GEMD-T"},
+    "gemd-m": {"gemd-m": "GEMD-M"},
+}
 DROPOUTS = {"rfs": (0, 0.2), "deepbdc-stl": (0, 0.5), "gemd-t": (0, 0.5)}  # for each pre-training
 METRIC_METHODS = {  # the pre-training that each starts from, and the shots of its models
     "protonet": ("rfs", (1, 5)),
@@ -136,9 +142,11 @@ class Study:
             self.metatrain(method, shots, steps, self.setting(method), out, seed)
 
     def train_family(self, family, seed):
-        self.train_transfer_method(family, seed)
-        for method in metric_methods_of(family):
-            self.train_metric_method(method, seed)
+        for method in FAMILIES[family]:
+            if method in METRIC_METHODS:
+                self.train_metric_method(method, seed)
+            else:
+                self.train_transfer_method(method, seed)
 
     def test_family(self, family, seed, results):
         """Results record the paths that are typed. So the experiment runs beside its checkpoints, on relative ones."""
@@ -152,24 +160,17 @@ class Study:
         write_text(results, (folder / results.name).read_text())
 
 
-def metric_methods_of(family):
-    return [method for method, (start, _) in METRIC_METHODS.items() if start == family]
-
-
 def rows_of(family):
-    """The names of the experiment's runs on a checkpoint of this family."""
-    checkpoints = {family, f"{family}-distilled"}
-    for method in metric_methods_of(family):
-        checkpoints |= {f"{method}-{shots}shot" for shots in METRIC_METHODS[method][1]}
-    runs = yaml.safe_load(EXPERIMENT.read_text())["runs"]
-    return list(dict.fromkeys(run["name"] for run in runs if run["checkpoint"] in checkpoints))
+    """The names of the experiment's runs that name a method of this family."""
+    names = dict.fromkeys(run["name"] for run in yaml.safe_load(EXPERIMENT.read_text())["runs"])
+    return [name for name in names if any(method in name for method in FAMILIES[family].values())]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--families", nargs="+", choices=list(DROPOUTS), default=list(DROPOUTS))
+    parser.add_argument("--families", nargs="+", choices=list(FAMILIES), default=list(FAMILIES))
     parser.add_argument("--folder", type=Path, default=Path("runs/rankings"), help="where the checkpoints are kept")
     parser.add_argument("--precision", default="auto", help="of training; bf16-mixed is faster on some CPUs")
     arguments = parser.parse_args()

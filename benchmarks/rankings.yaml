@@ -1,7 +1,7 @@
 # The papers' methods on one narrow backbone. benchmarks/rankings.py trains the checkpoints of one dataset and one seed,
 # and runs this file in their folder. The linear heads choose their options on validation classes. The metric heads
-# have chosen their settings of meta-training there instead. DeepEMD also chooses the rate of its structured layer,
-# because the rates that suit wide features harm these.
+# have chosen their settings of meta-training there instead. DeepEMD and GEMD-M also choose the rates of their
+# structured layers, because the default rates suit only wide features.
 format_version: 1
 shots: [1, 5]
 queries: 15
@@ -15,8 +15,8 @@ runs:
   - {name: Meta DeepBDC, head: deepbdc, shots: 5, checkpoint: deepbdc-5shot}
   - {name: STL DeepBDC, head: deepbdc_stl, tune: true, checkpoint: deepbdc-stl-distilled}
   - {name: DeepEMD, head: "deepemd:refine_steps=20,regularisation=0.03", tune: true, checkpoint: deepemd-1shot}
-  - {name: GEMD-M, head: "gemd_m:refine_steps=0", shots: 1, checkpoint: gemd-m-1shot}
-  - {name: GEMD-M, head: "gemd_m:refine_steps=0", shots: 5, checkpoint: gemd-m-5shot}
+  - {name: GEMD-M, head: "gemd_m:refine_steps=5,normalise=false,iterations=10", tune: true, shots: 1, checkpoint: gemd-m-1shot}
+  - {name: GEMD-M, head: "gemd_m:refine_steps=5,normalise=false,iterations=10", tune: true, shots: 5, checkpoint: gemd-m-5shot}
   - {name: GEMD-T, head: gemd_t, tune: true, checkpoint: gemd-t-distilled}
 
   # What distillation, meta-training and the structured layers each add.
@@ -27,7 +27,7 @@ runs:
   - {name: Meta DeepBDC without meta-training, head: deepbdc, checkpoint: deepbdc-stl}
   - {name: DeepEMD without its structured layer, head: "deepemd:refine_steps=0", checkpoint: deepemd-1shot}
   - {name: DeepEMD without that layer or meta-training, head: "deepemd:refine_steps=0", checkpoint: rfs}
-  - {name: GEMD-M without meta-training, head: "gemd_m:refine_steps=0", checkpoint: gemd-t}
-  - {name: GEMD-M with its structured layer, head: "gemd_m:refine_steps=5", shots: 1, checkpoint: gemd-m-1shot}
-  - {name: GEMD-M with its structured layer, head: "gemd_m:refine_steps=5", shots: 5, checkpoint: gemd-m-5shot}
+  - {name: GEMD-M without its structured layer, head: "gemd_m:refine_steps=0", shots: 1, checkpoint: gemd-m-1shot}
+  - {name: GEMD-M without its structured layer, head: "gemd_m:refine_steps=0", shots: 5, checkpoint: gemd-m-5shot}
+  - {name: GEMD-M without that layer or meta-training, head: "gemd_m:refine_steps=0", checkpoint: gemd-t}
   - {name: gemd_multi on GEMD-T's backbone, head: gemd_multi, tune: true, checkpoint: gemd-t-distilled}

@@ -213,4 +213,4 @@ def test_the_rankings_study_runs_every_row_of_its_experiment_once():
     from benchmarks import rankings
 
     names = {run["name"] for run in yaml.safe_load(rankings.EXPERIMENT.read_text())["runs"]}
-    assert sorted(row for family in rankings.DROPOUTS for row in rankings.rows_of(family)) == sorted(names)
+    assert sorted(row for family in rankings.FAMILIES for row in rankings.rows_of(family)) == sorted(names)
