@@ -50,11 +50,12 @@ def alpha_tim(
         alpha: The order of the entropy, above 1. Larger values suit queries that are spread unevenly over the classes.
             None means 2 at one shot, rising to 7 at five shots.
         scale: A factor on the logits, which are minus half the squared distances to the prototypes.
-        steps: The number of Adam's steps.
+        steps: The number of Adam's steps. With 0, and without `centre`, the head is inductive.
         lr: Adam's learning rate.
         centre: Whether to subtract the episode's mean feature first.
     """
-    return Head(in_channels, MeanPool(), InformationMaximiser(alpha, scale, steps, lr, centre))
+    classifier = InformationMaximiser(alpha, scale, steps, lr, centre)
+    return Head(in_channels, MeanPool(), classifier, transductive=bool(steps or centre))
 
 
 class InformationMaximiser(Classifier):

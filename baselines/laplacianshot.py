@@ -46,11 +46,12 @@ def laplacianshot(
     Args:
         smoothing: The strength of that pull. The paper calls it lambda.
         neighbours: The number of other queries that pull on each query.
-        steps: How often the labels are updated.
+        steps: How often the labels are updated. With 0, and without `rectify` and `centre`, the head is inductive.
         rectify: Whether the queries first correct the prototypes.
         centre: Whether to subtract the episode's mean feature. The paper subtracts the mean of the training classes.
     """
-    return Head(in_channels, MeanPool(), LaplacianInference(smoothing, neighbours, steps, rectify, centre))
+    classifier = LaplacianInference(smoothing, neighbours, steps, rectify, centre)
+    return Head(in_channels, MeanPool(), classifier, transductive=bool((steps and smoothing) or rectify or centre))
 
 
 class LaplacianInference(Classifier):

@@ -205,6 +205,31 @@ def test_variants_keep_the_contract(name, options):
     check_head(name, **options)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("alpha_tim", {"steps": 0}),
+        ("alpha_tim", {"steps": 0, "centre": True}),
+        ("alpha_tim", {"steps": 50}),
+        ("laplacianshot", {"steps": 0, "rectify": False}),
+        ("laplacianshot", {"smoothing": 0, "rectify": False}),
+        ("laplacianshot", {"steps": 0, "rectify": False, "centre": True}),
+        ("laplacianshot", {"steps": 0}),
+        ("laplacianshot", {"rectify": False}),
+    ],
+    ids=str,
+)
+def test_a_form_is_called_transductive_only_if_other_queries_change_a_logit(maps, name, options):
+    support, query = maps
+    head = gp.create_head(name, 6, **options).fit_(support, TARGETS)
+    assert head.transductive == (not torch.allclose(head(query)[:3], head(query[:3])))
+
+
+def test_both_transductive_rivals_have_one_inductive_form(maps):
+    tim, laplacian = ours("alpha_tim", maps, steps=0, scale=2), ours("laplacianshot", maps, steps=0, rectify=False)
+    torch.testing.assert_close(tim.softmax(1), laplacian.softmax(1))
+
+
 @pytest.mark.parametrize("crops", [GridCrops((2, 3)), RandomCrops(5)], ids=str)
 def test_deepemds_crops_are_random_in_training_only(crops):
     twins = torch.rand(1, 3, 12, 10).expand(2, -1, -1, -1)
