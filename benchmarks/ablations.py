@@ -1,81 +1,112 @@
-"""Both papers' ablations on a frozen backbone, with paired intervals over the episodes of all datasets.
+"""Both papers' ablations, on the narrow ResNet-12 and the episodes of benchmarks/rankings.py.
 
-python -m benchmarks.ablations cub40 dtd10 cifar100
+    OMP_NUM_THREADS=1 python -m benchmarks.ablations omniglot quickdraw cifar_fs
+
+A setting that changes the pre-training gets a network of its own. No network is distilled or meta-trained. Every head
+chooses the options that are not typed here on validation classes. Networks and results stay in --folder, so the same
+command resumes. To use more cores, first run one process for each dataset.
 """
 
 import argparse
-from functools import cache
+from collections.abc import Iterator
+from pathlib import Path
 from statistics import fmean
+from typing import Any, NamedTuple
 
 import gemd_plugin as gp
 from benchmarks.measure import print_table
-from gemd_plugin.evaluation.results import mean_and_interval
+from benchmarks.rankings import PROTOCOLS, Study
+from gemd_plugin.evaluation.results import mean_and_interval, read_results
+from gemd_plugin.files import digest
 
-PLAIN_EMD = "deepemd:refine_steps=0"
-DIVERGENCES = ("adm:dim=128", "gjsd:dim=128", "gjsd:dim=128,dual=true")
+SHOTS = (1, 5)
+EPISODES, TUNING_EPISODES = 300, 50
+NETWORKS: dict[str, tuple[str, dict[str, Any]]] = {  # a method of rankings.py, and what changes in its pre-training
+    **{f"gemd-{dim}": ("gemd-t", {"head": f"gemd_t:dim={dim}"}) for dim in (16, 32, 64, 128)},
+    **{f"gemd-{count}-steps": ("gemd-t", {"head": f"gemd_t:dim=64,iterations={count}"}) for count in (3, 10)},
+    "gemd-2x2": ("gemd-t", {"backbone_options": {"widths": [16, 32, 64, 128], "downsample": "keep"}}),
+    **{f"bdc-{dim}": ("deepbdc-stl", {"head": f"deepbdc_stl:dim={dim}"}) for dim in (32, 64, 128)},
+}
+GEMD_M = "gemd_m:refine_steps=0,normalise=false,iterations="
+DEEPEMD = "deepemd:refine_steps=0,solver="
 
-# (title, shots, the head that the others are compared with, the others)
-STUDIES = [
-    ("GEMD-T: dimension", 5, "gemd_t", [f"gemd_t:dim={dim}" for dim in (128, 256, 320)]),
-    ("GEMD-M: dimension", 5, "gemd_m", [f"gemd_m:dim={dim}" for dim in (192, 256, 320)]),
-    ("GEMD-T: Newton-Schulz steps", 5, "gemd_t", [f"gemd_t:iterations={steps}" for steps in (3, 7, 10, 15)]),
-    ("GEMD-M: Newton-Schulz steps", 5, "gemd_m", [f"gemd_m:iterations={steps}" for steps in (3, 5, 15, "none")]),
-    ("GEMD-T: U", 5, "gemd_t", ["gemd_t:rotation=classwise", "gemd_t:rotation=none"]),
-    ("Solvers", 5, PLAIN_EMD, [f"{PLAIN_EMD},solver=ipot", f"{PLAIN_EMD},solver=exact", "gemd_m", "gemd_t"]),
-    ("Divergences", 5, "gemd_m", [*DIVERGENCES, "gemd_t"]),
-    ("Divergences with a tuned ridge", 5, "gemd_m", [f"{head},ridge=100" for head in DIVERGENCES]),
-    ("Meta DeepBDC: dimension", 5, "deepbdc:dim=256", ["deepbdc:dim=64", "deepbdc:dim=128", "deepbdc", "protonet"]),
-    ("STL DeepBDC: dimension", 5, "deepbdc_stl", ["deepbdc_stl:dim=64", "deepbdc_stl:dim=256", "rfs"]),
-    *(
-        ("Meta DeepBDC: similarity", shots, "deepbdc:dim=256", [f"deepbdc:dim=256,similarity={kind}" for kind in kinds])
-        for shots, kinds in ((1, ("cosine", "euclidean")), (5, ("cosine", "inner")))
-    ),
-    *(
-        (
-            "STL DeepBDC: classifier",
-            shots,
-            "deepbdc_stl",
-            [f"deepbdc_stl:classifier={kind}" for kind in ("svm", "softmax")],
+
+class Setting(NamedTuple):
+    head: str
+    network: str = "gemd-64"
+
+
+# In each ablation, the other settings are compared with the first.
+ABLATIONS: dict[str, dict[object, Setting]] = {
+    "GEMD-T's channels": {dim: Setting("gemd_t", f"gemd-{dim}") for dim in (64, 16, 32, 128)},
+    "GEMD-M's channels": {dim: Setting(f"{GEMD_M}10", f"gemd-{dim}") for dim in (64, 16, 32, 128)},
+    "GEMD-T's Newton-Schulz steps": {5: Setting("gemd_t")}
+    | {count: Setting("gemd_t", f"gemd-{count}-steps") for count in (3, 10)},
+    "GEMD-M's Newton-Schulz steps": {count: Setting(f"{GEMD_M}{count}") for count in (10, 3, 5, 15)},
+    "GEMD-T's matrix U": {"shared": Setting("gemd_t")}
+    | {kind: Setting(f"gemd_t:rotation={kind}") for kind in ("classwise", "none")},
+    "GEMD-T's maps": {"4x4": Setting("gemd_t"), "2x2": Setting("gemd_t", "gemd-2x2")},
+    "GEMD-M's maps": {"4x4": Setting(f"{GEMD_M}10"), "2x2": Setting(f"{GEMD_M}10", "gemd-2x2")},
+    "DeepEMD's solver": {solver: Setting(f"{DEEPEMD}{solver}") for solver in ("sinkhorn", "ipot")},
+    "The distance between Gaussians": {
+        "EMD": Setting(f"{GEMD_M}10"),
+        "KL": Setting("adm"),
+        "G-JSD": Setting("gjsd"),
+    },
+    "STL DeepBDC's channels": {dim: Setting("deepbdc_stl", f"bdc-{dim}") for dim in (64, 32, 128)},
+    "STL DeepBDC's classifier": {"logistic": Setting("deepbdc_stl", "bdc-64")}
+    | {kind: Setting(f"deepbdc_stl:classifier={kind}", "bdc-64") for kind in ("svm", "softmax")},
+    "Meta DeepBDC's similarity": {
+        kind: Setting(f"deepbdc:similarity={kind}", "bdc-64") for kind in ("inner", "cosine", "euclidean")
+    },
+}
+
+
+def accuracies(study: Study, setting: Setting) -> dict[int, list[float]]:
+    """The accuracy of each episode, by the number of shots."""
+    network = study.folder / setting.network
+    results = study.folder / f"{digest(setting)[:12]}.json"
+    if not results.exists():
+        method, changes = NETWORKS[setting.network]
+        study.pretrain(method, study.dropout(method), network, **changes)
+        gp.evaluate(
+            study.data,
+            setting.head,
+            checkpoint=network,
+            protocol=[{"ways": study.protocol.ways, "shots": shots, "queries": 15} for shots in SHOTS],
+            episodes=EPISODES,
+            tune={"episodes": TUNING_EPISODES},
+            out=results,
         )
-        for shots in (1, 5)
-    ),
-]
+    return {row.protocol.shots: row.accuracies for row in read_results(results)}
 
 
-def main(data, episodes, image_size):
-    @cache
-    def run(head, shots, downsample=None):
-        rows = gp.evaluate(
-            data,
-            head,
-            image_size=image_size,
-            downsample=downsample,
-            images_per_class=20,
-            protocol={"ways": 5, "shots": shots, "queries": 10},
-            episodes=episodes,
-            progress=False,
-        )["results"]
-        return [value for row in rows for value in row["accuracies"]]
+def rows(studies: list[Study]) -> Iterator[list[str]]:
+    def pooled(setting: Setting) -> list[list[float]]:
+        found = [accuracies(study, setting) for study in studies]
+        return [[value for by_shots in found for value in by_shots[shots]] for shots in SHOTS]
 
-    def row(label, result, base):
-        gaps = [ours - theirs for ours, theirs in zip(result, base, strict=True)]
-        difference = "" if result is base else "{:+.2f} ± {:.2f}".format(*mean_and_interval(gaps))
-        return label, f"{fmean(result):.2f}", difference
+    for title, settings in ABLATIONS.items():
+        (first_name, first), *others = ((name, pooled(setting)) for name, setting in settings.items())
+        yield [title, str(first_name), *(f"{fmean(episodes):.2f}" for episodes in first)]
+        for name, other in others:
+            yield ["", str(name), *map(difference, other, first)]
 
-    def rows():
-        for title, shots, first, others in STUDIES:
-            for head in (first, *others):
-                study = f"{title}, {shots}-shot" if head == first else ""
-                yield study, *row(f"`{head}`", run(head, shots), run(first, shots))
-        for head in ("gemd_t", "gemd_m"):
-            yield "Map size, 5-shot", *row(f"`{head} --downsample keep`", run(head, 5, "keep"), run(head, 5))
 
-    print_table(("Study", "Head", "Accuracy", "Paired difference"), rows())
+def difference(other: list[float], first: list[float]) -> str:
+    return "{:+.2f} ± {:.2f}".format(*mean_and_interval([new - old for new, old in zip(other, first, strict=True)]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", nargs="+", type=Path)
+    parser.add_argument("--folder", type=Path, default=Path("runs/ablations"), help="where the networks are kept")
+    arguments = parser.parse_args()
+    if any(data.name not in PROTOCOLS for data in arguments.data):
+        parser.error(f"DATA must be folders named {' or '.join(PROTOCOLS)}.")
+    studies = [Study(data, arguments.folder, "auto") for data in arguments.data]
+    print_table(("Ablation", "Setting", "1 shot", "5 shots"), list(rows(studies)))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="+")
-    parser.add_argument("--episodes", type=int, default=30)
-    parser.add_argument("--image-size", type=int, default=128)
-    main(**vars(parser.parse_args()))
+    main()

@@ -79,8 +79,8 @@ class Study:
     def seed_folder(self, seed):
         return self.folder / f"seed{seed}"
 
-    def pretrain(self, method, dropout, out, seed=0):
-        settings = {"steps": self.protocol.steps, "dropout": dropout, "seed": seed, "generations": 0}
+    def pretrain(self, method, dropout, out, seed=0, **more):
+        settings = {"steps": self.protocol.steps, "dropout": dropout, "seed": seed, "generations": 0, **more}
         return pretrain(self.data, f"narrow-{method}", out, **settings, **self.common)
 
     def metatrain(self, method, shots, steps, setting, out, seed=0, **more):
