@@ -183,6 +183,9 @@ def test_a_faulty_experiment_is_refused_before_its_first_run(gemd, here, text, w
 @pytest.mark.parametrize("name", shipped_experiments())
 def test_each_shipped_run_names_the_command_that_trains_its_checkpoint(gemd, name):
     for run in read_experiment(name, _read_flags).runs:
+        if not run.arguments.get("checkpoint"):
+            assert run.train is None
+            continue
         commands = [shlex.split(command) for command in run.train.split("&&")]
         for words in commands:
             status, recipe, _ = gemd(*words[1:], "--print-recipe")

@@ -8,9 +8,18 @@ from statistics import fmean
 import pytest
 
 from benchmarks import rankings
+from gemd_plugin import list_heads
+from gemd_plugin.cli.experiment import _read_flags
 from gemd_plugin.evaluation.results import read_results
+from gemd_plugin.experiments.files import read_experiment
 
-PAGE = Path(__file__).parent.parent / "docs" / "results.md"
+ROOT = Path(__file__).parent.parent
+ALL_HEADS = {run.name: run.arguments for run in read_experiment("all-heads", _read_flags).runs}
+INDUCTIVE_FORMS = {
+    "transductive gemd_multi": "gemd_multi",
+    "alpha_tim": "nearest mean of unit features",
+    "laplacianshot": "nearest mean of unit features",
+}
 DATASETS = ("omniglot", "quickdraw", "cifar_fs")
 ROUNDING = 0.0501
 METHODS = [name for family in rankings.FAMILIES.values() for name in family.values()]
@@ -30,9 +39,11 @@ GAINS = {  # the run with a step, and the run without it
 }
 
 
-def printed(title):
-    """The numbers in the page's row of this title."""
-    (line,) = [line for line in PAGE.read_text(encoding="utf-8").splitlines() if line.startswith(f"| {title} |")]
+def printed(title, heading="The papers' methods, trained alike"):
+    """The numbers in the row of this title, under this heading."""
+    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+    section = page.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    (line,) = [line for line in section.replace("`", "").splitlines() if line.startswith(f"| {title} |")]
     cells = line.replace("\N{MINUS SIGN}", "-").strip("| ").split("|")[1:]
     return [float(number) for cell in cells for number in cell.split("/")]
 
@@ -64,3 +75,35 @@ def test_what_a_step_adds(title):
     with_step, without_step = map(measured, GAINS[title])
     gains = [more - less for more, less in zip(with_step, without_step, strict=True)]
     assert printed(title) == pytest.approx(gains, abs=ROUNDING)
+
+
+@cache
+def frozen_rows(name):
+    return read_results(ROOT / "benchmarks" / "heads_results" / "all-heads-5-way" / f"{name.replace(' ', '-')}.json")
+
+
+def frozen_means(name):
+    return [fmean(row.mean for row in frozen_rows(name) if row.protocol.shots == shots) for shots in (1, 5)]
+
+
+def test_the_experiment_has_every_head_that_needs_no_training():
+    assert {run["heads"][0].partition(":")[0] for run in ALL_HEADS.values()} == set(list_heads()) - {"feat"}
+
+
+@pytest.mark.parametrize("name", ALL_HEADS)
+def test_a_frozen_heads_results_are_those_of_the_shipped_experiment(name):
+    rows, planned = frozen_rows(name), ALL_HEADS[name]
+    assert sorted(row.dataset for row in rows) == sorted(2 * planned["datasets"])
+    for row in rows:
+        assert len(row.accuracies) == planned["episodes"]
+        for key in ("heads", "backbone", "image_size", "images_per_class", "tune"):
+            assert row.arguments[key] == planned[key]
+        assert (row.protocol.ways, row.protocol.queries) == (5, 15)
+
+
+@pytest.mark.parametrize("name", ALL_HEADS)
+def test_a_frozen_heads_row(name):
+    cells = frozen_means(name)
+    if name in INDUCTIVE_FORMS:
+        cells += [more - less for more, less in zip(cells, frozen_means(INDUCTIVE_FORMS[name]), strict=True)]
+    assert printed(name, "All heads on a frozen backbone") == pytest.approx(cells, abs=ROUNDING)

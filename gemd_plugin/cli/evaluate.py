@@ -46,8 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--experiment",
         metavar="FILE",
-        help="a YAML file of several runs; a results file to run again and compare; or gemd-table-1, gemd-table-2 or "
-        "small-benchmarks. Other flags override it",
+        help="a YAML file of several runs; a results file to run again and compare; or all-heads, dinov2-heads, "
+        "gemd-table-1, gemd-table-2 or small-benchmarks. Other flags override it",
     )
     add("--only", nargs="+", metavar="NAME", help="run only the experiment's rows of these names")
     add("--out", default="results.json", metavar="FILE", help="the results file; default: %(default)s")
