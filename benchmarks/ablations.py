@@ -1,4 +1,4 @@
-"""Both papers' ablations, on the narrow ResNet-12 and the episodes of benchmarks/rankings.py.
+"""Both papers' ablations, on the narrow ResNet-12 and the datasets of benchmarks/rankings.py.
 
     OMP_NUM_THREADS=1 python -m benchmarks.ablations omniglot quickdraw cifar_fs
 
@@ -9,6 +9,7 @@ command resumes. To use more cores, first run one process for each dataset.
 
 import argparse
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ NETWORKS: dict[str, tuple[str, dict[str, Any]]] = {  # a method of rankings.py, 
     "gemd-2x2": ("gemd-t", {"backbone_options": {"widths": [16, 32, 64, 128], "downsample": "keep"}}),
     **{f"bdc-{dim}": ("deepbdc-stl", {"head": f"deepbdc_stl:dim={dim}"}) for dim in (32, 64, 128)},
 }
-GEMD_M = "gemd_m:refine_steps=0,normalise=false,iterations="
+GEMD_M = "gemd_m:refine_steps=0,iterations="
 DEEPEMD = "deepemd:refine_steps=0,solver="
 
 
@@ -65,9 +66,10 @@ ABLATIONS: dict[str, dict[object, Setting]] = {
 def accuracies(study: Study, setting: Setting) -> dict[int, list[float]]:
     """The accuracy of each episode, by the number of shots."""
     network = study.folder / setting.network
-    results = study.folder / f"{digest(setting)[:12]}.json"
+    method, changes = NETWORKS[setting.network]
+    key = digest(setting, changes, asdict(study.protocol), SHOTS, EPISODES, TUNING_EPISODES)
+    results = study.folder / f"{key[:12]}.json"
     if not results.exists():
-        method, changes = NETWORKS[setting.network]
         study.pretrain(method, study.dropout(method), network, **changes)
         gp.evaluate(
             study.data,

@@ -180,12 +180,19 @@ def test_a_faulty_experiment_is_refused_before_its_first_run(gemd, here, text, w
     assert status == 1 and words in said and "Run 1" not in said
 
 
-@pytest.mark.parametrize("name", shipped_experiments())
+FROZEN_EXPERIMENTS = ["all-heads", "dinov2-heads"]
+
+
+@pytest.mark.parametrize("name", FROZEN_EXPERIMENTS)
+def test_each_shipped_run_on_a_frozen_backbone_can_start(name):
+    experiment = read_experiment(name, _read_flags)
+    checked = experiment.with_data(["digits"]).with_typed({})  # this refuses an unknown head or option
+    assert [run.name for run in checked.runs] == [run.name for run in experiment.runs]
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_experiments() if name not in FROZEN_EXPERIMENTS])
 def test_each_shipped_run_names_the_command_that_trains_its_checkpoint(gemd, name):
     for run in read_experiment(name, _read_flags).runs:
-        if not run.arguments.get("checkpoint"):
-            assert run.train is None
-            continue
         commands = [shlex.split(command) for command in run.train.split("&&")]
         for words in commands:
             status, recipe, _ = gemd(*words[1:], "--print-recipe")

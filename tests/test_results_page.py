@@ -98,7 +98,19 @@ def test_a_frozen_heads_results_are_those_of_the_shipped_experiment(name):
         assert len(row.accuracies) == planned["episodes"]
         for key in ("heads", "backbone", "image_size", "images_per_class", "tune"):
             assert row.arguments[key] == planned[key]
-        assert (row.protocol.ways, row.protocol.queries) == (5, 15)
+        for recorded, protocol in zip(row.arguments["protocol"], planned["protocol"], strict=True):
+            assert protocol.items() <= recorded.items()
+
+
+def test_the_frozen_heads_ran_the_same_episodes():
+    rows = [row for name in ALL_HEADS for row in frozen_rows(name) if len(row.accuracies) == 200]
+    assert len({row.episodes_fingerprint for row in rows}) == 7 * 2  # datasets and numbers of shots
+
+
+def test_the_readmes_lead_on_a_frozen_backbone():
+    rivals = [frozen_means(name) for name in ALL_HEADS if "gemd_multi" not in name and name not in INDUCTIVE_FORMS]
+    one, five = (ours - max(theirs) for ours, *theirs in zip(frozen_means("gemd_multi"), *rivals, strict=True))
+    assert f"{one:.1f} points at one shot and {five:.1f} at five" in (ROOT / "README.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("name", ALL_HEADS)

@@ -34,7 +34,8 @@ runs:
   # gemd_multi reads three stages of the backbone, and the other heads only the last. This shows what that is worth.
   - {name: gemd_multi on the last stage, head: "gemd_multi:stages=-1"}
 
-  # gjsd takes seconds for an episode with all 512 channels. So it runs with GEMD-M's 128.
+  # gjsd takes seconds for an episode with all 512 channels. So it runs fewer episodes, and again with GEMD-M's 128.
+  - {name: gjsd, head: gjsd, episodes: 20, tune_episodes: 4}
   - {name: gjsd with 128 channels, head: "gjsd:dim=128"}
 
   # These see all queries at once.

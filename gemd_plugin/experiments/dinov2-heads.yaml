@@ -18,4 +18,4 @@ runs:
   - {name: linear probe, head: "rfs:stages=token"}
   - {name: gemd_t, head: gemd_t}
   - {name: deepemd, head: deepemd}
-  - {name: dn4, head: dn4}
+  - {name: adm, head: adm}
