@@ -15,9 +15,9 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import gemd_plugin as gp
-from benchmarks.measure import print_table
+from benchmarks.measure import gain, print_table
 from benchmarks.rankings import PROTOCOLS, Study
-from gemd_plugin.evaluation.results import mean_and_interval, read_results
+from gemd_plugin.evaluation.results import read_results
 from gemd_plugin.files import digest
 
 SHOTS = (1, 5)
@@ -92,11 +92,7 @@ def rows(studies: list[Study]) -> Iterator[list[str]]:
         (first_name, first), *others = ((name, pooled(setting)) for name, setting in settings.items())
         yield [title, str(first_name), *(f"{fmean(episodes):.2f}" for episodes in first)]
         for name, other in others:
-            yield ["", str(name), *map(difference, other, first)]
-
-
-def difference(other: list[float], first: list[float]) -> str:
-    return "{:+.2f} ± {:.2f}".format(*mean_and_interval([new - old for new, old in zip(other, first, strict=True)]))
+            yield ["", str(name), *(gain(new, old, digits=2) for new, old in zip(other, first, strict=True))]
 
 
 def main() -> None:

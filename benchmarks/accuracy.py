@@ -12,13 +12,12 @@ from statistics import fmean
 import torch
 
 import gemd_plugin as gp
-from benchmarks.measure import all_maps, print_table
+from benchmarks.measure import all_maps, gain, print_table
 from gemd_plugin.assembly import assemble_head
 from gemd_plugin.data.source import ImageId
 from gemd_plugin.data.subset import limit_images
 from gemd_plugin.describing.cache import MapCache
 from gemd_plugin.describing.embedder import Embedder
-from gemd_plugin.evaluation.results import mean_and_interval
 from gemd_plugin.models.heads import maps_for
 
 BACKBONE = "resnet18.a1_in1k"
@@ -56,10 +55,6 @@ def accuracy(head, drawn, shots, queries, pool=None):
     state = head.fit(support, torch.arange(ways).repeat_interleave(torch.tensor(shots)), ways, pool)
     guesses = head.score(state, drawn[:ways, -queries:].flatten(0, 1)).argmax(1)
     return 100 * (guesses == torch.arange(ways).repeat_interleave(queries)).float().mean().item()
-
-
-def gain(after, before):
-    return "{:+.1f} ± {:.1f}".format(*mean_and_interval([new - old for new, old in zip(after, before, strict=True)]))
 
 
 def shots(data, head, episodes, **_):

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain
@@ -19,6 +20,7 @@ from gemd_plugin.data.source import photo_of
 from gemd_plugin.describing.batches import keys_of
 from gemd_plugin.describing.cache import MapCache
 from gemd_plugin.describing.embedder import Embedder
+from gemd_plugin.evaluation.results import mean_and_interval
 from gemd_plugin.plugins import head_abilities
 from gemd_plugin.specs import parse_spec
 
@@ -115,6 +117,12 @@ def make_head(spec, channels, device, **options):
 
 def _print(line):
     print(line, flush=True)
+
+
+def gain(after: Sequence[float], before: Sequence[float], digits: int = 1) -> str:
+    """The mean difference over the same episodes, and its 95% interval."""
+    mean, interval = mean_and_interval([new - old for new, old in zip(after, before, strict=True)])
+    return f"{mean:+.{digits}f} ± {interval:.{digits}f}"
 
 
 def print_table(columns, rows, say=_print):
