@@ -116,7 +116,7 @@ def test_a_missing_dataset_is_never_averaged_away(figures):
 def test_only_shared_episodes_are_paired(figures):
     others = [entry("mnist", "slow", [82, 94]), entry("mnist", "apart", [1, 2], episodes_fingerprint="other")]
     found, notes = figures([content([ENTRIES[0], *others])])
-    assert found["mnist", "slow", "difference"][0] == "3.00" and "rfs: 4; slow: 2" in notes
+    assert found["mnist", "slow", "difference"][0] == "3.00" and "rfs: 4; slow, apart: 2" in notes
     assert found["mnist", "apart", "difference"] == ("", "") and "apart and rfs ran different episodes" in notes
 
 
@@ -291,6 +291,14 @@ def test_tuned_and_untuned_runs_are_kept_apart(report):
     tuned = entry("mnist", "rfs", [95, 95], tuning={"summary": "up to 9 trials"}, options={"c": 9})
     out = report([content([ENTRIES[0], tuned])])[1]
     assert "rfs (untuned)" in out and "chosen in up to 9 trials, for rfs (tuned)." in out
+
+
+@pytest.mark.parametrize(("others", "named"), [("a", "a"), ("ab", "a, b"), ("abc", "all measured heads except slow")])
+def test_the_notes_name_only_the_exception_among_many_heads(report, others, named):
+    rows = [entry("mnist", head, [90, 80, 70], tuning={"summary": "9 trials"}) for head in others]
+    out = report([content([*rows, entry("mnist", "slow", [90, 80], tuning={"summary": "2 trials"})])])[1]
+    assert f"chosen in 9 trials, for {named}." in out and "chosen in 2 trials, for slow." in out
+    assert f"The numbers of episodes differ ({named}: 3; slow: 2)." in out
 
 
 def test_untrained_weights_are_marked_and_never_pooled_with_trained_ones():

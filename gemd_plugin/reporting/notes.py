@@ -95,11 +95,8 @@ def _on_heads(grid: Grid, papers: bool) -> Iterator[str]:
                 "Its accuracy does not show what the trained head can do."
             )
     for tuning in dict.fromkeys(run.tuning for run in runs if run.tuning):
-        if all(run.tuning == tuning for run in runs):
-            tuned = ["all measured heads"]
-        else:
-            tuned = [method.label for method in grid.methods if any(run.tuning == tuning for run in method.runs)]
-        yield f"Options were chosen in {tuning}, for {', '.join(tuned)}."
+        tuned = [method.label for method in grid.methods if any(run.tuning == tuning for run in method.runs)]
+        yield f"Options were chosen in {tuning}, for {_heads(tuned, grid)}."
     if any(run.transductive for run in runs):
         yield "A transductive head learns from each episode's queries together, so it is ranked only among its kind."
 
@@ -120,8 +117,22 @@ def _on_episodes(grid: Grid) -> Iterator[str]:
         if names := {str(name) for each in unofficial if isinstance(each, list) for name in each}:
             yield f"{method.label} was trained on {', '.join(sorted(names))} without Meta-Dataset's split."
     if len({cell.episodes for cell in cells}) > 1:
-        counts = [f"{method.label}: {_episode_counts(method)}" for method in grid.methods if not method.published]
-        yield f"The numbers of episodes differ ({'; '.join(counts)})."
+        labels_by_counts: dict[str, list[str]] = {}
+        for method in grid.methods:
+            if not method.published:
+                labels_by_counts.setdefault(_episode_counts(method), []).append(method.label)
+        details = "; ".join(f"{_heads(labels, grid)}: {counts}" for counts, labels in labels_by_counts.items())
+        yield f"The numbers of episodes differ ({details})."
+
+
+def _heads(labels: list[str], grid: Grid) -> str:
+    """Name these heads, or the other measured heads if that list is much shorter."""
+    others = [method.label for method in grid.methods if not method.published and method.label not in labels]
+    if not others:
+        return "all measured heads"
+    if len(labels) > 2 * len(others):
+        return f"all measured heads except {', '.join(others)}"
+    return ", ".join(labels)
 
 
 def _episode_counts(method: Method) -> str:
