@@ -20,6 +20,7 @@ INDUCTIVE_FORMS = {
     "alpha_tim": "nearest mean of unit features",
     "laplacianshot": "nearest mean of unit features",
 }
+FLAGS = {5: {}, 10: {"ways": 10, "queries": 5}}  # by the number of ways: what the command adds to the experiment
 DATASETS = ("omniglot", "quickdraw", "cifar_fs")
 ROUNDING = 0.0501
 METHODS = [name for family in rankings.FAMILIES.values() for name in family.values()]
@@ -78,32 +79,35 @@ def test_what_a_step_adds(title):
 
 
 @cache
-def frozen_rows(name):
-    return read_results(ROOT / "benchmarks" / "heads_results" / "all-heads-5-way" / f"{name.replace(' ', '-')}.json")
+def frozen_rows(name, ways):
+    folder = ROOT / "benchmarks" / "heads_results" / f"all-heads-{ways}-way"
+    return read_results(folder / f"{name.replace(' ', '-')}.json")
 
 
-def frozen_means(name):
-    return [fmean(row.mean for row in frozen_rows(name) if row.protocol.shots == shots) for shots in (1, 5)]
+def frozen_means(name, ways=5):
+    return [fmean(row.mean for row in frozen_rows(name, ways) if row.protocol.shots == shots) for shots in (1, 5)]
 
 
 def test_the_experiment_has_every_head_that_needs_no_training():
     assert {run["heads"][0].partition(":")[0] for run in ALL_HEADS.values()} == set(list_heads()) - {"feat"}
 
 
+@pytest.mark.parametrize("ways", FLAGS)
 @pytest.mark.parametrize("name", ALL_HEADS)
-def test_a_frozen_heads_results_are_those_of_the_shipped_experiment(name):
-    rows, planned = frozen_rows(name), ALL_HEADS[name]
+def test_a_frozen_heads_results_are_those_of_the_shipped_experiment(name, ways):
+    rows, planned = frozen_rows(name, ways), ALL_HEADS[name]
     assert sorted(row.dataset for row in rows) == sorted(2 * planned["datasets"])
     for row in rows:
         assert len(row.accuracies) == planned["episodes"]
         for key in ("heads", "backbone", "image_size", "images_per_class", "tune"):
             assert row.arguments[key] == planned[key]
         for recorded, protocol in zip(row.arguments["protocol"], planned["protocol"], strict=True):
-            assert protocol.items() <= recorded.items()
+            assert (protocol | FLAGS[ways]).items() <= recorded.items()
 
 
-def test_the_frozen_heads_ran_the_same_episodes():
-    rows = [row for name in ALL_HEADS for row in frozen_rows(name) if len(row.accuracies) == 200]
+@pytest.mark.parametrize("ways", FLAGS)
+def test_the_frozen_heads_ran_the_same_episodes(ways):
+    rows = [row for name in ALL_HEADS for row in frozen_rows(name, ways) if len(row.accuracies) == 200]
     assert len({row.episodes_fingerprint for row in rows}) == 7 * 2  # datasets and numbers of shots
 
 
@@ -115,7 +119,11 @@ def test_the_readmes_lead_on_a_frozen_backbone():
 
 @pytest.mark.parametrize("name", ALL_HEADS)
 def test_a_frozen_heads_row(name):
-    cells = frozen_means(name)
-    if name in INDUCTIVE_FORMS:
-        cells += [more - less for more, less in zip(cells, frozen_means(INDUCTIVE_FORMS[name]), strict=True)]
+    cells = []
+    for ways in FLAGS:
+        means = frozen_means(name, ways)
+        cells += means
+        if name in INDUCTIVE_FORMS:
+            inductive = frozen_means(INDUCTIVE_FORMS[name], ways)
+            cells += [more - less for more, less in zip(means, inductive, strict=True)]
     assert printed(name, "All heads on a frozen backbone") == pytest.approx(cells, abs=ROUNDING)
