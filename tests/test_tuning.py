@@ -107,3 +107,16 @@ def test_the_search_climbs_to_a_far_peak_and_covers_a_small_grid():
     trials = climb(values, start, 14, score)
     assert len(trials) == 14 and trials[0][0] == {} and max(trials, key=lambda trial: trial[1])[0] == {"a": 6, "b": "y"}
     assert len({str(setting) for setting, _ in climb(values, start, 99, score)}) == 27
+
+
+def test_gemd_m_is_normalised_before_its_rate_is_chosen():
+    """A large rate helps plain features a little, and ruins normalised ones. So the rate must not be chosen first."""
+    head = gp.create_head("gemd_m", 8, dim=None)
+    start = {name: head.options[name] for name in head.abilities.tunable}
+    plain, normalised = {0.001: 65, 0.01: 66, 0.1: 67, 1.0: 68}, {0.001: 73, 0.01: 75, 0.1: 53, 1.0: 10}
+
+    def score(setting):
+        setting = start | setting
+        return (normalised if setting["normalise"] else plain)[setting["lr"]]
+
+    assert {"normalise": True, "lr": 0.01} in [setting for setting, _ in climb(head.abilities.tunable, start, 5, score)]

@@ -205,7 +205,8 @@ def climb(
 
     The first setting is `start`. Each next one is the untried setting nearest to the best so far, where distance
     counts the steps along each option's values. So a budget as large as the grid tries all of it. Among equally near
-    settings, one with a value that was never tried goes first.
+    settings, one with a value that was never tried goes first. If the start has the first value of each option, the
+    last option is changed first.
 
     Args:
         values: The values of each option.

@@ -28,7 +28,8 @@ _BOUND_ITERATIONS = 7  # for the roots in the shortlist's bound
 # With `normalise`, these multiply `scale` and `lr`. They were chosen on training classes.
 _NORMALISED_SCALE = 20.0
 _NORMALISED_RATE = 10.0
-_TUNABLE = {"normalise": (False, True), "iterations": (10, 15)}
+# The search tries the last option first. That must be `normalise`, because the best `lr` depends on it.
+_TUNABLE = {"iterations": (10, 15), "normalise": (False, True)}
 _LAYER_TUNABLE = {"lr": (0.001, 0.01, 0.1, 1.0)}  # a narrow backbone or a small `scale` needs the large rates
 
 
@@ -39,7 +40,7 @@ _LAYER_TUNABLE = {"lr": (0.001, 0.01, 0.1, 1.0)}  # a narrow backbone or a small
     batches=True,
     shortcuts=("refine_steps=0", "refine_steps=0,shortlist=3"),
     quick_training=QuickTraining("refine_steps=0,iterations=5", weights=200_000),
-    tunable=_TUNABLE | _LAYER_TUNABLE,
+    tunable=_LAYER_TUNABLE | _TUNABLE,
 )
 def gemd_m(
     in_channels: int,
@@ -101,7 +102,7 @@ def gemd_m(
         GemdMClassifier(GaussianEmd(iterations, shortlist, scale), layer, iterations, scale),
         reduction=reduction_for(gemd_m, in_channels, dim, reduction),
         batches=refine_steps > 0,
-        tunable=_TUNABLE | _LAYER_TUNABLE if refine_steps > 0 else _TUNABLE,
+        tunable=_LAYER_TUNABLE | _TUNABLE if refine_steps > 0 else _TUNABLE,
         # ONNX has no eigenvalues, so the exact root cannot be exported. The iteration can. It then runs on the float32
         # product C C_k, whose rounding errors many iterations would magnify.
         exportable=iterations is not None and iterations <= MAX_FLOAT32_ITERATIONS,
