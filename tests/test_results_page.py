@@ -15,6 +15,8 @@ from gemd_plugin.experiments.files import read_experiment
 
 ROOT = Path(__file__).parent.parent
 ALL_HEADS = {run.name: run.arguments for run in read_experiment("all-heads", _read_flags).runs}
+DINOV2_HEADS = {run.name: run.arguments for run in read_experiment("dinov2-heads", _read_flags).runs}
+DRAWINGS, PHOTOS = ("omniglot", "mnist", "quickdraw"), ("cifar10", "cifar100", "cub40", "dtd10")
 INDUCTIVE_FORMS = {
     "transductive gemd_multi": "gemd_multi",
     "alpha_tim": "nearest mean of unit features",
@@ -79,8 +81,8 @@ def test_what_a_step_adds(title):
 
 
 @cache
-def frozen_rows(name, ways):
-    folder = ROOT / "benchmarks" / "heads_results" / f"all-heads-{ways}-way"
+def frozen_rows(name, ways, experiment="all-heads"):
+    folder = ROOT / "benchmarks" / "heads_results" / f"{experiment}-{ways}-way"
     return read_results(folder / f"{name.replace(' ', '-')}.json")
 
 
@@ -92,10 +94,14 @@ def test_the_experiment_has_every_head_that_needs_no_training():
     assert {run["heads"][0].partition(":")[0] for run in ALL_HEADS.values()} == set(list_heads()) - {"feat"}
 
 
-@pytest.mark.parametrize("ways", FLAGS)
-@pytest.mark.parametrize("name", ALL_HEADS)
-def test_a_frozen_heads_results_are_those_of_the_shipped_experiment(name, ways):
-    rows, planned = frozen_rows(name, ways), ALL_HEADS[name]
+@pytest.mark.parametrize(
+    ("experiment", "name", "ways"),
+    [("all-heads", name, ways) for name in ALL_HEADS for ways in FLAGS]
+    + [("dinov2-heads", name, 5) for name in DINOV2_HEADS],
+)
+def test_a_frozen_heads_results_are_those_of_the_shipped_experiment(experiment, name, ways):
+    rows = frozen_rows(name, ways, experiment)
+    planned = {"all-heads": ALL_HEADS, "dinov2-heads": DINOV2_HEADS}[experiment][name]
     assert sorted(row.dataset for row in rows) == sorted(2 * planned["datasets"])
     for row in rows:
         assert len(row.accuracies) == planned["episodes"]
@@ -127,3 +133,14 @@ def test_a_frozen_heads_row(name):
             inductive = frozen_means(INDUCTIVE_FORMS[name], ways)
             cells += [more - less for more, less in zip(means, inductive, strict=True)]
     assert printed(name, "All heads on a frozen backbone") == pytest.approx(cells, abs=ROUNDING)
+
+
+@pytest.mark.parametrize("name", DINOV2_HEADS)
+def test_a_heads_row_on_dinov2(name):
+    rows = frozen_rows(name, 5, "dinov2-heads")
+    cells = [
+        fmean(row.mean for row in rows if row.dataset in datasets and row.protocol.shots == shots)
+        for datasets in (DRAWINGS, PHOTOS, DRAWINGS + PHOTOS)
+        for shots in (1, 5)
+    ]
+    assert printed(name, "The leading heads on DINOv2") == pytest.approx(cells, abs=ROUNDING)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from gemd_plugin.errors import a_few
+from gemd_plugin.printing import counted
 from gemd_plugin.reporting.grid import META_DATASET, TASK_TRAITS, Grid, Method, Task, known_name, varying
 
 
@@ -76,7 +77,8 @@ def _on_one_task(grid: Grid, task: Task) -> Iterator[str]:
     if task.is_unofficial:
         yield f"{task.dataset} does not have Meta-Dataset's split, so it cannot be compared with published figures."
     if copies := max(run.copied_queries for run in runs):
-        yield f"On {task.label}, {copies:,} queries were copies of a support image, which inflates the accuracy."
+        copied = counted(copies, "query was a copy", "queries were copies")
+        yield f"On {task.label}, {copied} of a support image, which inflates the accuracy."
 
 
 def _on_heads(grid: Grid, papers: bool) -> Iterator[str]:
