@@ -24,6 +24,9 @@ SURFACES = {release: json.loads((folder / "surface.json").read_bytes()) for rele
 ANSWERS = {release: json.loads((folder / "answers.json").read_bytes()) for release, folder in FOLDERS.items()}
 every_release = pytest.mark.parametrize("release", FOLDERS)
 same_training = pytest.mark.skipif(torch.__version__ < "2.7", reason="the release itself trains otherwise on torch 2.6")
+same_repr = pytest.mark.skipif(
+    "bias" not in repr(torch.nn.BatchNorm2d(1)), reason="the stored hash of the weights holds a newer torch's repr"
+)
 _WIDER_COUNTS = {None: (None, "?", "+", "*"), "+": ("+", "*"), "?": ("?", "*")}
 
 
@@ -204,6 +207,7 @@ def test_stored_tuned_results_come_out_again(stored, gemd):
     assert gemd("report", "tuned.json", "now.json")[0] == 0
 
 
+@same_repr
 @pytest.mark.parametrize("release", ["fbe2b3e"])
 def test_a_report_keeps_the_two_forms_of_gemd_multi_apart(stored, gemd):
     assert gemd("eval", *fbe2b3e.TUNED_EVALUATION, "--seed", 1, "--out", "now.json")[0] == 0
